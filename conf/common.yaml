@@ -1,0 +1,21 @@
+# What every script shares.
+
+seed: 0 # fixes the first weights, the order of the data, all noise, and sampling
+plugins: [] # modules of your own to import first, as in plugins=[my_models]
+
+wandb:
+  mode: auto # online if there is a key, else offline; or online, offline, disabled
+  project: lmexp
+  entity: null # the team; null is your default one
+  name: null # null is the run folder's name
+  tags: []
+
+hydra:
+  run:
+    dir: outputs/${fresh_name:${hydra.job.config_name}}
+  sweep:
+    dir: outputs/${fresh_name:sweep}
+    subdir: ${job_name:${hydra.overrides.task}}
+  output_subdir: null # Hydra must write nothing into a folder that the job may refuse
+  job:
+    chdir: false

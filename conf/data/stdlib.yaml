@@ -1,0 +1,4 @@
+# The source code and language reference of the running Python. Nothing is downloaded.
+_target_: lmexp.data.StdlibText
+val_fraction: null
+max_documents: null

@@ -1,0 +1,13 @@
+defaults:
+  - common
+  - _self_
+  - hardware: auto
+  - data: auto
+  - model: pretrained
+  - task: loss
+  - override hydra/job_logging: none
+  - override hydra/hydra_logging: none
+
+seq_len: null # tokens in a window; null is the run's, or the model's context up to 2,048
+eval_max_tokens: null # a fixed sample of the data; null is all of it, or the sample that its run used
+scorers: [] # task=score: your own measures of an answer, as in [my_module.my_scorer]

@@ -1,0 +1,3 @@
+# The CPU, also where there is a GPU.
+defaults: [auto, _self_]
+tier: cpu

@@ -1,0 +1,3 @@
+# The GPU of Apple silicon.
+defaults: [auto, _self_]
+tier: mps

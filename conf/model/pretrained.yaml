@@ -1,0 +1,6 @@
+# @package _global_
+lr: 1.0e-4
+seq_len: null
+model:
+  _target_: lmexp.Pretrained
+  path: null # a model folder, a run, a sweep, or a Hub id with an optional @revision

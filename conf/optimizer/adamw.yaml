@@ -1,0 +1,10 @@
+# @package _global_
+lr: ${size.lr.adamw}
+weight_decay: 0.1
+optimizer:
+  _target_: lmexp.AdamW
+  _partial_: true
+  lr: ${lr}
+  weight_decay: ${weight_decay}
+  betas: [0.9, 0.95]
+  eps: 1.0e-8

@@ -1,0 +1,2 @@
+_target_: lmexp.tasks.Prepare
+examples: 3 # documents to show with their supervised tokens marked

@@ -1,0 +1,6 @@
+_target_: lmexp.tasks.Score
+samples: 200 # held-out prompts to answer, from every domain; null is all
+max_new_tokens: 128
+temperature: 0.0
+top_p: 1.0
+top_k: 0

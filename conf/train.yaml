@@ -1,0 +1,49 @@
+# Later groups outrank earlier ones, and the command line outranks them all.
+defaults:
+  - common
+  - _self_
+  - hardware: auto
+  - data: stdlib
+  - size: tiny
+  - optimizer: luminav
+  - model: xonelm
+  - task: pretrain
+  - experiment: null
+  - override hydra/job_logging: none
+  - override hydra/hydra_logging: none
+
+lr: 1.0e-3 # the peak learning rate; lmexp's optimizers take theirs from the size
+min_lr: null # where the cosine ends; null is lr / 10
+warmup_ratio: 0.05 # the share of the steps in which lr rises from 0
+min_warmup_steps: 0
+weight_decay: 0.1 # never applied to norms and biases
+grad_clip: 1.0 # the largest gradient norm; 0 is off
+dropout: 0.0 # on the outputs of attention and MLP
+neftune_alpha: 0.0 # the strength of NEFTune's embedding noise
+z_loss_weight: 0.0 # of mean(logsumexp(logits)²)
+batch_size: 8 # sequences in one optimizer step, over all processes
+seq_len: null # tokens in a sequence; null is the model's context, up to 2,048
+
+# The length is max_steps if given, else max_tokens, else epochs, else the task's default.
+max_steps: null
+max_tokens: null
+epochs: null
+
+eval_interval: null # steps between evaluations; null is a fifth of the run, up to 500
+eval_max_tokens: 131072 # a fixed sample of a larger validation split; null is all of it
+early_stopping_patience: null # stop after this many evaluations without a new best loss
+previews: null # [{label: …, prompt: …, length: 48}]; null takes held-out prompts, [] shows none
+score_samples: 0 # end task=sft by scoring best/'s answers to this many held-out prompts
+scorers: [] # your own measures of an answer, as in [my_module.my_scorer]
+
+log_interval: 10 # steps between rows of metrics.jsonl
+save_interval: null # steps between checkpoints; null is eval_interval
+keep_checkpoints: null # null keeps 2, but none once a sweep's job has finished
+
+compile: false # torch.compile; on a CPU it needs a C++ compiler
+resume: null # a run folder to continue
+init_weights: null # a .pt state dict to start from
+
+tokenizer:
+  path: null # a tokenizer.json, a folder or a Hub id; null trains a byte-level BPE
+  vocab_size: 2048 # of the tokenizer that is trained; the size sets it

@@ -1,0 +1,29 @@
+"""The errors that a user can act on, and the ranges that config values are checked against."""
+
+from typing import Annotated
+
+from pydantic import Field
+
+
+class UserError(ValueError):
+    """A fault in the input or the machine. The scripts print its message without a traceback."""
+
+
+class ProcessError(UserError):
+    """One that struck only this process of a torchrun job, which must exit to release the others."""
+
+
+class Interrupted(KeyboardInterrupt):
+    """Training stopped at a signal's request, after saving."""
+
+    def __init__(self, signal_number: int) -> None:
+        super().__init__()
+        self.exit_code = 128 + signal_number
+
+
+Count = Annotated[int, Field(ge=1)]
+Whole = Annotated[int, Field(ge=0)]
+Positive = Annotated[float, Field(gt=0, allow_inf_nan=False)]
+NonNegative = Annotated[float, Field(ge=0, allow_inf_nan=False)]
+Share = Annotated[float, Field(ge=0, le=1)]
+Rate = Annotated[float, Field(ge=0, lt=1)]

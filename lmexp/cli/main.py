@@ -1,0 +1,54 @@
+"""The scripts. Hydra composes each job's config; this decides what the user sees when something fails."""
+
+import os
+import sys
+from pathlib import Path
+from typing import Any, NoReturn
+
+import hydra
+from hydra.errors import HydraException
+from omegaconf import DictConfig
+from omegaconf.errors import OmegaConfBaseException
+
+from lmexp.checks import UserError
+from lmexp.cli import folders  # noqa: F401  (registers the resolvers that name run folders)
+from lmexp.cli.messages import JobFailed, explain_config_error
+from lmexp.cli.resume import loosen_overrides
+
+PACKAGE = Path(__file__).parents[1]
+CONF = PACKAGE / "conf" if (PACKAGE / "conf" / "train.yaml").exists() else PACKAGE.parent / "conf"
+
+
+def train() -> None:
+    _main("train")
+
+
+def evaluate() -> None:
+    _main("evaluate")
+
+
+def _main(script: str) -> None:
+    os.environ["HYDRA_FULL_ERROR"] = "1"  # Hydra passes errors on, in place of printing them
+    sys.argv[1:] = loosen_overrides(sys.argv[1:], CONF)
+    try:
+        hydra.main(str(CONF), script, version_base="1.3")(_job)()
+    except JobFailed:
+        sys.exit(1)  # each job has shown its own error
+    except (HydraException, OmegaConfBaseException) as error:
+        _fail(explain_config_error(error, CONF, script))
+    except (UserError, OSError) as error:
+        _fail(str(error))
+    except KeyboardInterrupt as interrupt:
+        sys.exit(getattr(interrupt, "exit_code", 130))
+
+
+def _job(config: DictConfig) -> Any:
+    from lmexp.cli.job import run_job  # torch is imported only for a config that composes
+
+    return run_job(config)
+
+
+def _fail(message: str) -> NoReturn:
+    if os.environ.get("RANK", "0") == "0":
+        print(f"Error: {message}", file=sys.stderr)
+    sys.exit(1)

@@ -1,0 +1,63 @@
+"""`resume=DIR`: the run's saved config, with only the overrides that were typed now."""
+
+import re
+from pathlib import Path
+from typing import Any
+
+from lmexp.checks import UserError
+from lmexp.cli.messages import suggestion
+from lmexp.tracking import runs
+from lmexp.tracking.experiment import LENGTH_KEYS, flatten, override_key
+
+PLAIN_OVERRIDE = re.compile(r"(?!hydra[./])[A-Za-z_][\w.]*=")
+
+
+def loosen_overrides(arguments: list[str], conf: Path) -> list[str]:
+    """Hydra checks keys against the default config. With `resume`, they are checked against the run's."""
+    if not any(word.startswith("resume=") and word != "resume=null" for word in arguments):
+        return arguments
+    return [
+        f"++{word}" if PLAIN_OVERRIDE.match(word) and not (conf / override_key(word)).is_dir() else word
+        for word in arguments
+    ]
+
+
+def resumed_config(
+    folder: Path, composed: dict[str, Any], overrides: list[str], choices: dict[str, Any]
+) -> dict[str, Any]:
+    if not runs.is_run(folder) or runs.read_record(folder)["script"] != "train":
+        hint = (
+            "A sweep continues when it is repeated with the same hydra.sweep.dir."
+            if any(folder.glob("*/run.json"))
+            else "Check the path."
+        )
+        raise UserError(f"resume: {folder} is not the folder of a training run. {hint}")
+    typed = [override_key(word) for word in overrides]
+    # Flat keys that a later release added take their defaults.
+    config = {key: value for key, value in composed.items() if key not in typed} | runs.read_config(folder)
+    config["resume"] = composed["resume"]
+    if any(key in typed for key in LENGTH_KEYS):
+        config |= dict.fromkeys(LENGTH_KEYS)  # or a saved max_steps would outrank typed epochs
+
+    saved_choices = runs.read_record(folder)["choices"]
+    for key in sorted(typed, key=lambda key: key not in choices):  # a group before the keys in it
+        if key == "hardware":
+            config[key] = composed[key]
+        elif key in choices:
+            if choices[key] != saved_choices.get(key):
+                raise UserError(
+                    f"{key} cannot change on resume: {folder} has {key}={saved_choices.get(key)}."
+                )
+        else:
+            _copy_value(key, composed, config)
+    return config
+
+
+def _copy_value(key: str, source: dict[str, Any], config: dict[str, Any]) -> None:
+    known = [name for name, _ in flatten(config)]
+    if not any(f"{name}.".startswith(f"{key}.") for name in known):
+        raise UserError(f"{key} is not a setting of this run.{suggestion(key, known)}")
+    *parents, name = key.split(".")
+    for parent in parents:
+        source, config = source[parent], config[parent]
+    config[name] = source.get(name)

@@ -1,0 +1,79 @@
+"""The one batch type: documents laid end to end, with no padding."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from lmexp.data.store import UNSUPERVISED, Split, is_supervised
+
+
+@dataclass(frozen=True)
+class Batch:
+    tokens: Tensor  # (tokens,) what the model reads
+    lengths: tuple[int, ...]  # of each document
+    supervised: Tensor | None = None  # (targets,) the positions in `tokens` that predict something…
+    targets: Tensor | None = None  # (targets,) …and the tokens that they predict
+    domains: tuple[int, ...] = ()  # of each document
+    origins: tuple[int, ...] = ()  # where each document starts in its store, which identifies it
+
+    @classmethod
+    def from_documents(cls, documents: Sequence[Sequence[int]]) -> "Batch":
+        """For inference: no targets."""
+        tokens = torch.tensor([token for document in documents for token in document], dtype=torch.long)
+        return cls(tokens, tuple(map(len, documents)))
+
+    @classmethod
+    def from_pieces(cls, split: Split, pieces: np.ndarray) -> "Batch":
+        """`pieces` has a row (start in the store, length, domain) for each document or part of one."""
+        starts, lengths, domains = pieces.T
+        index = np.repeat(starts - (lengths.cumsum() - lengths), lengths) + np.arange(lengths.sum())
+        supervised = np.flatnonzero(is_supervised(split.labels[index + 1]))
+        return cls(
+            tokens=torch.from_numpy(split.tokens[index].astype(np.int64)),
+            lengths=tuple(lengths.tolist()),
+            supervised=torch.from_numpy(supervised),
+            targets=torch.from_numpy(split.tokens[index[supervised] + 1].astype(np.int64)),
+            domains=tuple(domains.tolist()),
+            origins=tuple(starts.tolist()),
+        )
+
+    @classmethod
+    def from_rows(
+        cls, rows: Tensor, labels: Tensor | None = None, eod_token_id: int | None = None
+    ) -> "Batch":
+        """From (batch, length) ids, with aligned labels. A document ends with `eod_token_id` or its row."""
+        if rows.ndim != 2 or not rows.numel() or (labels is not None and labels.shape != rows.shape):
+            raise ValueError(
+                f"Token ids and labels should share a (batch, length) shape, not {tuple(rows.shape)}."
+            )
+        last = torch.zeros_like(rows, dtype=torch.bool) if eod_token_id is None else rows == eod_token_id
+        last[:, -1] = True
+        ends = last.flatten().nonzero()[:, 0].cpu() + 1
+        batch = cls(rows.flatten().long(), tuple(ends.diff(prepend=ends.new_zeros(1)).tolist()))
+        if labels is None:
+            return batch
+        following = labels.long().roll(-1, dims=1).masked_fill(last, UNSUPERVISED).flatten()
+        supervised = (following != UNSUPERVISED).nonzero()[:, 0]
+        return replace(batch, supervised=supervised, targets=following[supervised])
+
+    def positions(self, starts: Sequence[int] | None = None) -> Tensor:
+        """(tokens,) each token's place in its document, which has `starts` tokens in a cache already."""
+        lengths = np.array(self.lengths)
+        first = lengths.cumsum() - lengths - np.array(starts or 0)
+        return torch.from_numpy(np.arange(lengths.sum()) - first.repeat(lengths)).to(self.tokens.device)
+
+    def pin_memory(self) -> "Batch":
+        return self._map(Tensor.pin_memory)
+
+    def to(self, device: torch.device) -> "Batch":
+        return self._map(lambda tensor: tensor.to(device, non_blocking=device.type == "cuda"))
+
+    def _map(self, move: Callable[[Tensor], Tensor]) -> "Batch":
+        moved: dict[str, Any] = {
+            name: move(value) for name, value in vars(self).items() if isinstance(value, Tensor)
+        }
+        return replace(self, **moved)

@@ -1,0 +1,58 @@
+"""Documents of a token store, read back for people: as prompts, and with their supervised parts marked."""
+
+import itertools
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+
+from lmexp.data.sampler import stratified_order
+from lmexp.data.store import Corpus
+from lmexp.data.tokenizer import Tokenizer
+from lmexp.tracking import console
+
+OPENING_TOKENS = 12
+SHOWN_CHARS = 400  # of each stretch
+
+
+class Example(NamedTuple):
+    domain: str
+    prompt: list[int]
+    answer: list[int]  # with its end token, unless it was truncated
+
+
+def held_out_examples(corpus: Corpus) -> Iterator[Example]:
+    """Each conversation up to its last answer, or each text's opening. One of every domain comes first."""
+    for index in stratified_order(corpus.val.domains):
+        tokens, supervised = corpus.val.document(index)
+        supervised[:1] = False
+        if not supervised.any():
+            continue
+        end = int(np.flatnonzero(supervised)[-1]) + 1
+        start = int(np.flatnonzero(~supervised[:end])[-1]) + 1
+        if corpus.kind == "text":
+            start = min(OPENING_TOKENS, end - 1)
+        yield Example(
+            corpus.domain_name(int(corpus.val.domains[index])),
+            tokens[:start].tolist(),
+            tokens[start:end].tolist(),
+        )
+
+
+def show_supervision(corpus: Corpus, tokenizer: Tokenizer, count: int) -> None:
+    for index in stratified_order(corpus.train.domains[: len(corpus.train)])[:count]:
+        domain = corpus.domain_name(int(corpus.train.domains[index]))
+        console.say(f"\nA training example ({domain}), with the supervised tokens in ⟦brackets⟧:", "bold")
+        tokens, supervised = corpus.train.document(index)
+        supervised[:1] = False
+        parts = []
+        for learned, run in itertools.groupby(
+            zip(supervised, tokens.tolist(), strict=True), key=lambda pair: pair[0]
+        ):
+            text = shortened(tokenizer.decode([token for _, token in run], skip_special_tokens=False))
+            parts.append((f"⟦{text}⟧", "green") if learned else (text, "dim"))
+        console.say_parts(parts)
+
+
+def shortened(text: str, limit: int = SHOWN_CHARS) -> str:
+    return text if len(text) <= limit else f"{text[: limit // 2]} … {text[-limit // 2 :]}"

@@ -1,0 +1,142 @@
+"""The base of all data sources: the validation split, and the cached way from records to a token store."""
+
+import itertools
+from array import array
+from collections.abc import Iterable, Iterator
+from functools import cached_property
+from pathlib import Path
+from typing import Literal
+
+import numpy as np
+
+from lmexp.checks import Count, Share, UserError
+from lmexp.data.cache import cached
+from lmexp.data.encode import write_store
+from lmexp.data.records import Record, Rejected
+from lmexp.data.store import Corpus
+from lmexp.data.tokenizer import Tokenizer
+from lmexp.runtime.files import digest
+from lmexp.tracking import console
+
+Kind = Literal["text", "chat"]
+CACHE_VERSION = 1  # raise it when the same files would give other tokens
+VAL_FRACTION = 0.05
+TOKENIZER_SAMPLE_CHARS = 50_000_000
+
+
+class DataSource:
+    """A subclass yields its `records`, and sets `kind = "chat"` if they are conversations."""
+
+    kind: Kind = "text"
+    has_validation = False  # whether `validation_records` replaces the automatic split
+    skip_bad_rows = False
+
+    def __init__(self, val_fraction: Share | None = None, max_documents: Count | None = None) -> None:
+        self.val_fraction = VAL_FRACTION if val_fraction is None else val_fraction
+        self.max_documents = max_documents
+
+    def records(self) -> Iterable[Record | Rejected]:
+        raise NotImplementedError
+
+    def validation_records(self) -> Iterable[Record | Rejected]:
+        return ()
+
+    def content_fingerprint(self) -> str:
+        """Changes whenever the records do. Override it where there is a cheaper way than reading them."""
+        return digest(
+            [digest(repr(item)) for item in itertools.chain(self.records(), self.validation_records())]
+        )
+
+    def __str__(self) -> str:
+        return type(self).__name__
+
+    def expect(self, kind: Kind) -> None:
+        """Refuse a task that needs the other kind of data."""
+        if kind != self.kind:
+            fix = "data=chat, or task=pretrain" if kind == "chat" else "data=text, or task=sft"
+            raise UserError(f"This task needs {kind} data, but {self} is {self.kind} data. Use {fix}.")
+
+    def tokenizer(self, vocab_size: int) -> Tokenizer:
+        """A byte-level BPE trained on the training split."""
+
+        def build(folder: Path) -> None:
+            console.say("Training the tokenizer")
+            Tokenizer.train(self._tokenizer_sample(), vocab_size).save(folder)
+
+        return Tokenizer.load(cached("tokenizers", digest(self._fingerprint, vocab_size), build))
+
+    def prepare(self, tokenizer: Tokenizer, seq_len: int) -> Corpus:
+        """The token store, built on first use. Conversations are truncated to `seq_len`; text is not."""
+        limit = seq_len if self.kind == "chat" else None
+
+        def build(folder: Path) -> None:
+            items = console.track(self._split(), "Tokenizing", total=len(self._survey[0]))
+            write_store(folder, items, tokenizer, limit, self.skip_bad_rows)
+
+        return Corpus.open(
+            cached("stores", digest(self._fingerprint, tokenizer.fingerprint, limit), build), self.kind
+        )
+
+    @cached_property
+    def _fingerprint(self) -> str:
+        settings = self.kind, self.val_fraction, self.max_documents, self.skip_bad_rows
+        return digest(CACHE_VERSION, type(self).__name__, self.content_fingerprint(), settings)
+
+    def _checked(self, items: Iterable[Record | Rejected], limit: int | None) -> Iterator[Record | Rejected]:
+        kept = 0
+        for item in items:
+            if isinstance(item, Rejected) and item.broken and not self.skip_bad_rows:
+                raise item.error()
+            yield item
+            kept += isinstance(item, Record)
+            if kept == limit:
+                return
+
+    @cached_property
+    def _survey(self) -> tuple[np.ndarray, int]:
+        """Each record's hash, and their total length. This quick pass meets a broken row before long work."""
+        if self.has_validation:
+            self._hashes(self.validation_records(), None, "data.val_path")
+        return self._hashes(self.records(), self.max_documents, str(self))
+
+    def _hashes(
+        self, items: Iterable[Record | Rejected], limit: int | None, name: str
+    ) -> tuple[np.ndarray, int]:
+        hashes, chars, example = array("Q"), 0, ""
+        for item in self._checked(items, limit):
+            if isinstance(item, Record):
+                hashes.append(item.content_hash())
+                chars += len(item.text())
+            else:
+                example = example or f" ({item.where}: {item.reason})"
+        if not hashes:
+            raise UserError(f"{name} is empty: it holds no usable document{example}. Give a file with data.")
+        return np.asarray(hashes), chars
+
+    @cached_property
+    def _validation_ceiling(self) -> int:
+        """Records that hash to at most this are held out: whatever their order, and with their duplicates."""
+        if self.has_validation:
+            return -1
+        if self.val_fraction == 1:
+            return 2**64
+        distinct = np.unique(self._survey[0])
+        if len(distinct) < 2:
+            raise UserError(
+                f"{self} holds one distinct document, too few to hold some out. Add more, or give data.val_path."
+            )
+        return int(distinct[np.clip(round(self.val_fraction * len(distinct)), 1, len(distinct) - 1) - 1])
+
+    def _split(self) -> Iterator[tuple[str, Record | Rejected]]:
+        ceiling = self._validation_ceiling
+        for item in self._checked(self.records(), self.max_documents):
+            held_out = item.content_hash() <= ceiling if isinstance(item, Record) else self.val_fraction == 1
+            yield "val" if held_out else "train", item
+        for item in self._checked(self.validation_records(), None):
+            yield "val", item
+
+    def _tokenizer_sample(self) -> Iterator[str]:
+        """Training text, thinned evenly to a size that the trainer can count in memory."""
+        stride = 1 + self._survey[1] // TOKENIZER_SAMPLE_CHARS
+        training = (item for split, item in self._split() if split == "train" and isinstance(item, Record))
+        return (record.text() for record in itertools.islice(training, 0, None, stride))

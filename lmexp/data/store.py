@@ -1,0 +1,188 @@
+"""The token store: flat, memory-mapped arrays of tokens and labels, with each document's offset."""
+
+import hashlib
+import re
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from lmexp.checks import UserError
+from lmexp.runtime.files import check_format, digest, read_json, write_json
+
+FORMAT_VERSION = 1
+UNSUPERVISED = -100
+SPLITS = ("train", "val")
+MAX_DOMAINS = 200  # a `source` field may hold a different address in every row
+ARRAY_NAMES = {
+    "tokens": "tokens",
+    "labels": "labels",
+    "offsets": "offsets",
+    "domains": "(?:domains|domain_ids)",
+}
+
+
+@dataclass(frozen=True)
+class Split:
+    """Document i is tokens[offsets[i]:offsets[i + 1]]. Label j is token j, or UNSUPERVISED."""
+
+    tokens: np.ndarray
+    labels: np.ndarray
+    offsets: np.ndarray
+    domains: np.ndarray
+
+    def __len__(self) -> int:
+        return len(self.offsets) - 1
+
+    def document(self, index: int) -> tuple[np.ndarray, np.ndarray]:
+        """Its tokens, and a mask of the supervised ones."""
+        span = slice(self.offsets[index], self.offsets[index + 1])
+        return self.tokens[span].astype(np.int64), is_supervised(self.labels[span])
+
+    def blocks(self, size: int = 1 << 22) -> Iterator[tuple[int, np.ndarray, np.ndarray]]:
+        """The start, tokens and labels of consecutive stretches that fit in memory."""
+        for start in range(0, len(self.tokens), size):
+            yield start, self.tokens[start : start + size], self.labels[start : start + size]
+
+
+def is_supervised(labels: np.ndarray) -> np.ndarray:
+    """In an unsigned array, UNSUPERVISED has wrapped around."""
+    return labels != np.array(UNSUPERVISED).astype(labels.dtype)
+
+
+@dataclass(frozen=True)
+class Corpus:
+    folder: Path
+    kind: str  # "text" is read as one stream, "chat" as whole conversations
+    train: Split
+    val: Split
+    domain_names: dict[int, str]
+    metadata: dict[str, Any]
+
+    @classmethod
+    def open(cls, folder: Path, kind: str) -> "Corpus":
+        files = sorted(folder.glob("metadata*.json"))
+        metadata = read_json(files[0]) if files else {}
+        check_format(folder, metadata.get("lmexp_format", FORMAT_VERSION), FORMAT_VERSION)
+        names = metadata.get("domain_names") or {}
+        try:
+            pairs = enumerate(names) if isinstance(names, list) else names.items()
+            domain_names = {int(index): str(name) for index, name in pairs}
+        except (ValueError, AttributeError):
+            raise UserError(f'{files[0]}: domain_names should look like {{"0": "name"}}.') from None
+        train, val = (_open_split(folder, split) for split in SPLITS)
+        return cls(folder, kind, train, val, domain_names or {0: "all"}, metadata)
+
+    @property
+    def fingerprint(self) -> str:
+        return self.metadata["fingerprint"]
+
+    def domain_name(self, index: int) -> str:
+        return self.domain_names.get(index, f"domain {index}")
+
+
+def _open_split(folder: Path, split: str) -> Split:
+    arrays = {}
+    for name, spelled in ARRAY_NAMES.items():
+        pattern = re.compile(rf"{split}_{spelled}([_.-].*)?\.npy", re.IGNORECASE)
+        files = [file for file in sorted(folder.iterdir()) if pattern.fullmatch(file.name)]
+        if len(files) > 1:
+            raise UserError(f"{folder} has both {files[0].name} and {files[1].name}. Keep one version there.")
+        if files:
+            arrays[name] = _open_array(files[0])
+        elif name in ("tokens", "offsets"):
+            raise UserError(f"{folder} has no {split}_{name}.npy. docs/data.md describes a token store.")
+    offsets = arrays["offsets"].astype(np.int64, copy=False)
+    domains = arrays.get("domains", np.zeros(max(len(offsets) - 1, 0), dtype=np.int32))
+    return Split(arrays["tokens"], arrays.get("labels", arrays["tokens"]), offsets, domains)
+
+
+def _open_array(file: Path) -> np.ndarray:
+    try:
+        array = np.load(file, mmap_mode="r")
+    except (ValueError, EOFError) as error:
+        raise UserError(f"{file} is not a whole NumPy array of integers ({error}). Write it again.") from None
+    if array.ndim != 1 or array.dtype.kind not in "iu":
+        raise UserError(
+            f"{file} should be a flat array of integers, not {array.dtype} of shape {array.shape}."
+        )
+    return np.asarray(array)
+
+
+class _ArrayFile:
+    """A .npy file written as it grows. NumPy pads the header, so the final length fits in its place."""
+
+    def __init__(self, path: Path, dtype: type[np.integer]) -> None:
+        self.file, self.dtype, self.length = path.open("wb"), np.dtype(dtype), 0
+        self.hash = hashlib.sha256()
+        self._write_header()
+
+    def extend(self, values: Any) -> None:
+        data = np.asarray(values).astype(self.dtype).tobytes()
+        self.file.write(data)
+        self.hash.update(data)
+        self.length += len(values)
+
+    def close(self) -> str:
+        self.file.seek(0)
+        self._write_header()
+        self.file.close()
+        return self.hash.hexdigest()
+
+    def _write_header(self) -> None:
+        header = {"descr": self.dtype.str, "fortran_order": False, "shape": (self.length,)}
+        np.lib.format.write_array_header_1_0(self.file, header)
+
+
+class StoreWriter:
+    """Streams documents to disk, truncated to `limit` tokens if given, and counts what became of them."""
+
+    def __init__(self, folder: Path, vocab_size: int, limit: int | None) -> None:
+        self.folder, self.limit = folder, limit
+        token_type = np.int16 if vocab_size <= 2**15 else np.int32
+        types = {"tokens": token_type, "labels": token_type, "offsets": np.int64, "domains": np.int32}
+        self.arrays = {
+            split: {name: _ArrayFile(folder / f"{split}_{name}.npy", dtype) for name, dtype in types.items()}
+            for split in SPLITS
+        }
+        self.counts = {split: Counter(supervised_tokens=0, dropped=0, truncated=0) for split in SPLITS}
+        self.reasons: dict[str, dict[str, Any]] = {}
+        self.domains: dict[str, int] = {}
+        for arrays in self.arrays.values():
+            arrays["offsets"].extend([0])
+
+    def add(self, split: str, tokens: np.ndarray, supervised: np.ndarray, domain: str, where: str) -> None:
+        truncated = self.limit is not None and len(tokens) > self.limit
+        labels = np.where(supervised, tokens, UNSUPERVISED)[: self.limit]
+        targets = int(supervised[1 : self.limit].sum())  # nothing predicts a document's first token
+        if not targets:
+            self.drop(
+                split, f"no answer within seq_len={self.limit}" if truncated else "no supervised token", where
+            )
+            return
+        self.counts[split].update(supervised_tokens=targets, truncated=int(truncated))
+        if domain not in self.domains and len(self.domains) >= MAX_DOMAINS:
+            domain = "other"
+        arrays = self.arrays[split]
+        arrays["tokens"].extend(tokens[: self.limit])
+        arrays["labels"].extend(labels)
+        arrays["offsets"].extend([arrays["tokens"].length])
+        arrays["domains"].extend([self.domains.setdefault(domain, len(self.domains))])
+
+    def drop(self, split: str, reason: str, where: str) -> None:
+        self.counts[split]["dropped"] += 1
+        self.reasons.setdefault(reason, {"rows": 0, "first": where})["rows"] += 1
+
+    def close(self) -> None:
+        hashes = [array.close() for arrays in self.arrays.values() for array in arrays.values()]
+        metadata = {
+            "lmexp_format": FORMAT_VERSION,
+            "fingerprint": digest(hashes),
+            "domain_names": {str(index): name for name, index in self.domains.items()},
+            "counts": self.counts,
+            "drop_reasons": self.reasons,
+        }
+        write_json(self.folder / "metadata.json", metadata)

@@ -1,0 +1,197 @@
+"""A tokenizer with its special tokens and chat template, stored as transformers stores them."""
+
+import json
+import re
+from collections.abc import Iterable, Sequence
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import tokenizers
+from tokenizers import decoders, models, pre_tokenizers, processors, trainers
+
+from lmexp.checks import UserError
+from lmexp.data.template import CHAT_TOKENS, DEFAULT_TEMPLATE, END_OF_TURN, ChatTemplate
+from lmexp.runtime.files import digest, read_json, write_json, write_text
+
+END_OF_TEXT = "<|endoftext|>"
+TOKENIZER_FILES = (
+    "tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "chat_template.jinja",
+    "generation_config.json", "config.json",
+)  # fmt: skip
+NAMED_TOKENS = ("bos_token", "eos_token", "pad_token", "unk_token")
+BYTE_TOKEN = re.compile(r"<0x[0-9A-F]{2}>")
+
+
+class Tokenizer:
+    """Text is always text: spelling a special token never produces its id."""
+
+    def __init__(
+        self,
+        backend: tokenizers.Tokenizer,
+        named_tokens: dict[str, str],
+        chat_template: str | None = None,
+        stop_ids: Iterable[int] = (),
+    ) -> None:
+        backend.no_truncation()
+        backend.no_padding()
+        backend.encode_special_tokens = True
+        self.backend, self.named_tokens, self.chat_template = backend, named_tokens, chat_template
+        self._declared_stop_ids = set(stop_ids)
+        self._size = max(backend.get_vocab().values()) + 1
+
+    @classmethod
+    def train(cls, texts: Iterable[str], vocab_size: int) -> "Tokenizer":
+        """A byte-level BPE. One token both starts and ends a document."""
+        alphabet = pre_tokenizers.ByteLevel.alphabet()
+        if vocab_size <= len(alphabet):
+            raise UserError(f"tokenizer.vocab_size must be above {len(alphabet)}: every byte needs a token.")
+        backend = tokenizers.Tokenizer(models.BPE())
+        backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+        backend.decoder = decoders.ByteLevel()
+        trainer = trainers.BpeTrainer(
+            vocab_size=vocab_size,
+            special_tokens=[END_OF_TEXT],
+            initial_alphabet=alphabet,
+            show_progress=False,
+        )
+        backend.train_from_iterator(texts, trainer)
+        backend.post_processor = processors.TemplateProcessing(
+            single=f"{END_OF_TEXT} $A", special_tokens=[(END_OF_TEXT, backend.token_to_id(END_OF_TEXT))]
+        )
+        return cls(backend, dict.fromkeys(("bos_token", "eos_token", "pad_token"), END_OF_TEXT))
+
+    @classmethod
+    def load(cls, path: Path) -> "Tokenizer":
+        """From a folder, or from a tokenizer.json and what lies beside it."""
+        file = path if path.is_file() else path / "tokenizer.json"
+        if not file.is_file():
+            raise UserError(f"{path} has no tokenizer.json. Save the tokenizer there in that format.")
+        try:
+            backend = tokenizers.Tokenizer.from_file(str(file))
+        except Exception as error:  # the library raises nothing narrower
+            raise UserError(f"{file} is not a tokenizer file ({error}). Restore it.") from None
+
+        def optional(name: str) -> dict[str, Any]:
+            return read_json(file.with_name(name)) if file.with_name(name).exists() else {}
+
+        config = optional("special_tokens_map.json") | optional("tokenizer_config.json")
+        named = {
+            name: token["content"] if isinstance(token, dict) else token
+            for name in NAMED_TOKENS
+            if (token := config.get(name))
+        }
+        template = config.get("chat_template")
+        if isinstance(template, list):
+            template = {entry["name"]: entry["template"] for entry in template}.get("default")
+        if (separate := file.with_name("chat_template.jinja")).exists():
+            template = separate.read_text(encoding="utf-8")
+        stops = (optional("config.json") | optional("generation_config.json")).get("eos_token_id")
+        return cls(backend, named, template, [stops] if isinstance(stops, int) else stops or ())
+
+    def save(self, folder: Path) -> None:
+        self.backend.save(str(folder / "tokenizer.json"))
+        # This class takes tokenizer.json as it is; a model's own class may rebuild parts of it.
+        config = {"tokenizer_class": "PreTrainedTokenizerFast", "clean_up_tokenization_spaces": False}
+        inputs = {"model_input_names": ["input_ids", "attention_mask"]}
+        write_json(folder / "tokenizer_config.json", config | inputs | self.named_tokens)
+        if self.chat_template:
+            write_text(folder / "chat_template.jinja", self.chat_template)
+        pad = self.backend.token_to_id(self.named_tokens.get("pad_token", ""))
+        generation = {"bos_token_id": self.start_id, "eos_token_id": sorted(self.stop_ids)}
+        write_json(
+            folder / "generation_config.json",
+            generation | {"pad_token_id": self.end_id if pad is None else pad},
+        )
+
+    def __len__(self) -> int:
+        return self._size
+
+    def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
+        """`add_special_tokens` puts the start token in front, if this tokenizer uses one."""
+        ids = self.backend.encode(text, add_special_tokens=False).ids
+        return [*self._prefix, *ids] if add_special_tokens else ids
+
+    def decode(self, ids: Sequence[int], skip_special_tokens: bool = True) -> str:
+        return self.backend.decode(list(ids), skip_special_tokens=skip_special_tokens)
+
+    def for_chat(self) -> "Tokenizer":
+        """Itself if it has a chat template; else a copy with lmexp's template and the tokens for it."""
+        if self.chat_template:
+            return self
+        backend = tokenizers.Tokenizer.from_str(self.backend.to_str())
+        backend.add_special_tokens(list(CHAT_TOKENS))
+        named = self.named_tokens | {"eos_token": backend.id_to_token(self.end_id)}
+        if self._prefix:
+            named["bos_token"] = backend.id_to_token(self.start_id)
+        template = ("{{ bos_token }}" if self._prefix else "") + DEFAULT_TEMPLATE
+        return Tokenizer(backend, named, template, {*self.stop_ids, backend.token_to_id(END_OF_TURN)})
+
+    @cached_property
+    def template(self) -> ChatTemplate:
+        if not self.chat_template:
+            raise UserError(
+                "This model has no chat template. Use plain prompts, or fine-tune it with task=sft."
+            )
+        return ChatTemplate(self.chat_template, self.backend, self.named_tokens)
+
+    @cached_property
+    def end_id(self) -> int:
+        """The token that ends a document. A chat model's `eos_token` often ends a turn instead."""
+        for token in (
+            END_OF_TEXT,
+            "<|end_of_text|>",
+            self.named_tokens.get("eos_token", ""),
+            "</s>",
+            "<eos>",
+        ):
+            if (found := self.backend.token_to_id(token)) is not None:
+                return int(found)
+        raise UserError(
+            "The tokenizer has no end-of-text token. Name one as eos_token in tokenizer_config.json."
+        )
+
+    @property
+    def start_id(self) -> int:
+        """What a document's first token is predicted from."""
+        return self._prefix[0] if self._prefix else self.end_id
+
+    @cached_property
+    def stop_ids(self) -> frozenset[int]:
+        stops = {self.end_id, self.backend.token_to_id(self.named_tokens.get("eos_token", ""))}
+        if self.chat_template:
+            stops.add(self.template.end_of_turn_id)
+        return frozenset(stop for stop in stops | self._declared_stop_ids if stop is not None)
+
+    @cached_property
+    def token_bytes(self) -> np.ndarray:
+        """The bytes of text that each id stands for; 0 for special tokens."""
+        byte_level = "ByteLevel" in json.dumps(self._description["decoder"])
+        sizes = np.zeros(len(self), dtype=np.int64)
+        for token, index in self.backend.get_vocab().items():
+            spelled = 1 if BYTE_TOKEN.fullmatch(token) else len(token.replace("▁", " ").encode())
+            sizes[index] = len(token) if byte_level else spelled
+        for index, added in self.backend.get_added_tokens_decoder().items():
+            sizes[index] = 0 if added.special else len(added.content.encode())
+        return sizes
+
+    @cached_property
+    def fingerprint(self) -> str:
+        return digest(self._description, self.named_tokens, self.chat_template)
+
+    @cached_property
+    def vocabulary_fingerprint(self) -> str:
+        """Equal for tokenizers whose ids mean the same, whichever version of the library wrote them."""
+        return digest(self.backend.get_vocab())
+
+    @property
+    def _description(self) -> dict[str, Any]:
+        return json.loads(self.backend.to_str())
+
+    @cached_property
+    def _prefix(self) -> list[int]:
+        encoding = self.backend.encode("a")
+        return (
+            encoding.ids[: encoding.special_tokens_mask.index(0)] if 0 in encoding.special_tokens_mask else []
+        )

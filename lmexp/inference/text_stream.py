@@ -1,0 +1,36 @@
+"""Tokens to pieces of text that are safe to show."""
+
+from collections.abc import Sequence
+
+from lmexp.data.tokenizer import Tokenizer
+
+CONTEXT_TOKENS = 4
+
+
+class TextStream:
+    """Holds back half a character, and what may be the start of a stop string."""
+
+    def __init__(self, tokenizer: Tokenizer, prompt: Sequence[int], stop: Sequence[str]) -> None:
+        self.tokenizer, self.stop = tokenizer, stop
+        self.stopped = False
+        # A token's text depends on the ones before it: some tokenizers drop a leading space.
+        self._context = list(prompt[-CONTEXT_TOKENS:])
+        self._pending: list[int] = []
+        self._held = ""
+
+    def push(self, tokens: Sequence[int], last: bool = False) -> str:
+        """The text that is certain now. After the `last` tokens, nothing is held back."""
+        self._pending += tokens
+        known = len(self.tokenizer.decode(self._context))
+        text = self.tokenizer.decode(self._context + self._pending)[known:]
+        certain = text if last else text.rstrip("\ufffd")
+        whole = self._held + certain
+        if found := [whole.index(stop) for stop in self.stop if stop in whole]:
+            self.stopped = True
+            return whole[: min(found)]
+        if text and certain == text:
+            self._context, self._pending, self._held = self._pending, [], whole
+        starts = (size for stop in self.stop for size in range(len(stop)) if self._held.endswith(stop[:size]))
+        cut = len(self._held) - (0 if last else max(starts, default=0))
+        piece, self._held = self._held[:cut], self._held[cut:]
+        return piece

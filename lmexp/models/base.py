@@ -1,0 +1,141 @@
+"""The contract that every model keeps."""
+
+import inspect
+from collections.abc import Callable, Sequence
+from typing import Any, ClassVar, NamedTuple, Protocol, Self
+
+import torch
+from torch import Tensor, nn
+
+from lmexp.checks import UserError
+from lmexp.data.batch import Batch
+from lmexp.models.loss import HeadLoss, logit_slices, softmax_
+
+MODEL_TYPES: dict[str, type["LanguageModel"]] = {}
+
+
+class Output(NamedTuple):
+    logits: Tensor | None  # (batch, length, vocabulary); only without labels
+    loss: Tensor | None  # mean cross-entropy of the supervised tokens
+    z_loss: Tensor | None  # their mean logsumexp(logits)²
+
+
+class Cache(Protocol):
+    """What a model remembers of one sequence while it decodes."""
+
+    length: int  # tokens seen
+
+    def crop(self, length: int) -> None:
+        """Forget all tokens after the first `length`."""
+
+
+class LanguageModel(nn.Module):
+    """A subclass names its `model_type`, builds `embedding`, `blocks` and `head`, and has `hidden_states`.
+
+    Its constructor takes `vocab_size` and other JSON values. They are recorded in `config`, which is how
+    a saved model is built again.
+    """
+
+    model_type: ClassVar[str]
+    config: dict[str, Any]
+    embedding: nn.Embedding
+    blocks: nn.ModuleList
+    head: nn.Linear
+    max_positions: int | None = None  # the context length, if there is a limit
+    calls_blocks_once = True  # FSDP can shard block by block only if every batch calls each once
+
+    def __init_subclass__(cls, **options: Any) -> None:
+        super().__init_subclass__(**options)
+        if "model_type" in vars(cls):
+            MODEL_TYPES[cls.model_type] = cls
+
+    def __new__(cls, *args: Any, **kwargs: Any) -> Self:
+        model = super().__new__(cls)
+        arguments = inspect.signature(cls.__init__).bind_partial(model, *args, **kwargs)
+        arguments.apply_defaults()
+        vars(model)["config"] = dict(list(arguments.arguments.items())[1:])
+        return model
+
+    def hidden_states(self, batch: Batch, cache: Sequence[Any] | None = None) -> Tensor:
+        """(tokens, dim), ready for the head. With a cache for each document, they continue what it holds."""
+        raise NotImplementedError
+
+    def new_cache(self, capacity: int | None = None) -> Cache:
+        """An empty cache for one sequence of up to `capacity` tokens."""
+        raise UserError(f"{type(self).__name__} has no new_cache(), which generation needs.")
+
+    def describe_use(self, lengths: Sequence[int]) -> dict[str, float]:
+        """Shares of these documents' tokens that are worth logging for this architecture."""
+        return {}
+
+    def forward(
+        self,
+        tokens: Tensor | Batch,
+        labels: Tensor | None = None,
+        eod_token_id: int | None = None,
+        *,
+        readout: Callable[["LanguageModel", Tensor, Batch], Any] | None = None,
+    ) -> Any:
+        """An `Output` for (batch, length) ids; labels are aligned with them, and -100 is unsupervised.
+
+        `readout(model, hidden, batch)` replaces the head. It runs inside this call because that is where
+        FSDP has gathered the head's weight.
+        """
+        batch = tokens if isinstance(tokens, Batch) else Batch.from_rows(tokens, labels, eod_token_id)
+        hidden = self.hidden_states(batch)
+        if readout:
+            return readout(self, hidden, batch)
+        if batch.targets is None:
+            logits = self.head(hidden)
+            return Output(
+                logits if isinstance(tokens, Batch) else logits.unflatten(0, tokens.shape), None, None
+            )
+        count = max(len(batch.targets), 1)
+        if torch.is_grad_enabled() and isinstance(self.head, nn.Linear):
+            entropy, z = self.summed_loss(hidden, batch)
+        else:
+            losses, logsumexp = self.token_losses(hidden, batch)
+            entropy, z = losses.sum(), logsumexp.square().sum()
+        return Output(None, entropy / count, z / count)
+
+    def summed_loss(self, hidden: Tensor, batch: Batch, z_weight: float = 0.0) -> tuple[Tensor, Tensor]:
+        """Σ (cross-entropy + z_weight·z) and Σ z over the supervised positions, for training."""
+        if self.head.bias is not None:
+            raise UserError(f"{type(self).__name__}.head must be a linear layer with bias=False.")
+        return HeadLoss.apply(supervised_rows(hidden, batch), self.head.weight, batch.targets, z_weight)
+
+    @torch.no_grad()
+    def token_losses(self, hidden: Tensor, batch: Batch) -> tuple[Tensor, Tensor]:
+        """(targets,) cross-entropy and logsumexp at each supervised position, through any kind of head."""
+        assert batch.targets is not None
+        hidden = supervised_rows(hidden, batch)
+        losses, logsumexp = hidden.new_empty((2, len(hidden)), dtype=torch.float32)
+        for rows in logit_slices(hidden, self.vocab_size):
+            losses[rows], logsumexp[rows], _ = softmax_(self.head(hidden[rows]).float(), batch.targets[rows])
+        return losses, logsumexp
+
+    @property
+    def vocab_size(self) -> int:
+        return self.embedding.num_embeddings
+
+    @property
+    def device(self) -> torch.device:
+        return next(self.parameters()).device
+
+    def num_parameters(self) -> int:
+        return sum(param.numel() for param in self.parameters())
+
+
+def supervised_rows(hidden: Tensor, batch: Batch) -> Tensor:
+    assert batch.supervised is not None
+    return hidden if len(batch.supervised) == len(hidden) else hidden.index_select(0, batch.supervised)
+
+
+def check_sizes(dim: int, num_heads: int, **counts: int) -> None:
+    for name, value in {"dim": dim, "num_heads": num_heads, **counts}.items():
+        if value < 1:
+            raise UserError(f"model.{name} must be at least 1, not {value}.")
+    if dim % num_heads:
+        raise UserError(
+            f"model.dim ({dim}) must be a multiple of model.num_heads ({num_heads}). Change either."
+        )

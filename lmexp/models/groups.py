@@ -1,0 +1,48 @@
+"""Documents of like length as rectangles, so that attention needs neither a dense mask nor many calls."""
+
+import itertools
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from torch import Tensor
+
+# On a GPU each call has a fixed cost, so documents this close to a group's longest are filled up to it.
+GPU_SLACK = 0.25
+
+
+class LengthGroups:
+    """Runs of consecutive documents. Filler follows a document's end, where causal attention ignores it."""
+
+    def __init__(self, lengths: Sequence[int], device: torch.device, slack: float | None = None) -> None:
+        slack = (0.0 if device.type == "cpu" else GPU_SLACK) if slack is None else slack
+        self.shapes: list[tuple[int, int]] = []  # documents, length
+        for length in lengths:
+            count, longest = self.shapes[-1] if self.shapes else (0, -1)
+            if longest * (1 - slack) <= length <= longest:
+                self.shapes[-1] = count + 1, longest
+            else:
+                self.shapes.append((1, length))
+        firsts = itertools.accumulate((count for count, _ in self.shapes), initial=0)
+        self.documents = [slice(*pair) for pair in itertools.pairwise(firsts)]
+
+        self._fill: Tensor | None = None
+        widths = np.array([length for count, length in self.shapes for _ in range(count)])
+        if widths.sum() > sum(lengths):
+            sizes = np.array(lengths)
+            place = np.arange(widths.sum()) - np.repeat(widths.cumsum() - widths, widths)
+            real = place < sizes.repeat(widths)
+            self._fill = torch.from_numpy(real.cumsum() - 1).to(device)  # filler repeats the last token
+            self._real = torch.from_numpy(np.flatnonzero(real)).to(device)
+
+    def split(self, x: Tensor) -> list[Tensor]:
+        """(tokens, …) to a (documents, length, …) tensor for each group."""
+        if self._fill is not None:
+            x = x.index_select(0, self._fill)
+        parts = x.split([count * length for count, length in self.shapes]) if len(self.shapes) > 1 else [x]
+        return [part.unflatten(0, shape) for part, shape in zip(parts, self.shapes, strict=True)]
+
+    def join(self, parts: Sequence[Tensor]) -> Tensor:
+        """The inverse of `split`."""
+        x = torch.cat([part.flatten(0, 1) for part in parts]) if len(parts) > 1 else parts[0].flatten(0, 1)
+        return x if self._fill is None else x.index_select(0, self._real)

@@ -1,0 +1,89 @@
+"""The layers that XoneLM and Llama share."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
+
+from lmexp.models.matmul import Linear
+
+INIT_STD = 0.02
+
+
+class RMSNorm(nn.Module):
+    def __init__(self, dim: int, eps: float = 1e-6) -> None:
+        super().__init__()
+        self.weight = nn.Parameter(torch.ones(dim))
+        self.eps = eps
+
+    def forward(self, x: Tensor) -> Tensor:
+        return F.rms_norm(x.to(self.weight.dtype), self.weight.shape, self.weight, self.eps)
+
+
+class SwiGLU(nn.Module):
+    def __init__(self, dim: int, hidden_dim: int, bias: bool = False) -> None:
+        super().__init__()
+        self.gate_proj = Linear(dim, hidden_dim, bias)
+        self.up_proj = Linear(dim, hidden_dim, bias)
+        self.down_proj = Linear(hidden_dim, dim, bias)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.down_proj(F.silu(self.gate_proj(x)) * self.up_proj(x))
+
+
+class Block(nn.Module):
+    """Pre-norm attention, then SwiGLU, on (tokens, dim).
+
+    The attention module has `project` and `output`, which treat each token alone, and `attend`, which
+    knows of documents and caches. Only the former are compiled, so ragged batches share one graph.
+    """
+
+    def __init__(self, attention: nn.Module, mlp: SwiGLU, dim: int, norm_eps: float, dropout: float) -> None:
+        super().__init__()
+        self.attention_norm = RMSNorm(dim, norm_eps)
+        self.attention: Any = attention
+        self.mlp_norm = RMSNorm(dim, norm_eps)
+        self.mlp = mlp
+        self.dropout = dropout
+        self.recompute = False  # activation checkpointing
+        self.compiled: tuple[Callable[..., Any], Callable[..., Any]] | None = None
+
+    def forward(self, x: Tensor, rotation: Tensor | None, *context: Any) -> tuple[Tensor, Any]:
+        """The new x, and whatever the attention keeps for later tokens."""
+        if self.recompute and torch.is_grad_enabled():
+            return checkpoint(self._forward, x, rotation, *context, use_reentrant=False)
+        return self._forward(x, rotation, *context)
+
+    def compile_halves(self) -> None:
+        self.compiled = torch.compile(Block._before, dynamic=True), torch.compile(Block._after, dynamic=True)
+
+    def _forward(self, x: Tensor, rotation: Tensor | None, *context: Any) -> tuple[Tensor, Any]:
+        # torch compiles a length of 1 apart, and evaluation too. Neither is worth a graph.
+        eager = Block._before, Block._after
+        before, after = self.compiled if self.compiled and self.training and len(x) > 1 else eager
+        attended, kept = self.attention.attend(*before(self, x, rotation), *context)
+        return after(self, x, attended), kept
+
+    def _before(self, x: Tensor, rotation: Tensor | None) -> tuple[Tensor, ...]:
+        return self.attention.project(self.attention_norm(x), rotation)
+
+    def _after(self, x: Tensor, attended: Tensor) -> Tensor:
+        x = x + self._dropped(self.attention.output(attended))
+        return x + self._dropped(self.mlp(self.mlp_norm(x)))
+
+    def _dropped(self, x: Tensor) -> Tensor:
+        return F.dropout(x, self.dropout) if self.training and self.dropout else x
+
+
+def initialize(model: nn.Module, num_layers: int) -> None:
+    """Normal weights; those that write to the residual stream shrink with depth."""
+    for name, module in model.named_modules():
+        if isinstance(module, nn.Linear | nn.Embedding):
+            depth = math.sqrt(2 * num_layers) if name.endswith((".o_proj", ".down_proj")) else 1
+            nn.init.normal_(module.weight, std=INIT_STD / depth)
+            if isinstance(module, nn.Linear) and module.bias is not None:
+                nn.init.zeros_(module.bias)

@@ -1,0 +1,121 @@
+"""Between lmexp's Llama and the config and weight names of transformers."""
+
+from typing import Any
+
+from lmexp.checks import UserError
+
+FAMILIES = {
+    "llama": "LlamaForCausalLM",
+    "mistral": "MistralForCausalLM",
+    "qwen2": "Qwen2ForCausalLM",
+    "qwen3": "Qwen3ForCausalLM",
+}
+CONFIG_NAMES = {
+    "vocab_size": "vocab_size",
+    "dim": "hidden_size",
+    "num_layers": "num_hidden_layers",
+    "num_heads": "num_attention_heads",
+    "num_kv_heads": "num_key_value_heads",
+    "head_dim": "head_dim",
+    "mlp_dim": "intermediate_size",
+    "max_positions": "max_position_embeddings",
+    "tie_embeddings": "tie_word_embeddings",
+    "norm_eps": "rms_norm_eps",
+    "attention_bias": "attention_bias",
+    "mlp_bias": "mlp_bias",
+}
+# What transformers assumes where a config is silent. lmexp's own defaults must not fill those gaps.
+SILENT = {"tie_word_embeddings": False, "rms_norm_eps": 1e-6, "rope_theta": 10000.0}
+QWEN_SILENT = {
+    "max_position_embeddings": 32768,
+    "num_key_value_heads": 32,
+    "sliding_window": 4096,
+    "max_window_layers": 28,
+}
+SILENT_BY_FAMILY: dict[str, dict[str, Any]] = {
+    "llama": {"max_position_embeddings": 2048},
+    "mistral": {"max_position_embeddings": 131072, "num_key_value_heads": 8, "sliding_window": 4096},
+    "qwen2": QWEN_SILENT,
+    "qwen3": QWEN_SILENT | {"head_dim": 128},
+}
+REQUIRED = ("vocab_size", "hidden_size", "num_hidden_layers", "num_attention_heads", "intermediate_size")
+MODULE_NAMES = {
+    "embedding": "model.embed_tokens",
+    "blocks": "model.layers",
+    "norm": "model.norm",
+    "head": "lm_head",
+    "attention": "self_attn",
+    "attention_norm": "input_layernorm",
+    "mlp_norm": "post_attention_layernorm",
+}
+
+
+def stored_name(name: str) -> str:
+    """What transformers calls a module or weight of ours."""
+    return ".".join(MODULE_NAMES.get(part, part) for part in name.split("."))
+
+
+def from_transformers(stored: dict[str, Any]) -> dict[str, Any]:
+    """Llama's arguments, from config.json."""
+    family = stored["model_type"]
+    config = SILENT | SILENT_BY_FAMILY[family] | stored
+    if missing := [name for name in REQUIRED if not isinstance(config.get(name), int)]:
+        raise UserError(f"{missing[0]} is missing or not a whole number.")
+    rope = {
+        "rope_theta": config["rope_theta"],
+        **(config.get("rope_scaling") or config.get("rope_parameters") or {}),
+    }
+    only = {
+        "hidden_act": "silu",
+        "rope_interleaved": False,
+        "partial_rotary_factor": 1,
+        "architectures": [FAMILIES[family]],
+    }
+    for name, supported in only.items():
+        if (value := rope.get(name, config.get(name))) not in (None, supported):
+            raise UserError(f"{name}={value} is not supported; lmexp has {supported} only.")
+
+    arguments = {
+        ours: config[theirs] for ours, theirs in CONFIG_NAMES.items() if config.get(theirs) is not None
+    }
+    if family in ("mistral", "qwen2"):  # their classes do not read these
+        arguments.pop("attention_bias", None)
+    if family != "llama":
+        arguments.pop("mlp_bias", None)
+    kind = rope.pop("rope_type", None) or rope.get("type", "default")
+    rope.pop("type", None)
+    arguments |= {"family": family, "rope_theta": rope.pop("rope_theta"), "windows": _windows(config)}
+    if kind != "default":
+        context = (
+            {}
+            if kind == "linear"
+            else {"original_max_position_embeddings": config["max_position_embeddings"]}
+        )
+        arguments["rope_scaling"] = {"rope_type": kind, **context, **rope}
+    return arguments
+
+
+def _windows(config: dict[str, Any]) -> list[int | None]:
+    layers, window = range(config["num_hidden_layers"]), config.get("sliding_window")
+    if config["model_type"] == "mistral":
+        return [window for _ in layers]
+    if config["model_type"] == "llama" or not config.get("use_sliding_window"):
+        return [None for _ in layers]
+    if config.get("layer_types"):
+        return [window if kind == "sliding_attention" else None for kind in config["layer_types"]]
+    return [window if layer >= config["max_window_layers"] else None for layer in layers]
+
+
+def to_transformers(arguments: dict[str, Any]) -> dict[str, Any]:
+    """config.json, spelled so that transformers 4 and 5 both read it."""
+    family, windows = arguments["family"], arguments["windows"] or [None] * arguments["num_layers"]
+    config = {"model_type": family, "architectures": [FAMILIES[family]], "hidden_act": "silu"}
+    config |= {theirs: arguments[ours] for ours, theirs in CONFIG_NAMES.items()}
+    config |= {"rope_theta": arguments["rope_theta"], "rope_scaling": arguments["rope_scaling"]}
+    window = next(filter(None, windows), None)
+    if family != "llama":
+        config["sliding_window"] = window
+    if family in ("qwen2", "qwen3"):
+        config["use_sliding_window"] = window is not None
+        config["layer_types"] = ["sliding_attention" if each else "full_attention" for each in windows]
+    return config

@@ -1,0 +1,126 @@
+"""Files and folders that appear whole or not at all."""
+
+import hashlib
+import json
+import math
+import os
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from lmexp.checks import UserError
+
+
+def file_digest(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def digest(*parts: Any) -> str:
+    """A short fingerprint of JSON values."""
+    return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()[:24]
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    try:
+        value = json.loads(path.read_bytes())
+    except FileNotFoundError:
+        raise UserError(f"{path} is missing.") from None
+    except ValueError as error:
+        raise UserError(f"{path} is not valid JSON ({error}). Restore or correct it.") from None
+    if not isinstance(value, dict):
+        raise UserError(f"{path} should hold a JSON object. Restore or correct it.")
+    return value
+
+
+def to_json(value: Any, indent: int | None = None) -> str:
+    """Strict JSON: NaN and infinity, which other readers refuse, become null."""
+
+    def finite(item: Any) -> Any:
+        if isinstance(item, dict):
+            return {key: finite(entry) for key, entry in item.items()}
+        if isinstance(item, list | tuple):
+            return [finite(entry) for entry in item]
+        return None if isinstance(item, float) and not math.isfinite(item) else item
+
+    return json.dumps(finite(value), indent=indent, ensure_ascii=False)
+
+
+def write_json(path: Path, value: Any) -> None:
+    write_text(path, to_json(value, indent=2) + "\n")
+
+
+def write_text(path: Path, text: str) -> None:
+    stage = path.with_name(f".{path.name}.{os.getpid()}.partial")
+    try:
+        stage.write_text(text, encoding="utf-8", newline="\n")
+        _sync(stage)
+        stage.replace(path)
+    finally:
+        stage.unlink(missing_ok=True)
+
+
+def check_format(path: Path, found: Any, supported: int) -> None:
+    if not isinstance(found, int) or found > supported:
+        raise UserError(f"{path} has format version {found}; this lmexp reads up to {supported}. Upgrade it.")
+
+
+def stage_of(folder: Path) -> Path:
+    return folder.with_name(f".{folder.name}.partial")
+
+
+@contextmanager
+def staged(folder: Path) -> Iterator[Path]:
+    """An empty folder to fill, which takes `folder`'s place if the block succeeds."""
+    stage = stage_of(folder)
+    shutil.rmtree(stage, ignore_errors=True)
+    stage.mkdir(parents=True)
+    try:
+        yield stage
+        publish(folder)
+    finally:
+        shutil.rmtree(stage, ignore_errors=True)
+
+
+def publish(folder: Path) -> None:
+    """Sync the stage of `folder` to disk and rename it into place."""
+    stage, retired = stage_of(folder), folder.with_name(f".{folder.name}.old")
+    for path in [*stage.rglob("*"), stage]:
+        _sync(path)
+    if folder.exists():
+        shutil.rmtree(retired, ignore_errors=True)
+        folder.rename(retired)
+    stage.rename(folder)
+    _sync(folder.parent)
+    shutil.rmtree(retired, ignore_errors=True)
+
+
+def discard(folder: Path) -> None:
+    """Delete a folder without ever leaving half of it under its name."""
+    shutil.rmtree(stage_of(folder), ignore_errors=True)
+    shutil.rmtree(folder.rename(stage_of(folder)))
+
+
+def recover(parent: Path) -> None:
+    """Clean up after a process that was killed while it wrote in `parent`."""
+    for retired in parent.glob(".*.old"):
+        folder = parent / retired.name[1:].removesuffix(".old")
+        if folder.exists():
+            shutil.rmtree(retired)
+        else:
+            retired.rename(folder)
+    for stage in parent.glob(".*.partial"):
+        if stage.is_dir():
+            shutil.rmtree(stage)
+        else:
+            stage.unlink()
+
+
+def _sync(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)

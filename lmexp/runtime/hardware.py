@@ -1,0 +1,159 @@
+"""From the `hardware` settings and the machine to a device, a precision and a micro-batch size."""
+
+import os
+import resource
+import sys
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal
+
+import torch
+
+from lmexp.checks import Count, UserError
+from lmexp.runtime import processes
+
+Tier = Literal["cpu", "mps", "budget", "entry", "pro", "high", "ultra"]
+Precision = Literal["fp32", "bf16", "fp16", "pure_bf16"]
+
+# The least memory of each GPU tier in 10⁹ bytes, so that a "12 GB" card that reports 11.7 GiB counts as 12.
+TIER_GIGABYTES: dict[Tier, int] = {"ultra": 75, "high": 30, "pro": 20, "entry": 12, "budget": 0}
+# For a model of REFERENCE_SIZE; smaller models take more tokens at once.
+TIER_TOKENS: dict[Tier, int] = {"budget": 2048, "entry": 4096, "pro": 8192, "high": 16384, "ultra": 32768}
+REFERENCE_SIZE = 1280 * 24  # width × layers
+LAPTOP_TOKENS = 2048  # more is no faster on a CPU, and only takes memory
+MAX_TOKENS = 131072
+
+
+@dataclass(frozen=True)
+class Card:
+    """What matters of a CUDA device."""
+
+    name: str
+    memory_bytes: int
+    capability: tuple[int, int]
+
+
+def tier_of(card: Card) -> Tier:
+    return next(tier for tier, least in TIER_GIGABYTES.items() if card.memory_bytes >= least * 1e9)
+
+
+def precision_of(card: Card) -> Precision:
+    # Cards before Ampere claim bf16 but emulate it, and those before Volta have no fast fp16 either.
+    return "bf16" if card.capability >= (8, 0) else "fp16" if card.capability >= (7, 0) else "fp32"
+
+
+def micro_batch_tokens_of(tier: Tier, width: int, layers: int) -> int:
+    if tier not in TIER_TOKENS:
+        return LAPTOP_TOKENS
+    tokens = max(1, TIER_TOKENS[tier] * REFERENCE_SIZE // (width * layers))
+    return min(1 << (tokens.bit_length() - 1), MAX_TOKENS)
+
+
+def probe_card() -> Card | None:
+    if not torch.cuda.is_available():
+        return None
+    index = int(os.environ.get("LOCAL_RANK", 0))
+    if index >= torch.cuda.device_count():
+        raise UserError(f"This node has {torch.cuda.device_count()} GPUs. Lower --nproc-per-node.")
+    properties = torch.cuda.get_device_properties(index)
+    return Card(properties.name, properties.total_memory, (properties.major, properties.minor))
+
+
+class Hardware:
+    """The device of this process and how to compute on it. `auto` and None are settled by probing."""
+
+    def __init__(
+        self,
+        tier: Tier | Literal["auto"] = "auto",
+        precision: Precision | Literal["auto"] = "auto",
+        micro_batch_tokens: Count | None = None,
+        activation_checkpointing: bool | None = None,
+        parallel: Literal["ddp", "fsdp"] = "ddp",
+    ) -> None:
+        # Ragged batches fragment a fixed-segment allocator. This is read when CUDA starts.
+        if "PYTORCH_ALLOC_CONF" not in os.environ:
+            os.environ.setdefault("PYTORCH_CUDA_ALLOC_CONF", "expandable_segments:True")
+        card = None if tier in ("cpu", "mps") else probe_card()
+        has_mps = torch.backends.mps.is_available()
+        if tier == "auto":
+            alone = processes.count() == 1  # MPS has no process groups
+            tier = tier_of(card) if card else "mps" if has_mps and alone else "cpu"
+        if (tier == "mps" and not has_mps) or (tier in TIER_TOKENS and card is None):
+            needs = "Apple silicon" if tier == "mps" else "a CUDA GPU"
+            raise UserError(f"hardware={tier} needs {needs}, and torch finds none here. Use hardware=auto.")
+
+        self.tier: Tier = tier
+        self.device = (
+            torch.device("cuda", int(os.environ.get("LOCAL_RANK", 0))) if card else torch.device(tier)
+        )
+        self.name = card.name if card else f"{tier.upper()}, {torch.get_num_threads()} threads"
+        self.precision: Precision = (
+            (precision_of(card) if card else "fp32") if precision == "auto" else precision
+        )
+        self.parallel = parallel
+        self._micro_batch_tokens = micro_batch_tokens
+        self._activation_checkpointing = activation_checkpointing
+        self.make_current()
+        if card:
+            torch.set_float32_matmul_precision("high")  # TF32
+
+    def make_current(self) -> None:
+        """For this thread, which would otherwise use the first GPU."""
+        if self.device.type == "cuda":
+            torch.cuda.set_device(self.device)
+
+    @property
+    def sharded(self) -> bool:
+        return self.parallel == "fsdp" and processes.count() > 1
+
+    @property
+    def inference_dtype(self) -> torch.dtype:
+        """Without an optimizer, weights need no more precision than the arithmetic has."""
+        return {"fp32": torch.float32, "fp16": torch.float16}.get(self.precision, torch.bfloat16)
+
+    @property
+    def weight_dtype(self) -> torch.dtype:
+        return torch.bfloat16 if self.precision == "pure_bf16" else torch.float32
+
+    def autocast(self) -> AbstractContextManager[Any]:
+        mixed = self.precision in ("bf16", "fp16")
+        return torch.autocast(self.device.type, self.inference_dtype) if mixed else nullcontext()
+
+    def micro_batch_tokens(self, width: int, layers: int) -> int:
+        return self._micro_batch_tokens or micro_batch_tokens_of(self.tier, width, layers)
+
+    def activation_checkpointing(self, width: int, layers: int) -> bool:
+        if self._activation_checkpointing is not None:
+            return self._activation_checkpointing
+        return self.tier in ("budget", "entry", "pro", "high") and width * layers >= REFERENCE_SIZE
+
+    def synchronize(self) -> None:
+        if self.device.type != "cpu":
+            torch.accelerator.synchronize()
+
+    def reset_peak_memory(self) -> None:
+        """Start a new measurement: the jobs of a sweep share one process."""
+        if self.device.type == "cuda":
+            torch.cuda.reset_peak_memory_stats(self.device)
+        elif os.access("/proc/self/clear_refs", os.W_OK):
+            Path("/proc/self/clear_refs").write_text("5")
+
+    def peak_memory_bytes(self) -> int:
+        """Allocated by torch on a GPU; the resident size of the process on a CPU."""
+        if self.device.type == "cuda":
+            return torch.cuda.max_memory_allocated(self.device)
+        if self.device.type == "mps":
+            return torch.mps.driver_allocated_memory()
+        if sys.platform == "linux":
+            return 1024 * int(Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0])
+        return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    """Only CUDA has an exception class for it; the CPU and MPS allocators raise RuntimeError."""
+    text = str(error)
+    said = "can't allocate memory" in text or "out of memory" in text
+    return isinstance(error, torch.OutOfMemoryError | MemoryError) or (
+        isinstance(error, RuntimeError) and said
+    )

@@ -1,0 +1,10 @@
+"""One module for each `task=`. These names are the `_target_`s."""
+
+from lmexp.tasks.generate import Generate
+from lmexp.tasks.loss import Loss
+from lmexp.tasks.prepare import Prepare
+from lmexp.tasks.pretrain import Pretrain
+from lmexp.tasks.score import Score
+from lmexp.tasks.sft import FineTune
+
+__all__ = ["FineTune", "Generate", "Loss", "Prepare", "Pretrain", "Score"]

@@ -1,0 +1,120 @@
+"""`task=generate`: continue prompts, or talk to the model."""
+
+import itertools
+import sys
+import time
+from collections.abc import Callable, Iterator
+from dataclasses import asdict, dataclass
+from typing import Any, ClassVar
+
+from lmexp.checks import Count, UserError
+from lmexp.data.prompts import read_prompts
+from lmexp.data.records import Turn
+from lmexp.inference.engine import Generation, InferenceEngine, Request
+from lmexp.inference.sampling import Sampling
+from lmexp.tasks.model_job import ModelJob
+from lmexp.tracking import console
+
+DEFAULT_PROMPTS = {False: "The", True: "What can you do?"}  # by `chat`, when nobody is there to type one
+ENDINGS = {"length": " […]", "context": " [the context is full]"}
+
+
+@dataclass(frozen=True)
+class Generate:
+    prompts: list[str] | str | None
+    chat: bool
+    max_new_tokens: Count
+    temperature: float
+    top_p: float | None
+    top_k: int | None
+    stop: list[str] | str
+
+    script: ClassVar = "evaluate"
+    reads_data: ClassVar = None
+    headline: ClassVar = "tokens_per_second"
+
+    def __call__(self, job: ModelJob) -> dict[str, Any]:
+        sampling = Sampling(self.temperature, 1.0 if self.top_p is None else self.top_p, self.top_k or 0)
+        stop = [self.stop] if isinstance(self.stop, str) else self.stop
+        encoding = job.run.config["data"].get("encoding") or "utf-8"
+        prompts = read_prompts(self.prompts, encoding) if isinstance(self.prompts, str) else self.prompts
+        if not prompts and not sys.stdin.isatty():
+            prompts = [DEFAULT_PROMPTS[self.chat]]
+            console.say(
+                "No task.prompts were given and there is no terminal to ask at, so this prompt is a default."
+            )
+        engine = job.engine()
+
+        def request(tokens: list[int], seed: int = job.settings.seed) -> Request:
+            return Request(tokens, self.max_new_tokens, sampling, seed, stop)
+
+        requests = [request(engine.encode(prompt, self.chat)) for prompt in prompts or [""]]
+        stream = engine.decode(requests)  # refuses a prompt that is too long, before the run starts
+        job.run.start({"model": job.model.fingerprint})
+
+        if prompts:
+            started = time.perf_counter()
+            pairs = list(zip(prompts, self._show(prompts, stream), strict=True))
+            seconds = time.perf_counter() - started
+        else:
+            pairs, seconds = self._converse(engine, request, job.settings.seed)
+
+        generations = [{"prompt": prompt, **asdict(generation)} for prompt, generation in pairs]
+        speed = sum(len(generation.token_ids) for _, generation in pairs) / seconds if pairs else 0.0
+        console.say(f"\n{speed:,.1f} tokens/s", "dim")
+        columns = ("prompt", "text", "finish_reason")
+        job.run.wandb.table(
+            "previews/generations", columns, [[row[key] for key in columns] for row in generations], None
+        )
+        return job.run.finish({"generations": generations, "tokens_per_second": speed})
+
+    def _show(self, prompts: list[str], stream: Iterator[tuple[int, str, Generation]]) -> list[Generation]:
+        """Stream the prompts in order. Those behind the one on screen are decoded with it, and catch up."""
+        generations: dict[int, Generation] = {}
+        for index, prompt in enumerate(prompts):
+            console.say(f"\n{prompt}" if prompt else "", "bold", end="\n" if self.chat and prompt else "")
+            generation = generations.get(index, Generation())
+            console.say(generation.text, end="")
+            while not generation.finish_reason:
+                owner, piece, generations[owner] = next(stream)
+                if owner == index:
+                    generation = generations[index]
+                    console.say(piece, end="")
+            console.say(ENDINGS.get(generation.finish_reason, ""), "dim")
+        return [generations[index] for index in range(len(prompts))]
+
+    def _converse(
+        self, engine: InferenceEngine, request: Callable[[list[int], int], Request], seed: int
+    ) -> tuple[list[tuple[str, Generation]], float]:
+        """Prompts typed at the terminal, with their generations, and the seconds spent on those."""
+        console.say(
+            "Type a prompt. An empty line starts a new conversation; Ctrl-D leaves."
+            if self.chat
+            else "Type a prompt. Ctrl-D leaves."
+        )
+        pairs, turns, seconds = [], list[Turn](), 0.0
+        for count in itertools.count():
+            try:
+                prompt = input("\n> ")
+            except (EOFError, KeyboardInterrupt):
+                break
+            if not prompt.strip():
+                turns = []
+                continue
+            asked, started = [*turns, Turn("user", prompt)], time.perf_counter()
+            try:
+                tokens = (
+                    engine.tokenizer.template.encode_prompt(asked) if self.chat else engine.encode(prompt)
+                )
+                [generation] = self._show(
+                    ["" if self.chat else prompt], engine.decode([request(tokens, seed + count)])
+                )
+            except UserError as error:
+                console.error(str(error))
+            except KeyboardInterrupt:  # ends this answer only
+                console.say()
+            else:
+                seconds += time.perf_counter() - started
+                pairs.append((prompt, generation))
+                turns = [*asked, Turn("assistant", generation.text)]
+        return pairs, seconds

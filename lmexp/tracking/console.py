@@ -1,0 +1,134 @@
+"""The terminal. Whatever is printed stays text: it is never markup, and control codes are shown, not sent."""
+
+import re
+import sys
+import time
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from datetime import timedelta
+from typing import Any, TypeVar
+
+from rich import box
+from rich.console import Console
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
+from rich.table import Table
+from rich.text import Text
+
+from lmexp.runtime import processes
+
+T = TypeVar("T")
+CONTROL = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
+LOG_WIDTH = 160  # of tables that go to a file
+PLAIN_INTERVAL = 30  # seconds between progress lines that go to a file
+
+_console = Console(
+    markup=False, emoji=False, highlight=False, width=None if sys.stdout.isatty() else LOG_WIDTH
+)
+
+
+def printable(text: object) -> str:
+    return CONTROL.sub(lambda match: match[0].encode("unicode_escape").decode(), str(text))
+
+
+def say(text: str = "", style: str = "", end: str = "\n") -> None:
+    say_parts([(text, style)], end)
+
+
+def say_parts(parts: Iterable[tuple[str, str]], end: str = "\n") -> None:
+    """Print (text, style) pairs. Of the processes of a torchrun job, only the first speaks."""
+    if processes.is_main():
+        _console.print(
+            Text.assemble(*((printable(text), style) for text, style in parts)), end=end, soft_wrap=True
+        )
+
+
+def warn(text: str) -> None:
+    if processes.is_main():
+        print(f"Warning: {printable(text)}", file=sys.stderr, flush=True)
+
+
+def error(text: str) -> None:
+    print(f"Error: {printable(text)}", file=sys.stderr, flush=True)
+
+
+def is_terminal() -> bool:
+    return _console.is_terminal
+
+
+def facts(title: str, values: dict[str, Any]) -> None:
+    """Names and values, one to a line. Nothing is wrapped, so paths and commands can be copied."""
+    say(f"\n{title}", "bold")
+    width = max(map(len, values), default=0)
+    for name, value in values.items():
+        say_parts([(f"  {name:<{width}}  ", "dim"), (cell(value), "")])
+
+
+def table(title: str, columns: Sequence[str], rows: Iterable[Sequence[Any]]) -> None:
+    if not processes.is_main():
+        return
+    grid = Table(box=box.SIMPLE_HEAD, show_edge=False)
+    for column in columns:
+        grid.add_column(Text(printable(column)), overflow="fold")
+    for row in rows:
+        grid.add_row(*(Text(printable(cell(value))) for value in row))
+    say(f"\n{title}", "bold")
+    _console.print(grid)
+
+
+def cell(value: Any) -> str:
+    if isinstance(value, float):
+        return (
+            f"{value:,.0f}"
+            if abs(value) >= 1000
+            else f"{value:.4f}"
+            if abs(value) >= 0.01
+            else f"{value:.3g}"
+        )
+    if isinstance(value, int) and not isinstance(value, bool):
+        return f"{value:,}"
+    return "-" if value is None else str(value)
+
+
+def size(count: float) -> str:
+    return f"{count / 1e9:.2f} GB" if count >= 1e9 else f"{count / 1e6:.1f} MB"
+
+
+class Bar:
+    """A bar with the time left on a terminal; elsewhere, plain lines."""
+
+    def __init__(self, label: str, total: int, done: int, live: Progress | None) -> None:
+        self.label, self.total, self.live = label, total, live
+        self.first, self.started, self.printed = done, time.monotonic(), time.monotonic()
+        self.task = live.add_task(label, total=total, completed=done, note="") if live else None
+
+    def update(self, done: int, note: str | None = None) -> None:
+        """A new `note` is always shown."""
+        now = time.monotonic()
+        if self.live and self.task is not None:
+            fields: dict[str, Any] = {"note": note} if note else {}
+            self.live.update(self.task, completed=done, **fields)
+        elif note or now - self.printed > PLAIN_INTERVAL:
+            left = timedelta(
+                seconds=round((now - self.started) / max(done - self.first, 1) * max(self.total - done, 0))
+            )
+            say("  ".join(filter(None, [f"{self.label} {done}/{self.total}", note, f"{left} left"])))
+            self.printed = now
+
+
+@contextmanager
+def bar(label: str, total: int, done: int = 0) -> Iterator[Bar]:
+    if not (is_terminal() and processes.is_main()):
+        yield Bar(label, total, done, None)
+        return
+    columns = TextColumn("{task.description}"), BarColumn(20), MofNCompleteColumn(), TimeRemainingColumn()
+    with Progress(
+        *columns, TextColumn("{task.fields[note]}"), console=_console, transient=True, refresh_per_second=2
+    ) as live:
+        yield Bar(label, total, done, live)
+
+
+def track(items: Iterable[T], label: str, total: int) -> Iterator[T]:
+    with bar(label, total) as progress:
+        for done, item in enumerate(items, start=1):
+            yield item
+            progress.update(done)

@@ -1,0 +1,40 @@
+"""Which parts of a config make an experiment, and how two differ."""
+
+from collections.abc import Iterator
+from typing import Any
+
+# These change where, how fast or how visibly a job runs, but not its result.
+CIRCUMSTANCES = (
+    "hardware", "compile", "wandb", "hub", "resume", "plugins",
+    "log_interval", "previews", "save_interval", "keep_checkpoints",
+)  # fmt: skip
+# Fingerprints of the content stand in for these, so that files may move.
+LOCATIONS = ("data.path", "data.val_path", "model.path", "tokenizer.path", "init_weights")
+LENGTH_KEYS = ("max_steps", "max_tokens", "epochs")
+
+
+def flatten(config: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    for key, value in config.items():
+        if isinstance(value, dict) and value:
+            yield from flatten(value, f"{prefix}{key}.")
+        else:
+            yield f"{prefix}{key}", value
+
+
+def experiment_of(config: dict[str, Any]) -> dict[str, Any]:
+    """Dotted keys and their values."""
+    kept = {key: value for key, value in config.items() if key not in CIRCUMSTANCES}
+    return {key: bool(value) if key in LOCATIONS else value for key, value in flatten(kept)}
+
+
+def differences(
+    saved: dict[str, Any], config: dict[str, Any], typed: list[str]
+) -> dict[str, tuple[Any, Any]]:
+    """The saved and the new value of each differing key. A key that a later release added is no difference."""
+    old, new = experiment_of(saved), experiment_of(config)
+    keys = [*old, *(key for key in typed if key in new)]
+    return {key: (old.get(key), new.get(key)) for key in keys if old.get(key) != new.get(key)}
+
+
+def override_key(override: str) -> str:
+    return override.partition("=")[0].lstrip("+~")

@@ -1,0 +1,55 @@
+"""A few generations at each evaluation. They use their own generators, and cannot end the run."""
+
+import itertools
+
+from lmexp.data.examples import held_out_examples, shortened
+from lmexp.data.store import Corpus
+from lmexp.data.tokenizer import Tokenizer
+from lmexp.inference.engine import InferenceEngine, Request
+from lmexp.inference.sampling import Sampling
+from lmexp.models.base import LanguageModel
+from lmexp.runtime.files import write_json
+from lmexp.runtime.seeds import derive_seed
+from lmexp.tracking import console
+from lmexp.tracking.run import Run
+from lmexp.training.settings import Preview, Settings
+
+SAMPLING = Sampling(temperature=0.7, top_p=0.9, top_k=0)
+FEWEST, MOST = 3, 8  # by default there is one for each domain
+COLUMNS = ("step", "label", "prompt", "text")
+
+
+def show_previews(
+    model: LanguageModel, tokenizer: Tokenizer, corpus: Corpus, settings: Settings, run: Run, step: int
+) -> None:
+    try:
+        if rows := _generate(InferenceEngine(model, tokenizer), corpus, settings, step):
+            for _, label, prompt, text in rows:
+                asked = shortened(" ".join(prompt.split()), 120) + (" → " if corpus.kind == "chat" else "")
+                console.say_parts([(f"  {label}: ", "bold"), (asked, "dim"), (text.replace("\n", "↵"), "")])
+            run.wandb.table("previews/samples", COLUMNS, rows, step)
+            write_json(run.folder / "previews.json", [dict(zip(COLUMNS, row, strict=True)) for row in rows])
+    except Exception as error:
+        console.warn(f"The previews failed ({type(error).__name__}: {error}). Training goes on.")
+
+
+def _generate(
+    engine: InferenceEngine, corpus: Corpus, settings: Settings, step: int
+) -> list[tuple[int, str, str, str]]:
+    if settings.previews is None:
+        count = min(max(len(set(corpus.val.domains.tolist())), FEWEST), MOST)
+        examples = list(itertools.islice(held_out_examples(corpus), count))
+        previews = [Preview(engine.tokenizer.decode(example.prompt), example.domain) for example in examples]
+        prompts = [example.prompt for example in examples]
+    else:
+        previews = settings.previews
+        prompts = [engine.encode(preview.prompt, chat=corpus.kind == "chat") for preview in previews]
+    requests = [
+        Request(prompt, preview.length, SAMPLING, derive_seed(settings.seed, "preview", index))
+        for index, (preview, prompt) in enumerate(zip(previews, prompts, strict=True))
+    ]
+    generations = zip(previews, engine.complete(requests), strict=True)
+    return [
+        (step, preview.label or "preview", preview.prompt, generation.text)
+        for preview, generation in generations
+    ]

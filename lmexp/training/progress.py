@@ -1,0 +1,38 @@
+"""How far a run has come. With the weights and the optimizer's state, this is all that continuing needs."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+
+@dataclass
+class Progress:
+    step: int = 0
+    tokens: int = 0
+    seconds: float = 0.0  # spent in training steps
+    peak_memory_bytes: int = 0
+    train_loss: float | None = None  # of the last step that was not skipped
+    skipped_steps: int = 0
+    skipped_in_a_row: int = 0
+    validation: dict[str, Any] = field(default_factory=dict)  # the latest
+    best_val_loss: float | None = None
+    evaluations_since_best: int = 0
+
+    def record_step(self, metrics: dict[str, Any], seconds: float) -> None:
+        self.step += 1
+        self.tokens += metrics["step_tokens"]
+        self.seconds += seconds
+        self.skipped_steps += metrics["skipped"]
+        self.skipped_in_a_row = self.skipped_in_a_row + 1 if metrics["skipped"] else 0
+        if not metrics["skipped"]:
+            self.train_loss = metrics["train_loss"]
+
+    def record_validation(self, validation: dict[str, Any]) -> bool:
+        """Whether it is the best so far. A non-finite loss never is."""
+        self.validation = validation
+        improved = validation["val_loss"] < (
+            float("inf") if self.best_val_loss is None else self.best_val_loss
+        )
+        self.evaluations_since_best = 0 if improved else self.evaluations_since_best + 1
+        if improved:
+            self.best_val_loss = validation["val_loss"]
+        return improved

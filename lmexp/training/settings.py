@@ -1,0 +1,66 @@
+"""The flat keys of conf/train.yaml, where each is explained, and the schedule that follows from them."""
+
+import math
+from dataclasses import dataclass, field
+
+from lmexp.checks import Count, NonNegative, Positive, Rate, Share, UserError, Whole
+from lmexp.data.sampler import Sampler
+
+
+@dataclass(frozen=True)
+class Preview:
+    prompt: str
+    label: str = ""
+    length: Count = 48
+
+    __pydantic_config__ = {"extra": "forbid", "coerce_numbers_to_str": True}  # noqa: RUF012
+
+
+@dataclass(frozen=True)
+class Settings:
+    lr: Positive = 1e-3
+    min_lr: NonNegative | None = None
+    warmup_ratio: Share = 0.05
+    min_warmup_steps: Whole = 0
+    weight_decay: NonNegative = 0.1
+    grad_clip: NonNegative | None = 1.0
+    dropout: Rate = 0.0
+    neftune_alpha: NonNegative = 0.0
+    z_loss_weight: NonNegative = 0.0
+    batch_size: Count = 8
+    seq_len: Count | None = None
+    seed: Whole = 0
+    max_steps: Count | None = None
+    max_tokens: Count | None = None
+    epochs: Positive | None = None
+    eval_interval: Count | None = None
+    eval_max_tokens: Count | None = None
+    early_stopping_patience: Count | None = None
+    previews: list[Preview] | None = None
+    score_samples: Whole = 0
+    scorers: list[str] = field(default_factory=list)
+    log_interval: Count = 10
+    save_interval: Count | None = None
+    keep_checkpoints: Whole | None = None
+    compile: bool = False
+    init_weights: str | None = None
+
+    def __post_init__(self) -> None:
+        if self.min_lr is not None and self.min_lr > self.lr:
+            raise UserError(f"min_lr ({self.min_lr}) is above lr ({self.lr}). Lower it, or set it to null.")
+
+    def steps(self, sampler: Sampler) -> int | None:
+        """The length that was asked for, if any."""
+        if self.max_steps:
+            return self.max_steps
+        if self.max_tokens:
+            return sampler.steps_for(self.max_tokens)
+        return math.ceil(round(self.epochs * sampler.steps_per_epoch, 6)) if self.epochs else None
+
+    def learning_rate(self, step: int, steps: int) -> float:
+        """Linear warm-up, then a cosine that reaches min_lr at the last step. `step` counts from 1."""
+        warmup = min(max(round(self.warmup_ratio * steps), self.min_warmup_steps, 1), steps)
+        if step <= warmup:
+            return self.lr * step / warmup
+        floor = self.lr / 10 if self.min_lr is None else self.min_lr
+        return floor + (self.lr - floor) * (1 + math.cos(math.pi * (step - warmup) / (steps - warmup))) / 2
