@@ -15,5 +15,5 @@ size:
   num_terminals: 4
   slots_per_terminal: 4
   chunk_size: 64
-  tokens: 1024000 # the default length of pretraining
+  tokens: 819200 # the default length of pretraining
   lr: { luminav: 3.0e-3, adamw: 3.0e-3 } # each optimizer's default

@@ -12,7 +12,7 @@ import tokenizers
 from tokenizers import decoders, models, pre_tokenizers, processors, trainers
 
 from lmexp.checks import UserError
-from lmexp.data.template import CHAT_TOKENS, DEFAULT_TEMPLATE, END_OF_TURN, ChatTemplate
+from lmexp.data.template import CHAT_TOKENS, DEFAULT_TEMPLATE, ChatTemplate
 from lmexp.runtime.files import digest, read_json, write_json, write_text
 
 END_OF_TEXT = "<|endoftext|>"
@@ -122,11 +122,11 @@ class Tokenizer:
             return self
         backend = tokenizers.Tokenizer.from_str(self.backend.to_str())
         backend.add_special_tokens(list(CHAT_TOKENS))
-        named = self.named_tokens | {"eos_token": backend.id_to_token(self.end_id)}
+        named = self.named_tokens | {"eos_token": str(backend.id_to_token(self.end_id))}
         if self._prefix:
-            named["bos_token"] = backend.id_to_token(self.start_id)
+            named["bos_token"] = str(backend.id_to_token(self.start_id))
         template = ("{{ bos_token }}" if self._prefix else "") + DEFAULT_TEMPLATE
-        return Tokenizer(backend, named, template, {*self.stop_ids, backend.token_to_id(END_OF_TURN)})
+        return Tokenizer(backend, named, template, self.stop_ids)
 
     @cached_property
     def template(self) -> ChatTemplate:

@@ -54,7 +54,7 @@ def repetition(tokens: Sequence[Any]) -> float:
 
 def load_scorers(names: Sequence[str]) -> dict[str, Scorer]:
     """The user's functions, from names such as `my_module.my_scorer`."""
-    scorers = {}
+    scorers: dict[str, Scorer] = {}
     for name in names:
         try:
             scorer = pkgutil.resolve_name(name)

@@ -7,19 +7,20 @@ import numpy as np
 import torch
 from torch import Tensor
 
-# On a GPU each call has a fixed cost, so documents this close to a group's longest are filled up to it.
-GPU_SLACK = 0.25
+# Each call has a fixed cost, so a document this close to its group's longest is filled up to it.
+SLACK_TOKENS = 32
+GPU_SLACK_SHARE = 0.25
 
 
 class LengthGroups:
     """Runs of consecutive documents. Filler follows a document's end, where causal attention ignores it."""
 
-    def __init__(self, lengths: Sequence[int], device: torch.device, slack: float | None = None) -> None:
-        slack = (0.0 if device.type == "cpu" else GPU_SLACK) if slack is None else slack
+    def __init__(self, lengths: Sequence[int], device: torch.device) -> None:
+        share = 0.0 if device.type == "cpu" else GPU_SLACK_SHARE
         self.shapes: list[tuple[int, int]] = []  # documents, length
         for length in lengths:
             count, longest = self.shapes[-1] if self.shapes else (0, -1)
-            if longest * (1 - slack) <= length <= longest:
+            if 0 <= longest - length <= max(SLACK_TOKENS, share * longest):
                 self.shapes[-1] = count + 1, longest
             else:
                 self.shapes.append((1, length))

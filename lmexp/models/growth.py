@@ -18,8 +18,9 @@ def grow_embeddings(model: LanguageModel, old: Tokenizer, new: Tokenizer, seed: 
         return
     generator = torch.Generator().manual_seed(derive_seed(seed, "new tokens"))
     size, tied = max(len(new), model.vocab_size), model.head.weight is model.embedding.weight
-    end_of_turn = new.backend.token_to_id(END_OF_TURN)
-    for layer in [model.embedding] if tied else [model.embedding, model.head]:
+    end_of_turn = new.backend.get_vocab()[END_OF_TURN]
+    layers: list[nn.Embedding | nn.Linear] = [model.embedding] if tied else [model.embedding, model.head]
+    for layer in layers:
         known = layer.weight[: len(old)]
         weight = torch.cat([layer.weight, known.new_zeros(size - len(layer.weight), known.shape[1])])
         noise = torch.randn(len(new) - len(old), known.shape[1], generator=generator)

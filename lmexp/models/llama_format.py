@@ -58,7 +58,7 @@ def stored_name(name: str) -> str:
 def from_transformers(stored: dict[str, Any]) -> dict[str, Any]:
     """Llama's arguments, from config.json."""
     family = stored["model_type"]
-    config = SILENT | SILENT_BY_FAMILY[family] | stored
+    config: dict[str, Any] = SILENT | SILENT_BY_FAMILY[family] | stored
     if missing := [name for name in REQUIRED if not isinstance(config.get(name), int)]:
         raise UserError(f"{missing[0]} is missing or not a whole number.")
     rope = {

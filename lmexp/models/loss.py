@@ -66,7 +66,7 @@ class HeadLoss(torch.autograd.Function):
         return entropy + z_weight * z, z
 
     @staticmethod
-    def backward(ctx: Any, total_grad: Tensor | None, z_grad: Tensor | None) -> tuple[Tensor | None, ...]:  # type: ignore[override]
+    def backward(ctx: Any, total_grad: Tensor | None, z_grad: Tensor | None) -> tuple[Tensor | None, ...]:
         hidden, weight, targets, *stored = ctx.saved_tensors
         # In fp32, because the incoming gradient carries fp16's loss scale.
         grads = [part.float() * (0 if total_grad is None else total_grad) for part in stored]

@@ -67,7 +67,7 @@ class _OneDnnLinear(torch.autograd.Function):
         return _onednn(_rounded_up(x), weight)[: len(x)]
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor]:  # type: ignore[override]
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor]:
         return linear_gradients(grad, *ctx.saved_tensors)
 
 

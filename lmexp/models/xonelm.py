@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 from functools import cache
+from typing import cast
 
 import numpy as np
 import torch
@@ -190,7 +191,9 @@ class XoneLM(LanguageModel):
         return self.memory(hidden, memory, self.hub[len(self.hub) // 2 :])
 
     def _project_hub(self, rows: Tensor) -> list[Tensor]:
-        return [block.attention.latents(block.attention_norm(rows)) for block in self.blocks]
+        return [
+            block.attention.latents(block.attention_norm(rows)) for block in cast(list[Block], self.blocks)
+        ]
 
     def _static_hub_latents(self, like: Tensor) -> list[Tensor]:
         """Each layer's (1, hub, latent) for an empty memory, which all documents share."""

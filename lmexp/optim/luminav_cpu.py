@@ -25,7 +25,7 @@ COMPILE: dict[str, Any] = {
 
 
 def fused_updates(updates: list[Update]) -> list[Tensor]:
-    owners, tasks = [], []
+    owners, tasks = [], list[tuple[Any, ...]]()
     for owner, update in enumerate(updates):
         m = _flat(update.exp_avg)
         v = m if update.exp_avg_sq is None else _flat(update.exp_avg_sq)

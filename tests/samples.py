@@ -1,0 +1,66 @@
+"""Small made-up inputs and models."""
+
+import json
+import random
+from pathlib import Path
+
+import torch
+
+from lmexp import Llama, XoneLM
+
+ROOT = Path(__file__).parents[1]
+SMALL = [
+    "hardware=cpu", "size.dim=32", "size.num_layers=2", "size.kv_latent_dim=8", "size.hub_size=8",
+    "size.chunk_size=16", "tokenizer.vocab_size=320", "seq_len=64", "batch_size=4", "previews=[]",
+]  # fmt: skip
+ANIMALS = ["cat", "dog", "fox", "owl", "hen", "bee", "ant", "cow", "elk", "yak"]
+PLACES = ["river", "forest", "garden", "meadow", "harbour", "café", "mountain", "village"]
+DEEDS = ["found a key", "sang a song", "lost a hat", "baked a pie", "drew a map", "told a joke"]
+
+
+def stories(count, seed=0):
+    """Distinct documents of unequal length."""
+    pick = random.Random(seed)
+
+    def sentence():
+        return f"The {pick.choice(ANIMALS)} went to the {pick.choice(PLACES)} and {pick.choice(DEEDS)}."
+
+    return [f"Story {n}.\n" + " ".join(sentence() for _ in range(pick.randint(1, 6))) for n in range(count)]
+
+
+def conversations(count, seed=0):
+    pick, rows = random.Random(seed), []
+    for number in range(count):
+        animal = pick.choice(ANIMALS)
+        category, question, answer = pick.choice(
+            [
+                ("where", f"Where is {animal} {number}?", f"At the {PLACES[ANIMALS.index(animal) % 8]}."),
+                ("what", f"What did {animal} {number} do?", f"The {animal} {pick.choice(DEEDS)}."),
+            ]
+        )
+        rows.append({"question": question, "answer": answer, "category": category})
+    return rows
+
+
+def write_stories(path, documents):
+    path.write_text("".join(f"{text}\n<|endoftext|>\n" for text in documents), encoding="utf-8")
+    return path
+
+
+def write_jsonl(path, rows):
+    path.write_text("".join(json.dumps(row) + "\n" for row in rows), encoding="utf-8")
+    return path
+
+
+def small_model(name, vocab_size=64, **options):
+    """With large random weights everywhere, so that a fault in any part shows in the logits."""
+    if name == "llama":
+        model = Llama(vocab_size, **{"dim": 32, "num_layers": 2, "num_heads": 4, "num_kv_heads": 2} | options)
+    else:
+        sizes = {"dim": 32, "num_layers": 2, "num_heads": 4, "kv_latent_dim": 12, "hub_size": 8}
+        memory = {"num_specialized_hubs": 3, "num_terminals": 2, "slots_per_terminal": 3, "chunk_size": 8}
+        model = XoneLM(vocab_size, **sizes | memory | options)
+    with torch.no_grad():
+        for param in model.parameters():
+            param.add_(0.15 * torch.randn_like(param))
+    return model.eval()
