@@ -225,10 +225,14 @@ def _chunk_order(lengths: Sequence[int], size: int) -> tuple[Tensor, list[list[i
 
 @cache
 def _chebyshev_basis(chunk_size: int) -> Tensor:
-    """(chunk_size, degree + 1): T_0 … T_180 at each place of a chunk, spread over [−1, 1]."""
+    """(chunk_size, degree + 1): T_0 … T_180 at each place of a chunk, spread over [−1, 1].
+
+    Divided by their number, an Adam-like step moves a position's vector as far as it moves an embedding.
+    Divided by its square root, positions soon drown the tokens, and the memory has little to recall.
+    """
     values = np.polynomial.chebyshev.chebvander(np.linspace(-1, 1, chunk_size), CHEBYSHEV_DEGREE)
     with torch.inference_mode(False):  # training may use it after generation has cached it
-        return torch.from_numpy(values / math.sqrt(CHEBYSHEV_DEGREE + 1)).float().contiguous()
+        return torch.from_numpy(values / (CHEBYSHEV_DEGREE + 1)).float().contiguous()
 
 
 def _orthonormal_rows(count: int, dim: int) -> Tensor:

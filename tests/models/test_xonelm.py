@@ -44,7 +44,7 @@ def by_the_definition(model, tokens):
             else torch.cat([model.hub[:half], model.hub[half:] + memory / math.sqrt(d)])
         )
         angle = math.acos(2 * (i % size) / (size - 1) - 1)
-        chebyshev = torch.tensor([math.cos(k * angle) for k in range(181)]) / math.sqrt(181)
+        chebyshev = torch.tensor([math.cos(k * angle) for k in range(181)]) / 181
         x = model.embedding.weight[token] + model.positions.weight @ chebyshev
         for block, seen in zip(model.blocks, inputs, strict=True):
             seen.append(x)
@@ -94,7 +94,7 @@ def recall_accuracy(use_memory):
         x[:, 48] = 19
         return x
 
-    for _ in range(150):
+    for _ in range(200):
         x = rows(32)
         model(x, labels=x.masked_fill(torch.arange(50) < 49, -100)).loss.backward()
         optimizer.step()
