@@ -164,7 +164,7 @@ def _delimited_rows(file: TextIO, path: Path, check_header: HeaderCheck) -> Iter
     lines = _lines(file, path)
     header_line, delimiter, line = _find_header(lines, path, check_header)
     # A file typed as `a, b` shows it in its header; elsewhere a leading space is part of the text.
-    spaced = f"{delimiter} " in line
+    spaced = line.count(f"{delimiter} ") == line.count(delimiter) > 0
     header = next(csv.reader([line], delimiter=delimiter, skipinitialspace=spaced))
     names = [field_name(cell) for cell in header if cell.strip()]
     if twice := [name for name in names if names.count(name) > 1]:

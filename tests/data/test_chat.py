@@ -1,0 +1,221 @@
+import csv
+import gzip
+import io
+import json
+from pathlib import Path
+
+import pyarrow.parquet
+import pytest
+
+from lmexp.checks import UserError
+from lmexp.data import ChatData, Turn, files, tables
+from tests.samples import conversations, write_jsonl
+
+PAIRS = [
+    ("Who is he?", "007"),
+    ("N/A", "null"),
+    ('Say "a; b, c"\ttwice', "a; b, c\n\na; b, c"),
+    (" Où? 🙂", "=1+1 "),
+    ("What's 1.50?", "1.50"),
+]
+SHAPES = {
+    "openai": lambda q, a: {
+        "messages": [{"role": "user", "content": q}, {"role": "assistant", "content": a}]
+    },
+    "parts": lambda q, a: {
+        "Messages": [
+            {"Role": "USER", "Content": [{"type": "text", "text": q[:2]}, {"type": "text", "text": q[2:]}]},
+            {"Role": "Assistant", "Content": [{"type": "text", "text": a}]},
+        ]
+    },
+    "sharegpt": lambda q, a: {"conversations": [{"from": "human", "value": q}, {"from": "gpt", "value": a}]},
+    "alpaca": lambda q, a: {"instruction": q, "input": "", "output": a},
+    "dolly": lambda q, a: {"Instruction": q, "Context": "", "Response": a},
+    "completion": lambda q, a: {"id": "1", "prompt": q, "completion": a},
+    "qa": lambda q, a: {"ANSWER": a, "Question ": q},
+}
+
+
+def sheet(rows, delimiter=",", above="", gap=None, encoding="utf-8"):
+    text = io.StringIO()
+    writer = csv.writer(text, delimiter=delimiter, lineterminator="\n")
+    writer.writerow(rows[0])
+    for row in rows:
+        writer.writerow(cell if isinstance(cell, str) else json.dumps(cell) for cell in row.values())
+        if gap is not None:
+            text.write(gap * (len(row) - 1) + "\n")
+    whole = above + text.getvalue()
+    return (whole if encoding == "utf-8" else whole.replace("\n", "\r\n")).encode(encoding)
+
+
+def parquet(rows):
+    data = io.BytesIO()
+    pyarrow.parquet.write_table(pyarrow.Table.from_pylist(rows), data)
+    return data.getvalue()
+
+
+FILES = {
+    "a.jsonl": lambda rows: "\n".join(map(json.dumps, rows)).encode(),
+    "windows.jsonl": lambda rows: "\r\n\r\n".join(map(json.dumps, rows)).encode("utf-8-sig"),
+    "lines.json": lambda rows: "\n".join(map(json.dumps, rows)).encode("utf-16"),
+    "a.json": lambda rows: json.dumps(rows, indent=2, ensure_ascii=False).encode(),
+    "a.jsonl.gz": lambda rows: gzip.compress("\n".join(map(json.dumps, rows)).encode()),
+    "d[1].csv": sheet,
+    "a.tsv": lambda rows: sheet(rows, "\t", gap=""),
+    "excel.CSV": lambda rows: sheet(rows, ";", "Questions, and answers;;\n;;\n", ";", "utf-8-sig"),
+    "unicode.txt": lambda rows: sheet(rows, "\t", encoding="utf-16"),
+    "a.csv.gz": lambda rows: gzip.compress(sheet(rows, ";", "sep=;\n")),
+    "a.parquet": parquet,
+}
+
+
+def read(*rows, **options):
+    return list(ChatData(str(write_jsonl(Path("rows.jsonl"), rows)), **options).records())
+
+
+@pytest.fixture(scope="module")
+def chat_tokenizer(tokenizer):
+    return tokenizer.for_chat()
+
+
+@pytest.mark.parametrize("name", FILES)
+@pytest.mark.parametrize("shape", SHAPES)
+def test_every_shape_and_file_type_gives_the_same_tokens(shape, name, chat_tokenizer):
+    Path(name).write_bytes(FILES[name]([SHAPES[shape](*pair) for pair in PAIRS]))
+    split = ChatData(name, val_fraction=1).prepare(chat_tokenizer, 128).val
+    texts = [
+        chat_tokenizer.decode(split.document(n)[0].tolist(), skip_special_tokens=False)
+        for n in range(len(split))
+    ]
+    assert texts == [
+        f"<|endoftext|><|user|>\n{q}<|endofturn|>\n<|assistant|>\n{a}<|endofturn|>\n" for q, a in PAIRS
+    ]
+
+
+def test_system_context_history_and_numbers():
+    [record] = read(
+        {"system": "Be brief.", "instruction": "Add.", "input": "1 2", "output": 3, "history": [["a", "b"]]}
+    )
+    assert record.content == [
+        Turn("system", "Be brief."), Turn("user", "a"), Turn("assistant", "b"), Turn("user", "Add.\n\n1 2"), Turn("assistant", "3"),
+    ]  # fmt: skip
+
+
+def test_tool_turns_and_weights(chat_tokenizer):
+    call = {"type": "function", "function": {"name": "add", "arguments": '{"a": 1}'}}
+    messages = [
+        {"role": "user", "content": "Sum?"},
+        {"role": "assistant", "content": "Guess", "weight": 0},
+        {"role": "assistant", "content": None, "tool_calls": [call]},
+        {"role": "tool", "content": "2"},
+        {"role": "assistant", "content": "Two"},
+    ]
+    read({"messages": messages})
+    tokens, supervised = ChatData("rows.jsonl", val_fraction=1).prepare(chat_tokenizer, 256).val.document(0)
+    learned = chat_tokenizer.decode(tokens[supervised].tolist(), skip_special_tokens=False)
+    assert (
+        learned
+        == '<tool_call>\n{"name": "add", "arguments": {"a": 1}}\n</tool_call><|endofturn|>Two<|endofturn|>'
+    )
+
+
+def test_mapped_names():
+    expected = [Turn("user", "q"), Turn("assistant", "a")]
+    assert (
+        read({"Frage": "q", "Antwort": "a", "output": "x"}, fields={"prompt": "frage", "answer": "Antwort"})[
+            0
+        ].content
+        == expected
+    )
+    turns = [{"who": "client", "says": "q"}, {"who": "agent", "says": "a"}]
+    fields = {"messages": "log", "role": "who", "content": "says", "user": "client", "assistant": "agent"}
+    assert read({"log": turns}, fields=fields)[0].content == expected
+
+
+def test_domain_is_the_named_field_else_a_known_one_else_the_file():
+    row = {"question": "q", "answer": "a", "topic": "t"}
+    assert [r.domain for r in read(row | {"Source": "s"}, row | {"source": "s", "category": "c"}, row)] == [
+        "s",
+        "c",
+        "rows",
+    ]
+    assert read(row | {"domain": "d"}, domain_field="Topic")[0].domain == "t"
+
+
+GOOD = '{"question": "q", "answer": "a"}\n'
+BROKEN = [
+    ("a.jsonl", GOOD + '\n{"question": "q", \n', "a.jsonl, line 3: not valid JSON"),
+    ("a.jsonl", GOOD + '{"frage": "q", "antwort": "a"}', "line 2.*'frage', 'antwort'.*data.fields"),
+    ("a.jsonl", GOOD + '{"question": "q", "answer": "a", "output": "b"}', "line 2: output and answer"),
+    ("a.jsonl", GOOD + '{"question": "q", "answer": {"text": "a"}}', "line 2.*should be text"),
+    ("a.jsonl", GOOD + '{"messages": [{"role": "elf", "content": "a"}]}', "line 2: unknown role 'elf'"),
+    (
+        "a.jsonl",
+        GOOD + '{"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}',
+        "line 2.*image_url",
+    ),
+    ("a.jsonl", GOOD + "[" * 100_000, "line 2.*nested deeper"),
+    ("a.jsonl", GOOD + '{"a":' * 70 + "1" + "}" * 70, "line 2.*nested deeper"),
+    ("a.json", f"[\n{GOOD},\n7]", "a.json, line 4.*JSON object"),
+    ("a.csv", 'question,answer\n"two\nlines",a\nq,a,b\n', "a.csv, line 4: 3 cells under a header of 2"),
+]
+FATAL = [
+    ("a.csv", 'question,answer\nq,a\n"open,a\nq,a\n', "line 3: a quote"),
+    ("a.csv", "frage;antwort\nq;a\n", "no header.*'frage', 'antwort'"),
+    ("a.csv", "question,answer,Answer\nq,a,b\n", "two columns are named 'answer'"),
+    ("a.json", f"[\n{GOOD}", "cut off"),
+    ("a.xlsx", "PK", "Save the sheet as CSV"),
+]
+
+
+@pytest.mark.parametrize(("name", "content", "message"), BROKEN, ids=range(len(BROKEN)))
+def test_broken_row_stops_the_run_unless_skipped(name, content, message, chat_tokenizer):
+    Path(name).write_text(content)
+    corpus = ChatData(name, val_fraction=1, skip_bad_rows=True).prepare(chat_tokenizer, 64)
+    assert len(corpus.val) == 1 and corpus.metadata["drop_reasons"]["broken row"]["rows"] == 1
+    with pytest.raises(UserError, match=message):
+        ChatData(name, val_fraction=1).prepare(chat_tokenizer, 64)
+
+
+@pytest.mark.parametrize(("name", "content", "message"), FATAL, ids=range(len(FATAL)))
+def test_broken_file_cannot_be_skipped_over(name, content, message):
+    Path(name).write_text(content)
+    with pytest.raises(UserError, match=message):
+        list(ChatData(name, skip_bad_rows=True).records())
+
+
+@pytest.mark.parametrize("name", ["a.jsonl", "a.json", "a.tsv", "a.parquet"])
+def test_size_limit(name, monkeypatch):
+    monkeypatch.setattr(tables, "MAX_RECORD_CHARS", 1000)
+    Path(name).write_bytes(FILES[name]([{"question": "q", "answer": "a\n" * 1000}]))
+    with pytest.raises(UserError, match="longer than the limit"):
+        list(ChatData(name).records())
+
+
+def test_truncation_is_counted_and_never_cached_stale(chat_tokenizer):
+    rows = [("q", "a"), ("q", "long " * 40), ("long " * 40, "a"), ("q", " ")]
+    read(*({"question": q, "answer": a} for q, a in rows))
+    source = ChatData("rows.jsonl", val_fraction=1)
+    short, long = (source.prepare(chat_tokenizer, seq_len) for seq_len in (32, 512))
+    assert short.metadata["counts"]["val"] == {"supervised_tokens": 2 + 24, "dropped": 2, "truncated": 1}
+    assert short.metadata["drop_reasons"]["no answer within seq_len=32"]["first"].endswith("line 3")
+    assert (len(short.val), len(long.val)) == (2, 3)
+
+    other = type(chat_tokenizer)(
+        chat_tokenizer.backend, chat_tokenizer.named_tokens, "Hi" + chat_tokenizer.chat_template
+    )
+    assert source.prepare(other, 32).fingerprint != short.fingerprint
+
+
+def test_hub_paths_name_a_repository_and_a_part_of_it(monkeypatch, tmp_path):
+    (tmp_path / "data").mkdir()
+    write_jsonl(tmp_path / "data" / "train.jsonl", conversations(3))
+    asked = []
+    monkeypatch.setattr(
+        files,
+        "download",
+        lambda name, patterns, repo_type: asked.append((name, patterns[0], repo_type)) or tmp_path,
+    )
+    for part in ("data/train.jsonl", "data", "data/*.jsonl"):
+        assert len(list(ChatData(f"hf://datasets/me/chats@v2/{part}").records())) == 3
+        assert asked.pop() == ("me/chats@v2", part, "dataset")

@@ -1,0 +1,25 @@
+import itertools
+import random
+
+import pytest
+
+from lmexp.evaluation.scoring import exact_match, repetition, rouge_l
+
+
+def test_known_values():
+    assert rouge_l("Police killed the gunman.", "police kill the gunman") == 0.75
+    assert rouge_l("the gunman kill police", "police killed the gunman") == 0.5
+    assert rouge_l("", "a") == rouge_l("", "") == 0
+    assert rouge_l("東京です", "京都です") == 0.75
+    assert exact_match(" Paris\n", "paris") == 1 and exact_match("-1", "1") == 0
+    assert repetition([1, 2, 3, 4] * 2) == pytest.approx(1 / 5) and repetition([1]) == 0
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_rouge_l_against_every_subsequence(seed):
+    pick = random.Random(seed)
+    ours, theirs = (pick.choices("abc", k=pick.randint(1, 7)) for _ in range(2))
+    common = max(
+        n for n in range(8) if set(itertools.combinations(ours, n)) & set(itertools.combinations(theirs, n))
+    )
+    assert rouge_l(" ".join(ours), " ".join(theirs)) == pytest.approx(2 * common / (len(ours) + len(theirs)))

@@ -1,0 +1,28 @@
+"""A plugin that makes one process of a torchrun job fail, as FAULT in its environment says."""
+
+import os
+import signal
+
+import torch
+
+from lmexp.models.base import LanguageModel
+from lmexp.training.trainer import Trainer
+
+FAULT, step, forward = os.environ["FAULT"], Trainer.step, LanguageModel.forward
+
+
+def faulty_step(self, number, lr):
+    self.model.short_of_memory = FAULT == "memory" and number >= 7
+    if FAULT == "signal" and number == 7:
+        os.kill(os.getpid(), signal.SIGTERM)
+    return step(self, number, lr)
+
+
+def faulty_forward(self, batch, **options):
+    if getattr(self, "short_of_memory", False) and len(batch.tokens) > 64:
+        raise torch.OutOfMemoryError("CUDA out of memory")
+    return forward(self, batch, **options)
+
+
+if os.environ["RANK"] == "1":
+    Trainer.step, LanguageModel.forward = faulty_step, faulty_forward

@@ -1,0 +1,112 @@
+"""Real torchrun jobs over gloo, on loopback."""
+
+import json
+import os
+import socket
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+
+from lmexp import load_model
+from tests.samples import ROOT
+
+
+def free_port():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
+
+
+def torchrun(*arguments, nodes=1, fault=None):
+    """Two processes. Gives each node's exit code, and all that was printed."""
+    launcher = [
+        sys.executable,
+        "-m",
+        "torch.distributed.run",
+        f"--nnodes={nodes}",
+        f"--nproc-per-node={2 // nodes}",
+    ]
+    launcher += ["--master-addr=127.0.0.1", f"--master-port={free_port()}"]
+    environment = os.environ | {"PYTHONPATH": str(ROOT), "FAULT": fault or ""}
+    environment["GLOO_SOCKET_IFNAME"] = "lo0" if sys.platform == "darwin" else "lo"
+    plugins = ["plugins=[tests.training.faults]"] if fault else []
+    with Path("log").open("w") as log:
+        jobs = [
+            subprocess.Popen(
+                [*launcher, f"--node-rank={node}", ROOT / "train.py", *arguments, *plugins],
+                env=environment,
+                stdout=log,
+                stderr=log,
+            )
+            for node in range(nodes)
+        ]
+        try:
+            return [job.wait(timeout=900) for job in jobs], Path("log").read_text()
+        finally:
+            for job in jobs:
+                job.terminate()
+
+
+def assert_same(folder, alone):
+    result = json.loads((Path(folder) / "result.json").read_text())
+    for key in ("val_loss", "train_loss", "tokens", "parameters"):
+        assert result[key] == pytest.approx(alone.result[key], abs=1e-3), key
+    rows = [json.loads(line) for line in (Path(folder) / "metrics.jsonl").read_text().splitlines()]
+    assert [row.get("grad_norm") for row in rows] == pytest.approx(
+        [row.get("grad_norm") for row in alone.metrics], rel=1e-2
+    )
+    x = torch.arange(40)[None]
+    torch.testing.assert_close(
+        load_model(Path(folder) / "final")(x).logits,
+        load_model(alone.folder / "final")(x).logits,
+        atol=2e-2,
+        rtol=0,
+    )
+
+
+def test_ddp_and_fsdp_equal_one_process_for_both_models_and_optimizers(script, chat_args):
+    # 13 conversations in batches of 4 and 1 for validation: at times a process has no document.
+    job = [*chat_args, "data.max_documents=14", "max_steps=20", "eval_interval=10", "previews=null"]
+    grid = ["hardware.parallel=ddp,fsdp", "model=xonelm,llama", "optimizer=luminav,adamw"]
+    codes, log = torchrun("-m", *job, *grid, "hardware.micro_batch_tokens=50")
+    assert codes == [0] and "Warning" not in log, log
+    [sweep] = Path("outputs").iterdir()
+    for model in ("xonelm", "llama"):
+        for optimizer in ("luminav", "adamw"):
+            alone = script("train", *job, f"model={model}", f"optimizer={optimizer}")
+            folders = list(sweep.glob(f"*model={model},*optimizer={optimizer}*"))
+            assert len(folders) == 2
+            for folder in folders:
+                assert_same(folder, alone)
+
+
+@pytest.fixture
+def job(text_args):
+    return [*text_args, "max_steps=20", "eval_interval=5"]
+
+
+def test_two_nodes_share_a_folder_and_one_recovers_from_out_of_memory(script, job):
+    codes, log = torchrun(*job, nodes=2, fault="memory")
+    assert codes == [0, 0] and log.count("Finished at step 20") == 1 and "Out of memory" in log, log
+    [folder] = Path("outputs").iterdir()
+    assert_same(folder, script("train", *job))
+
+
+def test_out_of_memory_in_a_sharded_step_stops_and_one_process_continues(script, job):
+    codes, log = torchrun(*job, "hardware.parallel=fsdp", "hydra.run.dir=r", fault="memory")
+    assert codes == [1] and "Lower hardware.micro_batch_tokens" in log, log
+    assert "from step 5" in script("train", "resume=r", folder="r").out
+    assert_same("r", script("train", *job))
+
+
+@pytest.mark.parametrize("optimizer", ["luminav", pytest.param("adamw", marks=pytest.mark.slow)])
+def test_a_signal_to_one_process_saves_all_and_shards_continue(optimizer, script, job):
+    job = [*job, "model=llama", f"optimizer={optimizer}"]
+    codes, log = torchrun(*job, "hydra.run.dir=r", fault="signal")
+    assert codes == [1] and Path("r/checkpoints/step-7").exists(), log
+    codes, log = torchrun("resume=r", "hardware.parallel=fsdp", "plugins=[]")
+    assert codes == [0] and "from step 7" in log, log
+    assert_same("r", script("train", *job))
