@@ -59,7 +59,7 @@ class Block(nn.Module):
         return self._forward(x, rotation, *context)
 
     def compile_halves(self) -> None:
-        self.compiled = torch.compile(Block._before, dynamic=True), torch.compile(Block._after, dynamic=True)
+        self.compiled = _for_any_length(Block._before), _for_any_length(Block._after)
 
     def _forward(self, x: Tensor, rotation: Tensor | None, *context: Any) -> tuple[Tensor, Any]:
         # torch compiles a length of 1 apart, and evaluation too. Neither is worth a graph.
@@ -77,6 +77,19 @@ class Block(nn.Module):
 
     def _dropped(self, x: Tensor) -> Tensor:
         return F.dropout(x, self.dropout) if self.training and self.dropout else x
+
+
+def _for_any_length(half: Callable[..., Any]) -> Callable[..., Any]:
+    """Compiled with the number of tokens left open, and every other size fixed."""
+    compiled = torch.compile(half, dynamic=False)
+
+    def call(block: Block, *tensors: Tensor | None) -> Any:
+        for tensor in tensors:
+            if tensor is not None:
+                torch._dynamo.mark_dynamic(tensor, 0)
+        return compiled(block, *tensors)
+
+    return call
 
 
 def initialize(model: nn.Module, num_layers: int) -> None:
