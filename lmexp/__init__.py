@@ -9,13 +9,16 @@ __version__ = "0.1.0"
 _HOMES = {
     "AdamW": "lmexp.optim.adamw",
     "InferenceEngine": "lmexp.inference.engine",
+    "Int4Linear": "lmexp.models.quantized",
     "LanguageModel": "lmexp.models.base",
     "Llama": "lmexp.models.llama",
     "LuminaV": "lmexp.optim.luminav",
     "Pretrained": "lmexp.models.pretrained",
     "XoneLM": "lmexp.models.xonelm",
+    "estimate_model_size": "lmexp.quant.size",
     "load_model": "lmexp.models.folder",
     "load_tokenizer": "lmexp.models.folder",
+    "quantize_model": "lmexp.quant.quantizer",
 }
 __all__ = list(_HOMES)
 

@@ -27,6 +27,10 @@ def evaluate() -> None:
     _main("evaluate")
 
 
+def quantize() -> None:
+    _main("quantize")
+
+
 def _main(script: str) -> None:
     os.environ["HYDRA_FULL_ERROR"] = "1"  # Hydra passes errors on, in place of printing them
     sys.argv[1:] = loosen_overrides(sys.argv[1:], CONF)

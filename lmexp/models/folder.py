@@ -11,11 +11,12 @@ from torch.overrides import TorchFunctionMode
 from lmexp import __version__
 from lmexp.checks import UserError
 from lmexp.data.tokenizer import Tokenizer
-from lmexp.models import llama_format
+from lmexp.models import llama_format, quantized_format
 from lmexp.models.base import MODEL_TYPES, LanguageModel
 from lmexp.models.llama import Llama
 from lmexp.models.locate import locate
-from lmexp.models.weights import copy_weights, read_weights, weight_files, write_weights
+from lmexp.models.quantized import quantized_layers
+from lmexp.models.weights import copy_weights, distinct_weights, read_weights, weight_files, write_weights
 from lmexp.models.xonelm import XoneLM  # noqa: F401  (registers its model_type)
 from lmexp.runtime.files import check_format, digest, file_digest, read_json, staged, write_json
 
@@ -30,6 +31,8 @@ def load_model(
     model_class, arguments = read_config(folder)
     weights = read_weights(folder)
     model = build_empty(model_class, arguments)
+    if is_quantized(folder):
+        quantized_format.restore_layers(model, read_json(folder / "config.json"), weights, folder)
     copy_weights(model, weights, folder)
     return model.to(device, dtype).eval()
 
@@ -48,9 +51,14 @@ def save_model(model: LanguageModel, tokenizer: Tokenizer, folder: Path, origin:
         config = {"model_type": model.model_type, **model.config}
     dtype = str(next(model.parameters()).dtype).removeprefix("torch.")
     config |= {"dtype": dtype, "bos_token_id": tokenizer.start_id, "eos_token_id": sorted(tokenizer.stop_ids)}
+    if quantized_layers(model):
+        config |= quantized_format.describe(model)
+        weights = quantized_format.stored_weights(model)
+    else:
+        weights = distinct_weights(model)
     with staged(folder) as stage:
         write_json(stage / "config.json", config)
-        write_weights(model, stage)
+        write_weights(model, weights, stage)
         tokenizer.save(stage)
         write_json(stage / "lmexp.json", {"format_version": FORMAT_VERSION, "lmexp": __version__, **origin})
 
@@ -62,13 +70,13 @@ def read_config(folder: Path) -> tuple[type[LanguageModel], dict[str, Any]]:
     file = folder / "config.json"
     config = read_json(file)
     model_type = str(config.get("model_type"))
-    if "quantization_config" in config:
-        raise UserError(f"{file}: quantization_config is not supported. Use the float model.")
-    if model_type in llama_format.FAMILIES:
-        try:
+    try:
+        if "quantization_config" in config:
+            quantized_format.check_config(config)
+        if model_type in llama_format.FAMILIES:
             return Llama, llama_format.from_transformers(config)
-        except UserError as error:
-            raise UserError(f"{file}: {error}") from None
+    except UserError as error:
+        raise UserError(f"{file}: {error}") from None
     if model_type not in MODEL_TYPES:
         known = ", ".join(sorted({*MODEL_TYPES, *llama_format.FAMILIES}))
         raise UserError(
@@ -77,6 +85,10 @@ def read_config(folder: Path) -> tuple[type[LanguageModel], dict[str, Any]]:
         )
     accepted = inspect.signature(MODEL_TYPES[model_type].__init__).parameters
     return MODEL_TYPES[model_type], {name: value for name, value in config.items() if name in accepted}
+
+
+def is_quantized(folder: Path) -> bool:
+    return "quantization_config" in read_json(folder / "config.json")
 
 
 def model_fingerprint(folder: Path) -> str:

@@ -56,10 +56,8 @@ def read_weights(folder: Path) -> dict[str, Tensor]:
     return weights
 
 
-def write_weights(model: LanguageModel, folder: Path) -> None:
-    weights = {
-        file_name(model, name): t.detach().cpu().contiguous() for name, t in distinct_weights(model).items()
-    }
+def write_weights(model: LanguageModel, weights: dict[str, Tensor], folder: Path) -> None:
+    weights = {file_name(model, name): t.detach().cpu().contiguous() for name, t in weights.items()}
     try:
         safetensors.torch.save_file(weights, folder / "model.safetensors", metadata={"format": "pt"})
     except safetensors.SafetensorError as error:

@@ -4,7 +4,8 @@ from lmexp.tasks.generate import Generate
 from lmexp.tasks.loss import Loss
 from lmexp.tasks.prepare import Prepare
 from lmexp.tasks.pretrain import Pretrain
+from lmexp.tasks.quantize import Quantize
 from lmexp.tasks.score import Score
 from lmexp.tasks.sft import FineTune
 
-__all__ = ["FineTune", "Generate", "Loss", "Prepare", "Pretrain", "Score"]
+__all__ = ["FineTune", "Generate", "Loss", "Prepare", "Pretrain", "Quantize", "Score"]

@@ -16,7 +16,7 @@ from lmexp.data.store import Corpus
 from lmexp.data.template import CHAT_TOKENS
 from lmexp.data.tokenizer import Tokenizer
 from lmexp.models.base import LanguageModel
-from lmexp.models.folder import build_empty, load_model, load_tokenizer
+from lmexp.models.folder import build_empty, is_quantized, load_model, load_tokenizer
 from lmexp.models.growth import grow_embeddings
 from lmexp.models.layers import Block
 from lmexp.models.pretrained import LONGEST_DEFAULT_SEQ_LEN, Pretrained
@@ -69,6 +69,10 @@ class TrainJob:
         elif self.tokenizer.path or self.settings.init_weights:
             raise UserError(
                 "model=pretrained brings its own tokenizer and weights. Drop tokenizer.path and init_weights."
+            )
+        elif is_quantized(self.model.folder):
+            raise UserError(
+                f"{self.model.path} is quantized, and cannot be trained. Train the float model, then quantize it."
             )
         if self.settings.init_weights and not Path(self.settings.init_weights).is_file():
             raise UserError(f"init_weights: there is no file {self.settings.init_weights}.")

@@ -1,0 +1,185 @@
+"""Quantizing a model, block by block. Each block is calibrated on the output of the quantized ones before it."""
+
+import copy
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from lmexp.checks import UserError
+from lmexp.data.batch import Batch
+from lmexp.models.base import LanguageModel
+from lmexp.models.grids import Grid, Int4Grid, QuantizedWeight
+from lmexp.models.quantized import INPUT_LEVELS, QuantizedLinear, build_layer, install_layer
+from lmexp.quant.calibration import BlockInputs, InputStatistics, batches_of, observe, watching
+from lmexp.quant.folds import folds_of
+from lmexp.quant.gptq import gptq
+from lmexp.quant.scaling import awq_scales, smoothing_scales
+from lmexp.quant.scheme import NEED_DATA, Plan, Scheme
+from lmexp.runtime.hardware import LAPTOP_TOKENS
+from lmexp.tracking import console
+
+# SmoothQuant's α. One fixed scale for all tokens needs more of the outliers moved than one for each does.
+SMOOTHING = {"int8_static": 0.8, "int8_dynamic": 0.6}
+
+
+def quantize_model(
+    model: LanguageModel,
+    quant_type: str | None = None,
+    group_size: int = 128,
+    calibration_data: Any = None,
+    embeddings: bool | str = False,
+    *,
+    symmetric: bool = True,
+    double_quant: bool = False,
+    compute_dtype: str | torch.dtype = "auto",
+    skip: Sequence[str] | str = (),
+) -> LanguageModel:
+    """A quantized copy of the model, on its device. The options are the `quant` keys of conf/quantize.yaml.
+
+    `calibration_data` is token ids: a (documents, length) array, or documents of any lengths. Without a
+    `quant_type`, it is int4_gptq if there is such data, and int4_rtn if not.
+    """
+    quant_type = quant_type or ("int4_rtn" if calibration_data is None else "int4_gptq")
+    scheme = Scheme(quant_type, group_size, symmetric, double_quant, embeddings, compute_dtype, skip)
+    batches = [] if calibration_data is None else batches_of(calibration_data, model, LAPTOP_TOKENS)
+    return Quantizer(model, scheme, batches).run()
+
+
+class Quantizer:
+    """Making one checks the request; `run` does the work. `held_out` batches serve `layer_errors` alone."""
+
+    def __init__(
+        self, model: LanguageModel, scheme: Scheme, batches: Sequence[Batch], held_out: Sequence[Batch] = ()
+    ) -> None:
+        self.source, self.scheme, self.held_out = model, scheme, held_out
+        self.batches = () if scheme.type == "fp8" else batches
+        self.plan: Plan = scheme.plan(model)
+        self.layer_errors: dict[str, float] = {}  # |quantized output − float output| / |float output|
+        self._folds = bool(self.batches) and (scheme.type == "int4_awq" or scheme.type in SMOOTHING)
+        self._check()
+
+    @torch.no_grad()
+    def run(self) -> LanguageModel:
+        # The blocks' weights are shared with the source until each block's turn comes.
+        model = copy.deepcopy(
+            self.source, {id(param): param for param in self.source.blocks.parameters()}
+        ).eval()
+        inputs, held_out = BlockInputs(model, self.batches), BlockInputs(model, self.held_out)
+        for index in console.track(range(len(model.blocks)), "Quantizing block", len(model.blocks)):
+            block = model.blocks[index] = copy.deepcopy(model.blocks[index])
+            layers: dict[str, Any] = {
+                name: layer
+                for name, layer in block.named_modules(prefix=f"blocks.{index}")
+                if name in self.plan.grids
+            }
+            statistics = self._observe(layers, partial(inputs.run, index, block))
+            if self._folds:
+                self._fold_scales(block, layers, statistics)
+            quantized = self._solve(layers, statistics)
+            self._measure(layers, quantized, partial(held_out.run, index, block))
+            for name, layer in quantized.items():
+                install_layer(model, name, layer)
+            inputs.advance(index, block)
+            held_out.advance(index, block)
+        self._quantize_embeddings(model)
+        return model.requires_grad_(False)
+
+    def _check(self) -> None:
+        grids, tokens = self.plan.grids, sum(len(batch.tokens) for batch in self.batches)
+        if not grids:
+            reasons = "; ".join(dict.fromkeys(self.plan.left_float.values()))
+            raise UserError(
+                f"No layer of this model can be quantized ({reasons}). Use a wider model, or skip less."
+            )
+        if self.scheme.type in NEED_DATA and not tokens:
+            raise UserError(
+                f"{self.scheme.type} needs calibration data. Give some, or use int4_rtn or int8_dynamic."
+            )
+        for name, param in self.source.named_parameters():
+            if not param.isfinite().all():
+                raise UserError(f"{name} holds values that are not finite. Use an earlier model.")
+        if self._folds:
+            folds_of(self.source.blocks[0])
+        widest = max(self.source.get_parameter(f"{name}.weight").shape[1] for name in grids)
+        if 0 < tokens < widest:
+            console.warn(
+                f"{tokens:,} calibration tokens are too few for layers with {widest:,} inputs. "
+                f"{self.scheme.type} goes on, but more data would give a closer model."
+            )
+
+    def _observe(self, layers: dict[str, Any], run: Any) -> list[InputStatistics]:
+        with_hessian = self.scheme.type in ("int4_gptq", "int4_awq")
+        return observe(layers, run, with_hessian) if self.batches and layers else []
+
+    def _fold_scales(
+        self, block: nn.Module, layers: dict[str, Any], statistics: list[InputStatistics]
+    ) -> None:
+        for fold in folds_of(block):
+            for inputs in (each for each in statistics if layers[each.layers[0]] in fold.readers):
+                weight, grid = _stacked(layers, inputs.layers), self.plan.grids[inputs.layers[0]]
+                if isinstance(grid, Int4Grid):
+                    scales = awq_scales(weight, inputs, fold, grid)
+                else:
+                    scales = smoothing_scales(weight, inputs, fold, SMOOTHING[self.scheme.type])
+                fold.apply(scales)
+                inputs.divide(scales)
+
+    def _solve(self, layers: dict[str, Any], statistics: list[InputStatistics]) -> dict[str, QuantizedLinear]:
+        """Layers that share their input are solved as one matrix."""
+        quantized = {}
+        groups = [(each.layers, each) for each in statistics] or [([name], None) for name in layers]
+        for names, inputs in groups:
+            weight, start = self._round(_stacked(layers, names), self.plan.grids[names[0]], inputs), 0
+            for name in names:
+                rows = slice(start, start := start + layers[name].out_features)
+                own = weight.map(lambda tensor: tensor[rows])  # noqa: B023  (called at once)
+                quantized[name] = build_layer(
+                    own, layers[name].bias, self.scheme.dtype, **self._rounding(inputs)
+                )
+        return quantized
+
+    def _round(self, weight: Tensor, grid: Grid, inputs: InputStatistics | None) -> QuantizedWeight:
+        if inputs is None or not isinstance(grid, Int4Grid):
+            return grid.nearest(weight)
+        if self.scheme.type == "int4_gptq":
+            return gptq(weight, inputs.hessian(), grid)
+        return grid.nearest(weight, importance=inputs.square)
+
+    def _rounding(self, inputs: InputStatistics | None) -> dict[str, Any]:
+        """How a block's layer rounds its inputs."""
+        if self.scheme.type == "int8_static" and inputs:
+            return {"input_scale": inputs.peak.max().clamp(min=1e-30) / INPUT_LEVELS}
+        return {"dynamic": True} if self.scheme.type == "int8_dynamic" else {}
+
+    def _measure(self, layers: dict[str, Any], quantized: dict[str, QuantizedLinear], run: Any) -> None:
+        sums: dict[str, Tensor] = {}
+
+        def see(name: str, x: Tensor, y: Tensor) -> None:
+            squares = torch.stack([(quantized[name](x) - y).float().square().sum(), y.float().square().sum()])
+            sums[name] = sums.get(name, 0) + squares
+
+        with watching(layers, see):
+            run()
+        for name, (error, total) in sums.items():
+            self.layer_errors[name] = (error / total.clamp(min=1e-30)).sqrt().item()
+
+    def _quantize_embeddings(self, model: LanguageModel) -> None:
+        """Weights only. A table that is also the head is solved for the head's inputs."""
+        head = "embedding" if model.head.weight is model.embedding.weight else "head"
+        for name in (each for each in ("embedding", "head") if each in self.plan.grids):
+            grid, weight, inputs = self.plan.grids[name], model.get_parameter(f"{name}.weight").float(), None
+            if name == head and self.batches and isinstance(grid, Int4Grid):
+                inputs = InputStatistics(weight.shape[1], weight.device, self.scheme.type == "int4_gptq")
+                for batch in console.track(self.batches, "Calibrating the head", len(self.batches)):
+                    inputs.add(model.hidden_states(batch.to(model.device)))
+            bias = model.head.bias if name == head else None
+            install_layer(
+                model, name, build_layer(self._round(weight, grid, inputs), bias, self.scheme.dtype)
+            )
+
+
+def _stacked(layers: dict[str, Any], names: list[str]) -> Tensor:
+    return torch.cat([layers[name].weight for name in names]).float()

@@ -1,0 +1,152 @@
+import json
+import re
+import shutil
+import subprocess
+
+import gguf
+import pytest
+import torch
+from tokenizers import pre_tokenizers
+
+from lmexp import load_tokenizer, quantize_model
+from lmexp.checks import UserError
+from lmexp.data.tokenizer import Tokenizer
+from lmexp.models.quantized import quantized_layers
+from lmexp.quant.gguf_export import check_gguf, write_gguf
+from lmexp.quant.scheme import Scheme
+from tests.samples import small_model, stories
+
+needs_llama_cpp = pytest.mark.skipif(
+    not shutil.which("llama-perplexity"), reason="needs llama.cpp on the PATH"
+)
+LLAMA3 = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
+CONTEXT = {"original_max_position_embeddings": 32}
+
+
+def llama(vocab_size=330, **options):
+    return small_model("llama", vocab_size, **{"dim": 128, "mlp_dim": 96} | options)
+
+
+def llama_cpp(program, *arguments):
+    done = subprocess.run([program, *map(str, arguments)], capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    return done
+
+
+@pytest.mark.parametrize(
+    ("quant_type", "options", "stored_as"),
+    [
+        ("int4_rtn", {}, "Q4_0"),
+        ("int4_rtn", {"group_size": 32, "double_quant": True}, "Q4_0"),
+        ("int4_rtn", {"symmetric": False}, "Q4_1"),
+        ("int8_dynamic", {}, "Q8_0"),
+    ],
+)
+def test_the_file_holds_the_solvers_weights_exactly(quant_type, options, stored_as, tokenizer, tmp_path):
+    model = quantize_model(llama(), quant_type, embeddings=True, **options)
+    write_gguf(model, tokenizer.for_chat(), tmp_path / "model.gguf")
+    reader, layers = gguf.GGUFReader(tmp_path / "model.gguf"), quantized_layers(model)
+    tensors = {tensor.name: tensor for tensor in reader.tensors}
+    names = {
+        "token_embd": "embedding",
+        "blk.1.ffn_down": "blocks.1.mlp.down_proj",
+        "blk.0.attn_v": "blocks.0.attention.v_proj",
+    }
+    for theirs, ours in names.items():
+        tensor = tensors[f"{theirs}.weight"]
+        assert tensor.tensor_type.name == stored_as
+        assert torch.equal(
+            torch.tensor(gguf.dequantize(tensor.data, tensor.tensor_type)), layers[ours].unpack().dequantize()
+        )
+    assert reader.fields["tokenizer.chat_template"].contents() == tokenizer.for_chat().chat_template
+    assert len(reader.fields["tokenizer.ggml.tokens"].contents()) == 330
+
+
+@pytest.mark.parametrize(
+    ("name", "options", "quant_type", "words"),
+    [
+        ("xonelm", {}, "int4_rtn", "XoneLM"),
+        ("llama", {}, "fp8", "fp8"),
+        ("llama", {"mlp_dim": 100}, "int8_dynamic", "down_proj, whose width of 100"),
+        ("llama", {"family": "mistral", "windows": [16, 16]}, "int4_rtn", "sliding window"),
+        (
+            "llama",
+            {"rope_scaling": {"rope_type": "yarn", "beta_fast": 8, **CONTEXT}},
+            "int4_rtn",
+            "beta_fast",
+        ),
+    ],
+)
+def test_what_gguf_cannot_hold_is_refused(name, options, quant_type, words, tokenizer):
+    model = small_model(name, dim=64, **options)
+    with pytest.raises(UserError, match=words):
+        check_gguf(model, tokenizer, Scheme(quant_type).plan(model).grids)
+
+
+def test_a_tokenizer_that_llama_cpp_would_read_otherwise_is_refused():
+    tokenizer = Tokenizer.train(stories(20), 300)
+    check_gguf(llama(), tokenizer, {})
+    tokenizer.backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=True)
+    with pytest.raises(UserError, match="tokenize differently"):
+        check_gguf(llama(), tokenizer, {})
+
+
+@pytest.mark.slow
+@needs_llama_cpp
+@pytest.mark.parametrize(
+    ("architecture", "options"),
+    [
+        ({}, {}),
+        ({"tie_embeddings": False, "attention_bias": True, "mlp_bias": True}, {"symmetric": False}),
+        ({"family": "mistral", "rope_scaling": {"rope_type": "linear", "factor": 4.0}}, {"embeddings": True}),
+        ({"rope_scaling": LLAMA3 | CONTEXT}, {"quant_type": "int8_dynamic"}),
+        ({"family": "qwen2", "rope_scaling": {"rope_type": "yarn", "factor": 4.0, **CONTEXT}}, {}),
+        ({"family": "qwen3", "head_dim": 64}, {}),
+    ],
+    ids=str,
+)
+def test_llama_cpp_gives_the_same_perplexity(architecture, options, tokenizer, tmp_path):
+    text, source = " ".join(stories(12)), llama(**architecture)
+    # Learnt by heart, its loss hangs on every weight and on the positions; a random model's would not.
+    ids = torch.tensor(tokenizer.encode(text)[:256]).view(2, 128)
+    ids[:, 0] = tokenizer.start_id  # as llama-perplexity does
+    optimizer = torch.optim.Adam(source.parameters(), lr=3e-3)
+    for _ in range(15):
+        optimizer.zero_grad()
+        source(ids, labels=ids).loss.backward()
+        optimizer.step()
+    model = quantize_model(source, **options)
+    write_gguf(model, tokenizer, tmp_path / "model.gguf")
+    (tmp_path / "text.txt").write_text(text, encoding="utf-8")
+    done = llama_cpp(
+        "llama-perplexity", "-m", "model.gguf", "-f", "text.txt", "-c", 128, "--chunks", 2, "-t", 1
+    )
+    labels = ids.masked_fill(torch.arange(128) <= 64, -100)  # it scores the second half of a window
+    found = float(re.findall(r"PPL = ([\d.]+)", done.stdout + done.stderr)[-1])
+    assert found == pytest.approx(model(ids, labels=labels).loss.exp().item(), rel=0.02)
+
+
+@pytest.mark.slow
+@needs_llama_cpp
+@pytest.mark.parametrize(
+    "name",
+    [
+        None,
+        "HuggingFaceTB/SmolLM2-135M-Instruct",
+        "Qwen/Qwen2.5-0.5B-Instruct",
+        "Qwen/Qwen3-0.6B",
+        "TinyLlama/TinyLlama-1.1B-Chat-v1.0",
+    ],
+)
+def test_llama_cpp_tokenizes_as_lmexp_does(name, tokenizer, tmp_path):
+    tokenizer = load_tokenizer(name) if name else tokenizer.for_chat()
+    model = quantize_model(llama(len(tokenizer) + 5, dim=64, num_layers=1))
+    check_gguf(model, tokenizer, {})
+    write_gguf(model, tokenizer, tmp_path / "model.gguf")
+    text = (
+        stories(3)[2]
+        + " It's 12345.67 o'clock,  they'LL say!\n\n\tdef f(x):\n        return x**2  # naïve 日本語 🙂"
+    )
+    (tmp_path / "text.txt").write_text(text, encoding="utf-8")
+    listed = llama_cpp("llama-tokenize", "-m", "model.gguf", "-f", "text.txt", "--ids", "--no-escape").stdout
+    assert json.loads(listed) == tokenizer.encode(text)
