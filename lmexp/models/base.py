@@ -64,6 +64,10 @@ class LanguageModel(nn.Module):
         """An empty cache for one sequence of up to `capacity` tokens."""
         raise UserError(f"{type(self).__name__} has no new_cache(), which generation needs.")
 
+    def revocable_tokens(self, length: int) -> int | None:
+        """How many tokens a cache can take after its first `length` and still crop. None is any number."""
+        return None
+
     def describe_use(self, lengths: Sequence[int]) -> dict[str, float]:
         """Shares of these documents' tokens that are worth logging for this architecture."""
         return {}

@@ -123,6 +123,10 @@ class XoneLM(LanguageModel):
             len(self.blocks), slots, self.config["kv_latent_dim"], self.chunk_size, self.norm.weight
         )
 
+    def revocable_tokens(self, length: int) -> int:
+        """Up to the chunk's edge: one more token would update the memory, which cannot be undone."""
+        return self.chunk_size - length % self.chunk_size
+
     def describe_use(self, lengths: Sequence[int]) -> dict[str, float]:
         return {
             "past_first_chunk": sum(max(length - self.chunk_size, 0) for length in lengths) / sum(lengths)
