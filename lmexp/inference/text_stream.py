@@ -1,16 +1,24 @@
 """Tokens to pieces of text that are safe to show."""
 
 from collections.abc import Sequence
-
-from lmexp.data.tokenizer import Tokenizer
+from typing import Protocol
 
 CONTEXT_TOKENS = 4
+
+
+class Vocabulary(Protocol):
+    """As much of a tokenizer as decoding needs."""
+
+    @property
+    def stop_ids(self) -> frozenset[int]: ...
+
+    def decode(self, ids: Sequence[int], skip_special_tokens: bool = True) -> str: ...
 
 
 class TextStream:
     """Holds back half a character, and what may be the start of a stop string."""
 
-    def __init__(self, tokenizer: Tokenizer, prompt: Sequence[int], stop: Sequence[str]) -> None:
+    def __init__(self, tokenizer: Vocabulary, prompt: Sequence[int], stop: Sequence[str]) -> None:
         self.tokenizer, self.stop = tokenizer, stop
         self.stopped = False
         # A token's text depends on the ones before it: some tokenizers drop a leading space.
