@@ -4,13 +4,14 @@ import itertools
 import sys
 import time
 from collections.abc import Callable, Iterator
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from typing import Any, ClassVar
 
 from lmexp.checks import Count, UserError
 from lmexp.data.prompts import read_prompts
 from lmexp.data.records import Turn
-from lmexp.inference.engine import Generation, InferenceEngine, Request
+from lmexp.inference.drafts import load_draft
+from lmexp.inference.engine import Generation, InferenceEngine, Request, acceptance_rate
 from lmexp.inference.sampling import Sampling
 from lmexp.tasks.model_job import ModelJob
 from lmexp.tracking import console
@@ -28,6 +29,8 @@ class Generate:
     top_p: float | None
     top_k: int | None
     stop: list[str] | str
+    draft: str | None = None
+    draft_length: Count = 3
 
     script: ClassVar = "evaluate"
     reads_data: ClassVar = None
@@ -43,7 +46,7 @@ class Generate:
             console.say(
                 "No task.prompts were given and there is no terminal to ask at, so this prompt is a default."
             )
-        engine = job.engine()
+        engine = self._engine(job)
 
         def request(tokens: list[int], seed: int = job.settings.seed) -> Request:
             return Request(tokens, self.max_new_tokens, sampling, seed, stop)
@@ -59,14 +62,31 @@ class Generate:
         else:
             pairs, seconds = self._converse(engine, request, job.settings.seed)
 
-        generations = [{"prompt": prompt, **asdict(generation)} for prompt, generation in pairs]
+        generations = [
+            {
+                "prompt": prompt,
+                "text": each.text,
+                "token_ids": each.token_ids,
+                "finish_reason": each.finish_reason,
+            }
+            for prompt, each in pairs
+        ]
         speed = sum(len(generation.token_ids) for _, generation in pairs) / seconds if pairs else 0.0
-        console.say(f"\n{speed:,.1f} tokens/s", "dim")
+        rate = acceptance_rate([generation for _, generation in pairs])
+        accepted = "" if rate is None else f", {rate:.0%} of the draft's tokens accepted"
+        console.say(f"\n{speed:,.1f} tokens/s{accepted}", "dim")
         columns = ("prompt", "text", "finish_reason")
         job.run.wandb.table(
             "previews/generations", columns, [[row[key] for key in columns] for row in generations], None
         )
-        return job.run.finish({"generations": generations, "tokens_per_second": speed})
+        drafted = {"acceptance_rate": rate} if self.draft else {}
+        return job.run.finish({"generations": generations, "tokens_per_second": speed, **drafted})
+
+    def _engine(self, job: ModelJob) -> InferenceEngine:
+        device, dtype = job.hardware.device, job.hardware.inference_dtype
+        model = job.load_model(dtype)
+        draft = load_draft(self.draft, job.tokenizer, device, dtype) if self.draft else None
+        return InferenceEngine(model, job.tokenizer, draft=draft, draft_length=self.draft_length)
 
     def _show(self, prompts: list[str], stream: Iterator[tuple[int, str, Generation]]) -> list[Generation]:
         """Stream the prompts in order. Those behind the one on screen are decoded with it, and catch up."""

@@ -1,0 +1,79 @@
+"""A model as the decoding loop sees it. Text and speech models differ only behind this."""
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from lmexp.checks import UserError
+from lmexp.data.batch import Batch
+from lmexp.data.tokenizer import Tokenizer
+from lmexp.models.base import Cache, LanguageModel
+
+UNLIMITED = 2**62
+
+
+class Decoder(ABC):
+    role: str  # "model" or "draft", for messages
+    context: int  # the most tokens in a sequence
+    layers: int
+
+    @abstractmethod
+    def new_cache(self, prompt: Sequence[int], audio: np.ndarray | None, capacity: int) -> Cache:
+        """For one sequence, of which it has read no token yet. A speech model hears its audio here."""
+
+    @abstractmethod
+    def _logits(self, tokens: Sequence[list[int]], caches: Sequence[Any], wanted: Sequence[int]) -> Tensor:
+        """(Σ wanted, ids that the tokenizer has)"""
+
+    def read(
+        self, tokens: Sequence[list[int]], caches: Sequence[Cache], wanted: Sequence[int]
+    ) -> Sequence[Tensor]:
+        """Feed each cache its tokens. Gives, for each, the fp32 logits that follow its last `wanted` ones."""
+        logits = self._logits(tokens, caches, wanted).float()
+        if not logits.amax(1).isfinite().all():
+            raise UserError(
+                f"The {self.role}'s logits are not finite. Use a higher precision, or an earlier model."
+            )
+        return logits.split(list(wanted)) if len(wanted) > 1 else [logits]
+
+    def lookahead(self, length: int) -> int:
+        """How many tokens it can read after a sequence's first `length`, and forget again."""
+        return self.context - length
+
+
+class TextDecoder(Decoder):
+    """A draft may lack a target's last, added tokens. It reads them as end-of-text and never gives one."""
+
+    def __init__(self, model: LanguageModel, tokenizer: Tokenizer, role: str = "model") -> None:
+        self.model, self.tokenizer, self.role = model, tokenizer, role
+        self.context, self.layers = model.max_positions or UNLIMITED, len(model.blocks)
+        self.missing = max(len(tokenizer) - model.vocab_size, 0)
+        lacked = range(model.vocab_size, len(tokenizer))
+        if lacked and (role != "draft" or set(lacked) - set(tokenizer.backend.get_added_tokens_decoder())):
+            raise UserError(
+                f"The tokenizer has {len(tokenizer):,} ids, but the {role} only {model.vocab_size:,}."
+                + (" Use a draft that was trained with the target's tokenizer." if role == "draft" else "")
+            )
+
+    def new_cache(self, prompt: Sequence[int], audio: np.ndarray | None, capacity: int) -> Cache:
+        return self.model.new_cache(capacity)
+
+    def lookahead(self, length: int) -> int:
+        return min(super().lookahead(length), self.model.revocable_tokens(length) or UNLIMITED)
+
+    def _logits(self, tokens: Sequence[list[int]], caches: Sequence[Any], wanted: Sequence[int]) -> Tensor:
+        batch, known = Batch.from_documents(tokens), self.model.vocab_size
+        if self.missing:
+            batch.tokens[batch.tokens >= known] = min(self.tokenizer.end_id, known - 1)
+        hidden = self.model.hidden_states(batch.to(self.model.device), caches)
+        if len(hidden) > sum(wanted):
+            parts = zip(hidden.split(batch.lengths), wanted, strict=True)
+            hidden = torch.cat([part[-count:] for part, count in parts])
+        logits = self.model.head(hidden)[:, : len(self.tokenizer)]
+        return F.pad(logits, (0, self.missing), value=-math.inf) if self.missing else logits

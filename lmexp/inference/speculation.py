@@ -1,0 +1,45 @@
+"""Which of a draft's tokens the target keeps (Leviathan, Kalman and Matias, 2023)."""
+
+from dataclasses import dataclass, field
+
+import torch
+from torch import Tensor
+
+from lmexp.inference.sampling import Sampling, draw
+
+
+@dataclass
+class Proposal:
+    """One round's draft tokens. Without any, verifying it is an ordinary decoding step."""
+
+    sampling: Sampling
+    generator: torch.Generator
+    tokens: list[int] = field(default_factory=list)
+    chances: list[Tensor] = field(default_factory=list)  # what each was drawn from, unless greedily
+
+    def extend(self, draft_logits: Tensor) -> None:
+        if self.sampling.temperature == 0:
+            self.tokens.append(int(draft_logits.argmax()))
+        else:
+            self.chances.append(self.sampling.probabilities(draft_logits))
+            self.tokens.append(draw(self.chances[-1], self.generator))
+
+    def verify(self, logits: Tensor) -> list[int]:
+        """The accepted tokens, then one of the target's own, from its (tokens + 1, vocabulary) logits."""
+        for index, token in enumerate(self.tokens):
+            if self.sampling.temperature == 0:
+                kept = int(logits[index].argmax())
+            else:
+                p = self.sampling.probabilities(logits[index])
+                kept = keep_or_replace(token, p, self.chances[index], self.generator)
+            if kept != token:
+                return [*self.tokens[:index], kept]
+        return [*self.tokens, self.sampling.choose(logits[-1], self.generator)]
+
+
+def keep_or_replace(token: int, p: Tensor, q: Tensor, generator: torch.Generator) -> int:
+    """Turns a draw from q into one from p: keep it with chance min(1, p/q), else draw from max(p − q, 0)."""
+    if float(torch.rand((), generator=generator)) * float(q[token]) < float(p[token]):
+        return token
+    residual = (p - q).clamp_(min=0)
+    return draw(residual, generator) if residual.any() else token  # else they differ by rounding alone
