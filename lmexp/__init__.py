@@ -16,6 +16,7 @@ _HOMES = {
     "Pretrained": "lmexp.models.pretrained",
     "XoneLM": "lmexp.models.xonelm",
     "estimate_model_size": "lmexp.quant.size",
+    "load_draft": "lmexp.inference.drafts",
     "load_model": "lmexp.models.folder",
     "load_tokenizer": "lmexp.models.folder",
     "quantize_model": "lmexp.quant.quantizer",

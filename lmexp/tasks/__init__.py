@@ -1,5 +1,7 @@
 """One module for each `task=`. These names are the `_target_`s."""
 
+from lmexp.tasks.distill import Distill
+from lmexp.tasks.draft import Draft
 from lmexp.tasks.generate import Generate
 from lmexp.tasks.loss import Loss
 from lmexp.tasks.prepare import Prepare
@@ -9,3 +11,4 @@ from lmexp.tasks.score import Score
 from lmexp.tasks.sft import FineTune
 
 __all__ = ["FineTune", "Generate", "Loss", "Prepare", "Pretrain", "Quantize", "Score"]
+__all__ = ["Distill", "Draft", "FineTune", "Generate", "Loss", "Prepare", "Pretrain", "Score"]

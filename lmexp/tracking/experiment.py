@@ -9,7 +9,9 @@ CIRCUMSTANCES = (
     "log_interval", "previews", "save_interval", "keep_checkpoints",
 )  # fmt: skip
 # Fingerprints of the content stand in for these, so that files may move.
-LOCATIONS = ("data.path", "data.val_path", "model.path", "tokenizer.path", "init_weights")
+LOCATIONS = (
+    "data.path", "data.val_path", "model.path", "tokenizer.path", "init_weights", "task.target", "task.draft",
+)  # fmt: skip
 LENGTH_KEYS = ("max_steps", "max_tokens", "epochs")
 
 
