@@ -7,8 +7,12 @@ wandb:
   mode: auto # online if there is a key, else offline; or online, offline, disabled
   project: lmexp
   entity: null # the team; null is your default one
-  name: null # null is the run folder's name
+  name: null # null is the run folder's name; a sweep's job adds its swept values, or is named by them
   tags: []
+
+hub: # see docs/sharing.md
+  repo_id: null # owner/name: push the resulting model there, or a sweep's winner
+  private: true # of a repository that is created; false also allows a push to a public one
 
 hydra:
   run:
@@ -19,3 +23,6 @@ hydra:
   output_subdir: null # Hydra must write nothing into a folder that the job may refuse
   job:
     chdir: false
+  callbacks:
+    sweep:
+      _target_: lmexp.cli.sweep.SweepWatcher

@@ -17,7 +17,7 @@ class Interrupted(KeyboardInterrupt):
     """Training stopped at a signal's request, after saving."""
 
     def __init__(self, signal_number: int) -> None:
-        super().__init__()
+        super().__init__(signal_number)  # so that it survives pickling by a launcher
         self.exit_code = 128 + signal_number
 
 

@@ -19,12 +19,13 @@ from lmexp.checks import Interrupted, ProcessError, UserError
 from lmexp.cli.build import bind, factory
 from lmexp.cli.inputs import model_job, settle_inputs, train_job
 from lmexp.cli.messages import JobFailed
+from lmexp.cli.publish import publishing
 from lmexp.cli.resume import resumed_config
 from lmexp.runtime import processes
 from lmexp.runtime.hardware import Hardware, is_out_of_memory
-from lmexp.tracking import console, runs
+from lmexp.tracking import console, runs, sweeps
 from lmexp.tracking.commands import command, short_path
-from lmexp.tracking.run import Launch, Run, write_failure
+from lmexp.tracking.run import AlreadyFinished, Launch, Run, write_failure
 from lmexp.tracking.wandb_run import WandbSettings
 
 
@@ -50,20 +51,27 @@ def run_job(composed: DictConfig) -> Any:
                     "resume= continues a run in its own folder. Drop hydra.run.dir, or copy the run there."
                 )
             config = resumed_config(folder, config, launch.overrides, choices)
-        return _run_task(config, folder, launch)
+        task = _settled_task(config, launch)
+        if sweep:
+            folder = processes.on_main(lambda: sweeps.folder_for(folder, config))
+        return _run_task(task, config, folder, launch)
     except Interrupted:
-        console.say(f"\nStopped and saved. Continue with: {command('train', {'resume': short_path(folder)})}")
+        again = "" if sweep else f" Continue with: {command('train', {'resume': short_path(folder)})}"
+        console.say(f"\nStopped and saved.{again}")
         raise
     except Exception as error:
         _show_failure(error, folder.name if sweep else None)
-        if sweep and processes.is_main() and folder == made and not runs.is_run(folder):
+        if sweep and processes.is_main() and folder.parent == made.parent:
             with suppress(OSError):
-                write_failure(folder, config, error, {"overrides": launch.overrides})
+                if runs.is_run(folder):
+                    sweeps.note_refusal(folder, error)
+                else:
+                    write_failure(folder, config, error, {"overrides": launch.overrides})
         if processes.count() > 1 and not _is_shared(error):
             sys.exit(1)  # the others may be waiting for this one, and only its exit wakes them
         raise JobFailed(str(error)) from None
     finally:
-        if not named:
+        if not named and (processes.is_main() or not sweep):
             with suppress(OSError):
                 made.rmdir()  # Hydra makes it before the job can decline; this removes an empty one only
 
@@ -79,7 +87,7 @@ def _resolved(composed: DictConfig, launch: Launch) -> dict[str, Any]:
     return config
 
 
-def _run_task(config: dict[str, Any], folder: Path, launch: Launch) -> Any:
+def _settled_task(config: dict[str, Any], launch: Launch) -> Any:
     _import_plugins(config["plugins"])
     name = config["task"]["name"]
     task = factory({key: value for key, value in config["task"].items() if key != "name"}, "task")()
@@ -87,14 +95,22 @@ def _run_task(config: dict[str, Any], folder: Path, launch: Launch) -> Any:
         raise UserError(f"task={name} belongs to {task.script}.py, not {launch.script}.py.")
     if launch.script != "train" and processes.count() > 1:
         raise UserError(f"{launch.script}.py runs in one process. Start it without torchrun.")
+    settle_inputs(config, launch, task)
+    return task
+
+
+def _run_task(task: Any, config: dict[str, Any], folder: Path, launch: Launch) -> Any:
     hardware = bind(Hardware, config["hardware"], "hardware.")()
     hardware.reset_peak_memory()
-    settle_inputs(config, launch, task)
     run = Run(folder, config, launch, bind(WandbSettings, config["wandb"], "wandb.")())
     job = (train_job if launch.script == "train" else model_job)(run, hardware)
     torch.manual_seed(job.settings.seed)
-    with run:
-        return task(job)[task.headline]
+    with publishing(run), run:
+        try:
+            return task(job)[task.headline]
+        except AlreadyFinished:
+            console.say(f"{run.path} has finished this experiment already.")
+            return runs.read_result(folder)[task.headline]
 
 
 def _import_plugins(modules: Any) -> None:

@@ -1,7 +1,10 @@
 """The scripts. Hydra composes each job's config; this decides what the user sees when something fails."""
 
 import os
+import re
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -14,9 +17,13 @@ from lmexp.checks import UserError
 from lmexp.cli import folders  # noqa: F401  (registers the resolvers that name run folders)
 from lmexp.cli.messages import JobFailed, explain_config_error
 from lmexp.cli.resume import loosen_overrides
+from lmexp.cli.sweep import SweepRefused, SweepWatcher
 
 PACKAGE = Path(__file__).parents[1]
 CONF = PACKAGE / "conf" if (PACKAGE / "conf" / "train.yaml").exists() else PACKAGE.parent / "conf"
+NO_LAUNCHER = (
+    "This launcher is in the cluster extra: pip install 'lmexp[cluster]', or '.[cluster]' in a checkout."
+)
 
 
 def train() -> None:
@@ -35,15 +42,39 @@ def _main(script: str) -> None:
     os.environ["HYDRA_FULL_ERROR"] = "1"  # Hydra passes errors on, in place of printing them
     sys.argv[1:] = loosen_overrides(sys.argv[1:], CONF)
     try:
-        hydra.main(str(CONF), script, version_base="1.3")(_job)()
+        with _summarized():
+            hydra.main(str(CONF), script, version_base="1.3")(_job)()
     except JobFailed:
         sys.exit(1)  # each job has shown its own error
     except (HydraException, OmegaConfBaseException) as error:
-        _fail(explain_config_error(error, CONF, script))
-    except (UserError, OSError) as error:
+        missing = re.search(
+            "Could not find 'hydra/launcher/(joblib|submitit_local|submitit_slurm)'", str(error)
+        )
+        _fail(NO_LAUNCHER if missing else explain_config_error(error, CONF, script))
+    except (UserError, OSError, SweepRefused) as error:
         _fail(str(error))
     except KeyboardInterrupt as interrupt:
         sys.exit(getattr(interrupt, "exit_code", 130))
+
+
+@contextmanager
+def _summarized() -> Iterator[None]:
+    """If Hydra starts a sweep inside, end with its summary, however the sweep ends."""
+    complete = False
+    try:
+        yield
+        complete = True
+    except JobFailed:
+        complete = True  # Hydra raises a job's failure only after the last job
+        raise
+    except Exception as error:
+        if type(error).__module__.partition(".")[0] not in ("joblib", "submitit"):
+            raise
+        reason = str(error).strip().partition("\n")[0]
+        raise UserError(f"The launcher lost a job, perhaps for lack of memory or time: {reason}") from None
+    finally:
+        if SweepWatcher.started:
+            SweepWatcher.started.pop().end(complete)
 
 
 def _job(config: DictConfig) -> Any:

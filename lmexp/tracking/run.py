@@ -37,6 +37,10 @@ class Launch:
     sweep: str | None = None  # its folder's name
 
 
+class AlreadyFinished(Exception):
+    """Ends a job that a repeated sweep has done before, with the same inputs."""
+
+
 class Run:
     """Entering claims the folder. It is written to only from `start` on, so a refused job changes nothing."""
 
@@ -73,6 +77,8 @@ class Run:
 
     def start(self, fingerprints: dict[str, str], steps: int | None = None) -> None:
         """`fingerprints` identify the inputs, such as the data; `steps` is the length of training."""
+        if self.launch.sweep and fingerprints and self.finished(fingerprints, steps):
+            raise AlreadyFinished
         self.record = processes.on_main(lambda: self._start(fingerprints, steps))
         self._started = True
 

@@ -10,6 +10,7 @@ from lmexp.checks import UserError
 from lmexp.runtime.files import check_format, read_json
 
 FORMAT_VERSION = 1
+SAFE_LOADER = getattr(yaml, "CSafeLoader", yaml.SafeLoader)  # sweeps read hundreds of configs
 
 
 def is_run(folder: Path) -> bool:
@@ -26,7 +27,7 @@ def read_record(run: Path) -> dict[str, Any]:
 def read_config(run: Path) -> dict[str, Any]:
     """As plain values: nothing in it is interpolated or imported."""
     try:
-        config = yaml.safe_load((run / "config.yaml").read_bytes())
+        config = yaml.load((run / "config.yaml").read_bytes(), SAFE_LOADER)
     except (FileNotFoundError, yaml.YAMLError):
         config = None
     if not isinstance(config, dict):
@@ -46,13 +47,14 @@ def model_of(run: Path) -> Path | None:
 
 
 def best_run(sweep: Path) -> Path | None:
-    """The job whose best model is best. Bits per byte rank as the loss does, and across tokenizers too."""
+    """The finished job with the best model. Bits per byte rank as the loss does, and across tokenizers too."""
     saved = list(sweep.glob("*/best/lmexp.json"))
 
-    def bits(file: Path) -> float:
-        return read_json(file).get("val_bits_per_byte") or math.inf
+    def rank(file: Path) -> tuple[bool, float]:
+        unfinished = read_result(file.parents[1]).get("status") != "finished"
+        return unfinished, read_json(file).get("val_bits_per_byte") or math.inf
 
-    return min(sorted(saved), key=bits).parents[1] if saved and not is_run(sweep) else None
+    return min(sorted(saved), key=rank).parents[1] if saved and not is_run(sweep) else None
 
 
 def newest_training(outputs: Path) -> Path:

@@ -8,10 +8,11 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
 
-from lmexp.tracking import console
+from lmexp.tracking import console, runs, sweeps
 from lmexp.tracking.commands import short_path
 
 SPEED_KEYS = ("tokens_per_second", "peak_memory_bytes", "seconds", "micro_batch_tokens")
+RANKED_BY_LOWEST = ("validation/loss", "validation/perplexity", "validation/bits_per_byte")
 INIT_TIMEOUT = 30
 
 
@@ -50,12 +51,17 @@ class WandbRun:
         with self._guard():
             import wandb
 
+            if group:
+                title = sweeps.job_title(folder, runs.read_record(folder)["overrides"])
+                name = f"{settings.name} {title}" if settings.name else title
+            else:
+                name = settings.name or name
             quiet = wandb.Settings(silent=True, console="off", init_timeout=INIT_TIMEOUT)
             wandb.setup(quiet)
             options: dict[str, Any] = {
                 "dir": folder, "id": run_id, "config": config, "settings": quiet, "reinit": "create_new",
                 "project": settings.project, "entity": settings.entity, "tags": settings.tags,
-                "name": settings.name or name, "group": group, "job_type": config["task"]["name"],
+                "name": name, "group": group, "job_type": config["task"]["name"],
             }  # fmt: skip
             if mode != "offline":
                 with self._guard():
@@ -70,7 +76,7 @@ class WandbRun:
                 console.say(f"wandb is offline. To upload this run: wandb sync {saved}")
             # wandb's own step cannot go back, as a continued run's does.
             self._run.define_metric("*", step_metric="step")
-            for best in ("validation/loss", "validation/bits_per_byte"):
+            for best in RANKED_BY_LOWEST:
                 self._run.define_metric(best, step_metric="step", summary="min")
 
     def log(self, row: dict[str, Any]) -> None:

@@ -1,0 +1,2 @@
+# Needs hub.repo_id. See docs/sharing.md.
+_target_: lmexp.tasks.Push

@@ -1,0 +1,93 @@
+"""How a sweep ends: the ranking, the report, the winner, and what to type next."""
+
+import shlex
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import TYPE_CHECKING
+
+from lmexp.cli.publish import hub_settings
+from lmexp.evaluation.compare import findings
+from lmexp.evaluation.compare.comparison import Comparison, LeftOut, compare_runs
+from lmexp.evaluation.compare.groups import spelled
+from lmexp.evaluation.compare.report import write_report
+from lmexp.evaluation.compare.saved_runs import NOT_EXPERIMENTS, SavedRun, run_folders
+from lmexp.tracking import console, runs, sweeps
+from lmexp.tracking.commands import command, override, short_path
+from lmexp.tracking.experiment import override_key
+from lmexp.tracking.hub_push import push_model
+
+if TYPE_CHECKING:
+    from lmexp.cli.sweep import Sweep
+
+FIRST_SEEDS = 3  # with two, an interval is 13 standard errors wide on each side
+MOST_SUGGESTED_SEEDS = 10
+
+
+def summarize(sweep: "Sweep", complete: bool) -> None:
+    jobs = [
+        run for run in map(SavedRun.read, run_folders(sweep.folder, 1)) if run.task not in NOT_EXPERIMENTS
+    ]
+    refusals = sweeps.refusals(sweep.folder).items()
+    refused = [LeftOut(folder, folder.name, f"failed: {reason}") for folder, reason in refusals]
+    if not jobs and not refused:
+        return
+    comparison = compare_runs(jobs)
+    comparison = replace(comparison, left_out=comparison.left_out + refused)
+    findings.show(comparison)
+
+    model = runs.model_of(comparison.winner.folder) if comparison.groups else None
+    places = {"winner": short_path(model or comparison.winner.folder)} if comparison.groups else {}
+    places["report"] = short_path(write_report(comparison, sweep.folder.name, sweep.folder))
+    failed = sum(each.reason.startswith("failed") for each in comparison.left_out)
+    ending = "The sweep has ended" if complete else "The sweep was stopped"
+    console.facts(f"{ending}: {sum(not job.problem for job in jobs)} finished, {failed} failed", places)
+
+    steps = {}
+    if not complete or failed:
+        steps["retry what failed" if complete else "continue"] = _repeated(sweep, sweep.overrides)
+    if complete and (overrides := _more_seeds(comparison)):
+        steps["add seeds to the best two"] = _repeated(sweep, overrides)
+    if len(comparison.groups) > 1:
+        kinds = [key for key in comparison.varied if key in comparison.winner.record.get("choices", {})]
+        asked = {"task": "compare", "task.runs": short_path(sweep.folder)}
+        steps["compare"] = command("evaluate", asked | ({"task.by": kinds[0]} if kinds else {}))
+    if model:
+        steps["try the winner"] = _generate(comparison.winner, short_path(model))
+    if steps:
+        console.facts("Next", steps)
+    if model and complete and sweep.hub["repo_id"]:
+        push_model(model, hub_settings(sweep.hub))
+
+
+def _repeated(sweep: "Sweep", overrides: Sequence[str]) -> str:
+    folder = override("hydra.sweep.dir", short_path(sweep.folder))
+    return f"{command(sweep.script, {})} {shlex.join([*sweep.launch_words, *overrides])} {folder}"
+
+
+def _more_seeds(comparison: Comparison) -> list[str]:
+    """The overrides of the smallest grid that holds the best two settings, if training cannot part them yet."""
+    lead = comparison.lead
+    if not lead or lead.distinguishable or comparison.winner.record.get("script") != "train":
+        return []
+    count = min(lead.seeds_needed or 0, MOST_SUGGESTED_SEEDS) if lead.interval else FIRST_SEEDS
+    pair = [group.runs[0] for group in comparison.groups[:2]]
+    seeds = sorted({run.seed for group in comparison.groups[:2] for run in group.runs})
+    if count <= lead.seeds:
+        return []
+    words = dict(pair[1].typed | pair[0].typed)
+    for key in words.keys() & set(comparison.varied):
+        values = [
+            run.typed[key].partition("=")[2] if key in run.typed else spelled(run.values.get(key))
+            for run in pair
+        ]
+        words[key] = f"{words[key].partition('=')[0]}={','.join(dict.fromkeys(values))}"
+    seeds += range(seeds[-1] + 1, seeds[-1] + 1 + count - len(seeds))
+    return list((words | {"seed": f"seed={','.join(map(str, seeds))}"}).values())
+
+
+def _generate(winner: SavedRun, path: str) -> str:
+    chat = {"task.chat": "true"} if winner.task == "sft" else {}
+    plugins = [word for word in winner.typed.values() if override_key(word) == "plugins"]
+    return " ".join(
+        [command("evaluate", {"task": "generate", "model.path": path} | chat), *map(shlex.quote, plugins)]
+    )

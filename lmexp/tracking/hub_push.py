@@ -1,0 +1,98 @@
+"""Pushing a model folder to the Hugging Face Hub. The client finds the token; lmexp never holds it."""
+
+from dataclasses import dataclass
+from fnmatch import fnmatch
+from pathlib import Path
+
+from lmexp.checks import UserError
+from lmexp.runtime.files import read_json, to_json
+from lmexp.tracking import console
+from lmexp.tracking.commands import command, short_path
+from lmexp.tracking.model_card import model_card, without_local_paths
+
+# Nothing else in a folder is sent, and nothing else in a repository is removed.
+MODEL_FILES = (
+    "config.json", "generation_config.json", "lmexp.json", "tokenizer.json", "tokenizer_config.json",
+    "special_tokens_map.json", "chat_template.jinja", "model*.safetensors", "model.safetensors.index.json",
+    "model.gguf",
+)  # fmt: skip
+
+
+@dataclass(frozen=True)
+class HubSettings:
+    repo_id: str | None = None
+    private: bool = True
+
+
+def check_access(hub: HubSettings) -> None:
+    """Create the repository, which proves the right to write, or else ask for that right on the existing one."""
+    from huggingface_hub import HfApi, errors, get_token
+
+    api, name = HfApi(), str(hub.repo_id)
+    if name.count("/") != 1:
+        raise UserError(f"hub.repo_id={hub.repo_id or 'null'} is not valid. Give it as owner/name.")
+    if not get_token():
+        raise UserError("hub.repo_id needs a login to the Hub. Run `hf auth login`, or set HF_TOKEN.")
+    try:
+        try:
+            api.create_repo(name, private=hub.private)
+            return
+        except errors.HfHubHTTPError as error:
+            # A token for one repository may write there, though it may create none.
+            if error.response.status_code not in (403, 409):
+                raise
+        api.auth_check(name, write=True)
+        private = api.model_info(name).private
+    except errors.HFValidationError as error:
+        raise UserError(f"hub.repo_id is not valid: {error}") from None
+    except Exception as error:
+        raise UserError(f"hub.repo_id: {name} cannot be written to. {_reason(error)}") from None
+    if hub.private and not private:
+        raise UserError(f"hub.repo_id: {name} exists and is public. To push there, add hub.private=false.")
+
+
+def push_model(folder: Path, hub: HubSettings) -> str:
+    """One commit that replaces the repository's model and card. `folder` is only read. Gives the address."""
+    from huggingface_hub import CommitOperationAdd, CommitOperationDelete, HfApi
+
+    api, name = HfApi(), str(hub.repo_id)
+    files: dict[str, Path | bytes] = {
+        file.name: file for file in folder.iterdir() if _is_model_file(file.name)
+    }
+    if "lmexp.json" in files:
+        files["lmexp.json"] = to_json(
+            without_local_paths(read_json(folder / "lmexp.json")), indent=2
+        ).encode()
+    files["README.md"] = model_card(folder, name).encode()
+    console.say(f"\nPushing {short_path(folder)} to {name}")
+    try:
+        # An earlier model's chat template or shards would be loaded with this one.
+        stale = [path for path in api.list_repo_files(name) if _is_model_file(path) and path not in files]
+        operations = [
+            *(CommitOperationAdd(path, content) for path, content in sorted(files.items())),
+            *map(CommitOperationDelete, stale),
+        ]
+        api.create_commit(name, operations, commit_message="Upload a model made with lmexp")
+    except Exception as error:
+        again = {"task": "push", "model.path": short_path(folder), "hub.repo_id": name}
+        raise UserError(
+            f"The upload to {name} failed. {_reason(error)} The model is intact. Repeat the upload alone with: "
+            + command("evaluate", again | ({} if hub.private else {"hub.private": "false"}))
+        ) from None
+    console.say(f"Pushed: {api.endpoint}/{name}")
+    return f"{api.endpoint}/{name}"
+
+
+def _is_model_file(path: str) -> bool:
+    return "/" not in path and any(fnmatch(path, pattern) for pattern in MODEL_FILES)
+
+
+def _reason(error: Exception) -> str:
+    """The client raises the errors of its HTTP library and of its storage backend as well as its own."""
+    status = getattr(getattr(error, "response", None), "status_code", None)
+    detail = getattr(error, "server_message", None) or str(error).strip().partition("\n")[0]
+    if status in (401, 403, 404):
+        return (
+            f"The Hub says: {detail[:200]} ({status}). Check the owner, and that your token may write there."
+        )
+    return f"{type(error).__name__}: {detail[:200].rstrip('.')}. Check the network connection."
