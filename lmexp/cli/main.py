@@ -40,6 +40,7 @@ def quantize() -> None:
 
 def _main(script: str) -> None:
     os.environ["HYDRA_FULL_ERROR"] = "1"  # Hydra passes errors on, in place of printing them
+    os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")  # huge pages spare torch most of its page faults
     sys.argv[1:] = loosen_overrides(sys.argv[1:], CONF)
     try:
         with _summarized():

@@ -1,5 +1,6 @@
 """A model as the decoding loop sees it. Text and speech models differ only behind this."""
 
+import itertools
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
@@ -13,7 +14,9 @@ from torch import Tensor
 from lmexp.checks import UserError
 from lmexp.data.batch import Batch
 from lmexp.data.tokenizer import Tokenizer
+from lmexp.inference.graphed_step import GraphedStep
 from lmexp.models.base import Cache, LanguageModel
+from lmexp.models.llama import Llama
 
 UNLIMITED = 2**62
 
@@ -62,6 +65,7 @@ class TextDecoder(Decoder):
             )
 
     def new_cache(self, prompt: Sequence[int], audio: np.ndarray | None, capacity: int) -> Cache:
+        self.fast_step = _fast_step(self.model)  # anew, since the model may have been moved or cast
         return self.model.new_cache(capacity)
 
     def lookahead(self, length: int) -> int:
@@ -71,9 +75,23 @@ class TextDecoder(Decoder):
         batch, known = Batch.from_documents(tokens), self.model.vocab_size
         if self.missing:
             batch.tokens[batch.tokens >= known] = min(self.tokenizer.end_id, known - 1)
-        hidden = self.model.hidden_states(batch.to(self.model.device), caches)
-        if len(hidden) > sum(wanted):
-            parts = zip(hidden.split(batch.lengths), wanted, strict=True)
-            hidden = torch.cat([part[-count:] for part, count in parts])
-        logits = self.model.head(hidden)[:, : len(self.tokenizer)]
+        ends = zip(itertools.accumulate(batch.lengths), wanted, strict=True)
+        rows = [row for end, count in ends for row in range(end - count, end)]
+        if self.fast_step and self.fast_step.takes(batch):
+            logits = self.fast_step(batch, caches, rows)
+        else:
+            hidden = self.model.hidden_states(batch.to(self.model.device), caches)
+            logits = self.model.head(hidden[rows] if len(rows) < len(hidden) else hidden)
+        logits = logits[:, : len(self.tokenizer)]
         return F.pad(logits, (0, self.missing), value=-math.inf) if self.missing else logits
+
+
+def _fast_step(model: LanguageModel) -> Any:
+    """A quicker way to the same logits for the shortest passes, if this model and device have one."""
+    if type(model) is not Llama:
+        return None
+    if GraphedStep.suits(model):
+        return GraphedStep(model)
+    from lmexp.inference.cpu_step import CpuStep  # and with it numba
+
+    return CpuStep(model) if CpuStep.suits(model) else None

@@ -43,20 +43,20 @@ class CpuTiles:
 
     def unpack(self, packed: Tensor, rows: slice) -> Tensor:
         """`rows` are whole tiles. The result stays column-major, since a transpose would cost the most."""
-        tiles = self._tiles(packed[rows]).transpose(0, 1)
+        tiles = self.tiles(packed[rows]).transpose(0, 1)
         both = torch.stack([tiles & 15, tiles >> 4], dim=3 if self.adjacent else 2)
         return both.flatten(1).view(torch.int8).sub_(8).T
 
     def gather(self, packed: Tensor, rows: Tensor) -> Tensor:
         place, half = rows % self.rows, self.rows // 2
         byte, high = (place // 2, place % 2) if self.adjacent else (place % half, place // half)
-        both = self._tiles(packed)[rows // self.rows, :, byte]
+        both = self.tiles(packed)[rows // self.rows, :, byte]
         return (both >> (4 * high[:, None]).to(torch.uint8) & 15).view(torch.int8).sub_(8)
 
     def multiply(self, x: Tensor, packed: Tensor, group_size: int, ranges: Tensor) -> Tensor:
         return torch._weight_int4pack_mm_for_cpu(x, packed, group_size, ranges)
 
-    def _tiles(self, packed: Tensor) -> Tensor:
+    def tiles(self, packed: Tensor) -> Tensor:
         return packed.view(len(packed) // self.rows, -1, self.rows // 2)
 
 

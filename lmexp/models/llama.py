@@ -22,19 +22,21 @@ class KVCache:
     """Each layer's keys and values, (1, kv heads, capacity, head_dim), allocated once."""
 
     def __init__(self, layers: int, heads: int, capacity: int, head_dim: int, like: Tensor) -> None:
-        self.layers = [tuple(layer) for layer in like.new_empty(layers, 2, 1, heads, capacity, head_dim)]
+        self.stored = like.new_empty(layers, 2, 1, heads, capacity, head_dim)
         self.capacity, self.length = capacity, 0
 
+    def reserve(self, count: int) -> int:
+        """Make room for `count` more tokens. Gives the place of the first."""
+        if self.length + count > self.capacity:
+            raise ValueError(f"A cache for {self.capacity} tokens cannot take {self.length + count}.")
+        self.length += count
+        return self.length - count
+
     def attend(self, layer: int, query: Tensor, key: Tensor, value: Tensor, window: int | None) -> Tensor:
-        """Store the new (tokens, heads, head_dim) keys and values, and attend over all so far."""
-        keys, values = self.layers[layer]
-        end = self.length + len(query)
-        keys[0, :, self.length : end], values[0, :, self.length : end] = (
-            key.transpose(0, 1),
-            value.transpose(0, 1),
-        )
-        attended = causal_attention(query.transpose(0, 1)[None], keys[:, :, :end], values[:, :, :end], window)
-        return attended[0].transpose(0, 1)
+        """Store the reserved tokens' (tokens, heads, head_dim) keys and values, and attend over all so far."""
+        keys, values = (self.stored[layer, half, :, :, : self.length] for half in (0, 1))
+        keys[0, :, -len(key) :], values[0, :, -len(key) :] = key.transpose(0, 1), value.transpose(0, 1)
+        return causal_attention(query.transpose(0, 1)[None], keys, values, window)[0].transpose(0, 1)
 
     def crop(self, length: int) -> None:
         self.length = min(self.length, length)
@@ -140,12 +142,9 @@ class Llama(LanguageModel):
             return self.norm(x)
 
         for each, length in zip(cache, batch.lengths, strict=True):
-            if each.length + length > each.capacity:
-                raise ValueError(f"A cache for {each.capacity} tokens cannot take {each.length + length}.")
+            each.reserve(length)
         for layer, (block, window) in enumerate(zip(self.blocks, self.windows, strict=True)):
             x, _ = block(x, rotation, partial(_attend_cached, cache, batch.lengths, layer, window))
-        for each, length in zip(cache, batch.lengths, strict=True):
-            each.length += length
         return self.norm(x)
 
     def new_cache(self, capacity: int | None = None) -> KVCache:
