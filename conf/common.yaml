@@ -19,7 +19,7 @@ hydra:
     dir: outputs/${fresh_name:${hydra.job.config_name}}
   sweep:
     dir: outputs/${fresh_name:sweep}
-    subdir: ${job_name:${hydra.overrides.task}}
+    subdir: ${job_name:${hydra.overrides.task},${hydra.sweep.dir}}
   output_subdir: null # Hydra must write nothing into a folder that the job may refuse
   job:
     chdir: false

@@ -5,15 +5,18 @@ import re
 import secrets
 from collections.abc import Sequence
 from datetime import datetime
+from pathlib import Path
 
 from omegaconf import OmegaConf
 
 from lmexp.tracking.experiment import override_key
+from lmexp.tracking.sweeps import swept_keys
 
 UNNAMED = ("wandb", "hub", "log_interval", "save_interval", "keep_checkpoints", "plugins")
 UNSAFE = re.compile(r"[^\w.=+@-]+", re.ASCII)
 LONGEST_VALUE = 32
-LONGEST_NAME = 160
+READABLE_NAME = 80
+LONGEST_NAME = 200  # file systems allow 255
 
 
 def fresh_name(kind: str) -> str:
@@ -21,21 +24,28 @@ def fresh_name(kind: str) -> str:
     return f"{datetime.now():%Y-%m-%d_%H-%M-%S}_{kind}_{secrets.token_hex(2)}"
 
 
-def job_name(overrides: Sequence[str]) -> str:
-    """A sweep job's folder: its overrides in alphabetical order, so that a grid can grow."""
-    named = sorted((override_key(word), word.partition("=")[2]) for word in overrides)
-    parts = [
-        f"{key}={_fitted(value, LONGEST_VALUE)}" for key, value in named if key.split(".")[0] not in UNNAMED
-    ]
-    name = ",".join(parts) or "default"
-    return name if len(name) <= LONGEST_NAME else _fitted(name, LONGEST_NAME)
+def job_name(overrides: Sequence[str], sweep: str) -> str:
+    """A job's overrides in alphabetical order, or just the swept ones if that is long. A hash holds the rest."""
+    swept = swept_keys(Path(str(sweep)))
+    values = dict(sorted({override_key(word): word.partition("=")[2] for word in overrides}.items()))
+    words = {
+        key: f"{key}={value}"
+        for key, value in values.items()
+        if key in swept or key.split(".")[0] not in UNNAMED
+    }
+    parts = {key: f"{UNSAFE.sub('_', key)}={_readable(values[key])}" for key in words}
+    if len(",".join(parts.values())) > READABLE_NAME:
+        parts = {key: part for key, part in parts.items() if key in swept}
+    while len(",".join(parts.values())) > LONGEST_NAME:
+        parts.popitem()
+    rest = [word for key, word in words.items() if parts.get(key) != word]
+    digest = [hashlib.sha256(repr(rest).encode()).hexdigest()[:6]] if rest else []
+    return ",".join([*parts.values(), *digest]) or "default"
 
 
-def _fitted(text: str, limit: int) -> str:
-    """As a part of a file name. What has to be changed or cut gets a hash, to stay distinct."""
-    if len(text) <= limit and not UNSAFE.search(text):
-        return text
-    return f"{UNSAFE.sub('_', text)[7 - limit :].strip('_.')}-{hashlib.sha256(text.encode()).hexdigest()[:6]}"
+def _readable(value: str) -> str:
+    """Of a path, the last part."""
+    return UNSAFE.sub("_", Path(value.strip("'\"")).name).strip("_")[:LONGEST_VALUE]
 
 
 OmegaConf.register_new_resolver("fresh_name", fresh_name, use_cache=True, replace=True)
