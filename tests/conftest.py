@@ -105,6 +105,12 @@ def text_args(text_file):
 
 
 @pytest.fixture(scope="session")
+def quick(text_args):
+    """The cheapest run that saves a model."""
+    return [*text_args, "model=llama", "optimizer=adamw", "max_steps=2", "eval_interval=2"]
+
+
+@pytest.fixture(scope="session")
 def chat_args(chat_file):
     return [*SMALL, "task=sft", "data=chat", f"data.path={chat_file}"]
 

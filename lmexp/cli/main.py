@@ -17,7 +17,7 @@ from lmexp.checks import UserError
 from lmexp.cli import folders  # noqa: F401  (registers the resolvers that name run folders)
 from lmexp.cli.messages import JobFailed, explain_config_error
 from lmexp.cli.resume import loosen_overrides
-from lmexp.cli.sweep import SweepRefused, SweepWatcher
+from lmexp.cli.sweep import Ending, SweepRefused, SweepWatcher
 
 PACKAGE = Path(__file__).parents[1]
 CONF = PACKAGE / "conf" if (PACKAGE / "conf" / "train.yaml").exists() else PACKAGE.parent / "conf"
@@ -60,12 +60,12 @@ def _main(script: str) -> None:
 @contextmanager
 def _summarized() -> Iterator[None]:
     """If Hydra starts a sweep inside, end with its summary, however the sweep ends."""
-    complete = False
+    ending: Ending = "stopped"
     try:
         yield
-        complete = True
+        ending = "finished"
     except JobFailed:
-        complete = True  # Hydra raises a job's failure only after the last job
+        ending = "failed"  # Hydra raises a job's failure only after the last job
         raise
     except Exception as error:
         if type(error).__module__.partition(".")[0] not in ("joblib", "submitit"):
@@ -74,7 +74,7 @@ def _summarized() -> Iterator[None]:
         raise UserError(f"The launcher lost a job, perhaps for lack of memory or time: {reason}") from None
     finally:
         if SweepWatcher.started:
-            SweepWatcher.started.pop().end(complete)
+            SweepWatcher.started.pop().end(ending)
 
 
 def _job(config: DictConfig) -> Any:

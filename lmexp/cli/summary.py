@@ -13,17 +13,17 @@ from lmexp.evaluation.compare.report import write_report
 from lmexp.evaluation.compare.saved_runs import NOT_EXPERIMENTS, SavedRun, run_folders
 from lmexp.tracking import console, runs, sweeps
 from lmexp.tracking.commands import command, override, short_path
-from lmexp.tracking.experiment import override_key
 from lmexp.tracking.hub_push import push_model
 
 if TYPE_CHECKING:
-    from lmexp.cli.sweep import Sweep
+    from lmexp.cli.sweep import Ending, Sweep
 
 FIRST_SEEDS = 3  # with two, an interval is 13 standard errors wide on each side
 MOST_SUGGESTED_SEEDS = 10
 
 
-def summarize(sweep: "Sweep", complete: bool) -> None:
+def summarize(sweep: "Sweep", ending: "Ending") -> None:
+    complete = ending != "stopped"
     jobs = [
         run for run in map(SavedRun.read, run_folders(sweep.folder, 1)) if run.task not in NOT_EXPERIMENTS
     ]
@@ -39,11 +39,12 @@ def summarize(sweep: "Sweep", complete: bool) -> None:
     places = {"winner": short_path(model or comparison.winner.folder)} if comparison.groups else {}
     places["report"] = short_path(write_report(comparison, sweep.folder.name, sweep.folder))
     failed = sum(each.reason.startswith("failed") for each in comparison.left_out)
-    ending = "The sweep has ended" if complete else "The sweep was stopped"
-    console.facts(f"{ending}: {sum(not job.problem for job in jobs)} finished, {failed} failed", places)
+    counts = f"{sum(not job.problem for job in jobs)} finished, {failed} failed"
+    earlier = " in an earlier launch" if failed and ending == "finished" else ""
+    console.facts(f"The sweep {'has ended' if complete else 'was stopped'}: {counts}{earlier}", places)
 
     steps = {}
-    if not complete or failed:
+    if ending != "finished":
         steps["retry what failed" if complete else "continue"] = _repeated(sweep, sweep.overrides)
     if complete and (overrides := _more_seeds(comparison)):
         steps["add seeds to the best two"] = _repeated(sweep, overrides)
@@ -87,7 +88,10 @@ def _more_seeds(comparison: Comparison) -> list[str]:
 
 def _generate(winner: SavedRun, path: str) -> str:
     chat = {"task.chat": "true"} if winner.task == "sft" else {}
-    plugins = [word for word in winner.typed.values() if override_key(word) == "plugins"]
-    return " ".join(
-        [command("evaluate", {"task": "generate", "model.path": path} | chat), *map(shlex.quote, plugins)]
-    )
+    plugins = winner.config.get("plugins") or []
+    modules = list(plugins) if isinstance(plugins, list) else [plugins]
+    # Training imports a model's class by its _target_, but loading imports nothing.
+    home = winner.values["model._target_"].rpartition(".")[0]
+    modules += [home] if home.partition(".")[0] != "lmexp" and home not in modules else []
+    imports = " " + shlex.quote(f"plugins=[{','.join(modules)}]") if modules else ""
+    return command("evaluate", {"task": "generate", "model.path": path} | chat) + imports

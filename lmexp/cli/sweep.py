@@ -7,7 +7,7 @@ import sys
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Literal
 
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.experimental.callback import Callback
@@ -17,6 +17,8 @@ from omegaconf.errors import OmegaConfBaseException
 from lmexp.checks import UserError
 from lmexp.tracking import sweeps
 from lmexp.tracking.experiment import override_key
+
+Ending = Literal["finished", "failed", "stopped"]  # unless it was stopped, every job had its turn
 
 
 @dataclass(frozen=True)
@@ -28,8 +30,7 @@ class Sweep:
     hub: dict[str, Any]
     previous_handler: Any  # of SIGTERM
 
-    def end(self, complete: bool) -> None:
-        """`complete` is whether every job had its turn."""
+    def end(self, ending: Ending) -> None:
         signal.signal(signal.SIGTERM, self.previous_handler)
         if os.environ.get("RANK", "0") != "0":
             return
@@ -42,7 +43,7 @@ class Sweep:
             return
         from lmexp.cli.summary import summarize  # and with it torch and matplotlib
 
-        summarize(self, complete)
+        summarize(self, ending)
 
 
 class SweepWatcher(Callback):

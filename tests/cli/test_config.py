@@ -8,7 +8,7 @@ from hydra import compose, initialize_config_dir
 from omegaconf import OmegaConf
 
 from lmexp.cli.build import factory
-from lmexp.cli.folders import fresh_name, job_name
+from lmexp.cli.folders import fresh_name
 from lmexp.cli.main import CONF
 from lmexp.data import DataSource
 from lmexp.models.folder import build_empty
@@ -102,11 +102,5 @@ def test_odd_paths_and_a_config_that_repeats_the_run(script, text_args):
     assert "'model.path=\"run ü=1\"'" in outcome.out
 
 
-def test_folder_names():
+def test_runs_started_in_one_second_get_folders_of_their_own():
     assert len({fresh_name("train") for _ in range(5)}) > 1
-    assert job_name(["optimizer=adamw", "lr=0.001", "wandb.mode=offline"]) == "lr=0.001,optimizer=adamw"
-    names = {
-        job_name([f"data.path={path}"])
-        for path in ("a/b.txt", "a_b.txt", "../" + "x" * 300, "../y" + "x" * 300)
-    }
-    assert len(names) == 4 and all("/" not in name and len(name) < 60 for name in names)

@@ -52,6 +52,11 @@ def test_each_job_has_a_folder_and_a_wandb_run(script, text_args, with_wandb):
     for folder in (path for path in sweep.folder.iterdir() if path.is_dir()):
         run, config, history, exits = wandb_run(folder)
         seen.add((run.run_id, config["lr"], config["optimizer"]["_target_"]))
+        optimizer = config["optimizer"]["_target_"].removeprefix("lmexp.").lower()
+        assert run.display_name == f"lr={config['lr']},optimizer={optimizer}"
+        assert run.run_group == sweep.folder.name
+        metrics = [record.metric for record in wandb_records(folder) if record.HasField("metric")]
+        assert "validation/loss" in [metric.name for metric in metrics if metric.summary.min]
         rows = [json.loads(line) for line in (folder / "metrics.jsonl").read_text().splitlines()]
         for ours, theirs in [
             ("train_loss", "train/loss"),

@@ -1,0 +1,85 @@
+"""The intervals against scipy's, and the verdicts on noise whose truth is known."""
+
+import itertools
+
+import numpy as np
+import pytest
+from scipy import stats
+
+from lmexp.evaluation.compare.comparison import compare_runs
+from lmexp.evaluation.compare.statistics import gap, mean_interval, t_critical
+from tests.made_up_runs import made_up
+
+TRIALS = 400
+
+
+@pytest.mark.parametrize("coverage", [0.5, 0.95, 0.9995])
+def test_critical_values_are_scipys(coverage):
+    for df in (1, 2, 3, 4, 9, 30, 199):
+        assert t_critical(coverage, df) == pytest.approx(stats.t.ppf((1 + coverage) / 2, df), rel=1e-7)
+
+
+def test_intervals_are_scipys():
+    a, b = np.random.default_rng(0).normal([[2.0], [2.1]], 0.05, (2, 5))
+    assert mean_interval(a, 0.9) == pytest.approx(tuple(stats.ttest_1samp(a, 0).confidence_interval(0.9)))
+    paired = gap(dict(enumerate(a)), dict(enumerate(b)), 0.95)
+    assert paired.paired and paired.interval == pytest.approx(stats.ttest_rel(b, a).confidence_interval())
+    apart = gap(dict(enumerate(a)), dict(enumerate(b, start=10)), 0.95)
+    welch = stats.ttest_ind(b, a, equal_var=False)
+    margin = stats.t.ppf(0.975, 4) * (b - a).mean() / welch.statistic
+    assert not apart.paired and apart.interval == pytest.approx((b - a).mean() + np.array([-margin, margin]))
+
+
+def test_one_seed_gives_no_verdict_and_a_tie_no_winner():
+    assert not gap({0: 1.0}, {0: 9.0}, 0.95).distinguishable
+    assert not gap({0: 1.0, 1: 2.0}, {0: 1.0, 1: 2.0}, 0.95).distinguishable
+
+
+def test_the_suggested_seeds_give_a_verdict_four_times_in_five():
+    needed = gap({0: 0.0, 1: 0.0, 2: 0.0}, {0: -0.4, 1: 0.6, 2: 1.6}, 0.95).seeds_needed  # lead 0.6, std 1
+    power = stats.nct.sf(stats.t.ppf(0.975, needed - 1), needed - 1, 0.6 * needed**0.5)
+    assert 0.78 < power < 0.84
+
+
+def noisy_sweep(random, optimizers, rates, seeds, lead=0.0):
+    """Each run has noise of 0.01, and each seed 0.05 that all its runs share. Only `a` may be better."""
+    luck = random.normal(0, 0.05, seeds)
+    return [
+        made_up(
+            2 - lead * (name == "a") + luck[seed] + random.normal(0, 0.01),
+            {"optimizer": name, "lr": lr, "seed": seed},
+        )
+        for name, lr, seed in itertools.product(optimizers, range(1, rates + 1), range(seeds))
+    ]
+
+
+@pytest.mark.parametrize(
+    ("optimizers", "rates", "seeds"), [("ab", 1, 2), ("ab", 1, 5), ("ab", 4, 3), ("abcde", 1, 3)]
+)
+def test_equal_groups_are_told_apart_no_more_often_than_the_level(optimizers, rates, seeds):
+    """At 80%, where a few hundred trials can show an excess. The winner is picked from all the groups."""
+    random, claims = np.random.default_rng(0), np.zeros(2)
+    for _ in range(TRIALS):
+        found = compare_runs(noisy_sweep(random, optimizers, rates, seeds), by=["optimizer"], confidence=0.8)
+        others = found.contest.entrants[1:]
+        claims += found.lead.distinguishable, any(each.behind.distinguishable for each in others)
+    assert claims.max() <= stats.binom.ppf(0.99, TRIALS, 0.2)
+    if (optimizers, rates) == ("ab", 1):  # here the test is exact, so too few would be a fault as well
+        assert claims.min() >= stats.binom.ppf(0.001, TRIALS, 0.2)
+
+
+def test_a_setting_tuned_more_often_does_not_win_by_luck():
+    random, claims = np.random.default_rng(0), 0
+    for _ in range(TRIALS // 2):
+        runs = noisy_sweep(random, "ab", 10, 3)
+        runs = [run for run in runs if run.values["optimizer"] == "a" or run.config["lr"] == 1]
+        claims += compare_runs(runs, by=["optimizer"], confidence=0.8).contest.entrants[1].behind.distinguishable
+    assert claims <= 0.2 * TRIALS // 2
+
+
+def test_a_real_difference_is_found_under_larger_seed_noise():
+    random, found = np.random.default_rng(0), 0
+    for _ in range(100):
+        winner, other = compare_runs(noisy_sweep(random, "ab", 2, 5, 0.04), by=["optimizer"]).contest.entrants
+        found += winner.name == "optimizer=a" and other.behind.distinguishable
+    assert found >= 90

@@ -1,0 +1,184 @@
+import base64
+import itertools
+import re
+import statistics
+from html.parser import HTMLParser
+from pathlib import Path
+from xml.etree import ElementTree
+
+import pytest
+
+from lmexp.evaluation.compare.comparison import compare_runs
+from tests.made_up_runs import falling, made_up, save
+
+NOISE = (0.0, 0.02, -0.02)
+
+
+class Report(HTMLParser):
+    def __init__(self, folder):
+        super().__init__()
+        self.tags, self.text, self.charts, self.sources = set(), "", {}, []
+        self.feed((folder / "report.html").read_text())
+
+    def handle_starttag(self, tag, attributes):
+        self.tags.add(tag)
+        found = dict(attributes)
+        self.sources += [found[name] for name in ("src", "href") if name in found]
+        if tag == "img":
+            svg = ElementTree.fromstring(base64.b64decode(found["src"].partition(",")[2]))
+            self.tags |= {element.tag.rpartition("}")[2] for element in svg.iter()}
+            self.charts[found["id"]] = {text.strip() for text in svg.itertext()}
+
+    def handle_data(self, data):
+        self.text += data
+
+
+@pytest.fixture
+def compare(script):
+    return lambda *words: script("evaluate", "task=compare", "task.runs=sweep", *words)
+
+
+def test_groups_by_seed_and_compares_each_value_at_its_best(compare):
+    losses = {"fast": {0.1: 2.6, 0.2: 2.0, 0.4: 2.3}, "slow": {0.1: 2.9, 0.2: 2.8, 0.4: 2.5}}
+    for name, seed in itertools.product(losses, range(3)):
+        for lr, loss in losses[name].items():
+            loss += NOISE[seed] * (1 if name == "fast" else 2)
+            run = made_up(
+                loss,
+                {"optimizer": name, "lr": lr, "seed": seed},
+                defaults={"weight_decay": 0.08 if name == "fast" else 0.1},
+                result={"domain_loss": {"code": loss, "prose": 9 - loss}, "tokens_per_second": 100.0},
+            )
+            save(run, falling(4, loss, seconds=30 if name == "fast" else 10))
+    outcome = compare("task.by=optimizer")
+    groups, by = outcome.result["groups"], outcome.result["by"]
+    assert [group["mean"] for group in groups] == pytest.approx([2.0, 2.3, 2.5, 2.6, 2.8, 2.9])
+    assert groups[0]["overrides"] == ["optimizer=fast", "lr=0.2"] and len(groups[0]["runs"]) == 3
+    assert groups[0]["std"] == pytest.approx(0.02)
+    assert outcome.result["winner"].endswith("optimizer=fast,lr=0.2,seed=2")
+
+    fast, slow = by["values"]
+    assert slow["overrides"] == ["optimizer=slow", "lr=0.4"] and slow["behind"]["distinguishable"]
+    assert slow["behind"]["interval"] == pytest.approx([0.5 - 0.04968, 0.5 + 0.04968], abs=1e-4)
+    assert by["target"]["val_loss"] == pytest.approx(2.54) and by["other_defaults"] == {"weight_decay": [0.08, 0.1]}
+    share = statistics.fmean((4 - 2.54) / (2 - noise) for noise in NOISE)
+    assert (fast["tokens_to_target"], fast["seconds_to_target"]) == pytest.approx((1000 * share, 30 * share))
+    assert fast["tokens_to_target"] < slow["tokens_to_target"] and slow["seconds_to_target"] < 10
+    assert "optimizer=fast is better than optimizer=slow by 0.5000" in outcome.out
+    [warning] = outcome.result["warnings"]
+    assert "lr for optimizer=slow, 0.4, is at the edge" in warning and warning in outcome.err
+
+    report = Report(outcome.folder)
+    assert report.charts.keys() == {"curves", "keys", "heat_map", "domains", "speed"}
+    assert {"2.0000", "2.9000", "lr", "optimizer"} <= report.charts["heat_map"]
+    assert {"code", "prose"} <= report.charts["domains"] and warning in report.text
+    assert all(source.startswith("data:") for source in report.sources)
+
+
+def test_the_metric_and_its_direction_can_be_chosen():
+    runs = [
+        made_up(loss, {"lr": lr}, result={"domain_loss": {"code": 5 - loss}, "tokens_per_second": loss})
+        for lr, loss in [(1, 2.0), (2, 3.0)]
+    ]
+
+    def best(*metric, **options):
+        return compare_runs(runs, *metric, **options).winner.config["lr"]
+
+    assert (best(), best("domain_loss.code"), best("tokens_per_second")) == (1, 2, 2)
+    assert best("tokens_per_second", higher_is_better=False) == 1
+
+
+def test_a_close_lead_asks_for_more_seeds(compare):
+    for lr, losses in {1: (2.00, 2.10, 2.05), 2: (2.08, 2.08, 2.11)}.items():
+        for seed, loss in enumerate(losses):
+            save(made_up(loss, {"lr": lr, "seed": seed}))
+    outcome = compare()
+    assert not outcome.result["lead"]["distinguishable"]
+    assert f"More seeds are needed: about {outcome.result['lead']['seeds_needed']} in all" in outcome.out
+
+
+@pytest.mark.parametrize(
+    ("losses", "words"),
+    [
+        ({1: 1.0, 2: 2.0, 3: 3.0}, "Try lower"),
+        ({1: 3.0, 2: 2.0, 3: 1.0}, "Try higher"),
+        ({1: 2.0, 2: 1.0, 3: 3.0}, None),
+        ({0: 1.0, 5: 2.0}, None),  # nothing lies below "off"
+    ],
+)
+def test_a_best_value_at_the_edge_is_pointed_out(losses, words):
+    warnings = compare_runs([made_up(loss, {"neftune_alpha": a}) for a, loss in losses.items()]).warnings
+    assert [words in warning for warning in warnings] == ([True] if words else [])
+
+
+def test_other_data_is_not_comparable():
+    runs = [made_up(2.0, {"model": "a"}), made_up(3.0, {"model": "b"}, fingerprints={"data": "other"})]
+    [warning] = compare_runs(runs).warnings
+    assert "different data" in warning
+
+
+def test_other_tokenizers_are_ranked_by_bits_per_byte():
+    other = {"tokenizer": "other", "data": "other"}
+    runs = [
+        made_up(2.0, {"model": "a"}, result={"best_val_bits_per_byte": 1.5}),
+        made_up(3.0, {"model": "b"}, result={"best_val_bits_per_byte": 1.2}, fingerprints=other),
+    ]
+    found = compare_runs(runs)
+    assert found.winner is runs[1] and ["bits per byte" in warning for warning in found.warnings] == [True]
+    assert "not comparable" in compare_runs(runs, "best_val_loss").warnings[0]
+
+
+def test_200_runs_and_damaged_ones(compare):
+    for lr, alpha, seed in itertools.product(range(1, 11), range(5), range(4)):
+        loss = 2 + abs(lr - 4) + abs(alpha - 2) / 10 + seed / 100
+        save(made_up(loss, {"lr": lr, "neftune_alpha": alpha, "seed": seed}), falling(9, loss))
+    (save(made_up(0.0, {"lr": 11})).folder / "result.json").write_text("{")
+    (save(made_up(0.0, {"lr": 12})).folder / "result.json").unlink()
+    save(made_up(None, {"lr": 13}))
+    outcome = compare()
+    groups = outcome.result["groups"]
+    assert len(groups) == 50 and groups[0]["overrides"] == ["lr=4", "neftune_alpha=2"]
+    reasons = [each["reason"].split(":")[0] for each in outcome.result["left_out"]]
+    assert reasons == ["unreadable", "unfinished", "its result has no best_val_loss"]
+    assert {"lr", "neftune_alpha", "2.0150"} <= Report(outcome.folder).charts["heat_map"]
+
+
+def test_users_text_stays_text(compare):
+    script, markup, code = "<script>alert(1)</script>", "[bold red]x[/bold red] $x^$", "\x1b[2J"
+    previews = [{"step": 1, "label": script, "prompt": markup, "text": script + code}]
+    for loss, name in enumerate(["<script>", "[red]$x^$"], start=1):
+        run = made_up(loss, {"note": name}, result={"domain_loss": {script: 1.0, markup + code: 2.0}})
+        save(run, falling(3, loss), previews)
+    save(made_up(None, {"note": "bad"}, result={"status": "failed", "error": script + markup + code}))
+    outcome = compare()
+    report = Report(outcome.folder)
+    assert "script" not in report.tags and script in report.charts["domains"]
+    assert f"{script}: {markup}▸{script}\\x1b[2J" in report.text
+    assert f"{script}{markup}\\x1b[2J" in outcome.out and "note=[red]$x^$" in outcome.out
+    assert "\x1b" not in outcome.out + outcome.err + report.text
+
+
+@pytest.mark.parametrize(
+    ("override", "words"),
+    [
+        ("task.runs=nowhere", ["task.runs", "no folder nowhere"]),
+        ("task.runs=empty", ["task.runs", "holds no run"]),
+        ("task.runs=null", ["holds no sweep"]),
+        ("task.metric=best_val_los", ["task.metric", "Choose from: best_val_loss"]),
+        ("task.by=lrr", ["task.by", "Those that vary: lr"]),
+        ("task.by=optimizer", ["task.by", "nothing to compare"]),
+        ("task.confidence=95", ["task.confidence=95"]),
+    ],
+)
+def test_bad_questions_are_refused(override, words, compare):
+    Path("empty").mkdir()
+    for lr in (1, 2):
+        save(made_up(2.0, {"lr": lr, "optimizer": "a"}))
+    assert compare(override).refused(*words)
+
+
+def test_a_sweep_of_quantize_shows_quality_against_size(script, trained):
+    options = [f"model.path={trained('llama')}", "hardware=cpu", "quant.group_size=32", "quant=int4_rtn"]
+    sweep = script("quantize", "-m", *options, "quant.embeddings=false,true")
+    assert sweep.code == 0 and re.search(r"winner +\S+/model\n", sweep.out), sweep.err
+    assert {"float", "quant.embeddings=true", "perplexity"} <= Report(sweep.folder).charts["size"]
