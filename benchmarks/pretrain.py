@@ -75,7 +75,10 @@ def main() -> None:
 
     for length in args.lengths:
         rows = np.random.default_rng(0).integers(VOCABULARY, size=(max(args.tokens // length, 1), length + 1))
-        llama, tokens = Llama(VOCABULARY, DIM, LAYERS, HEADS, KV_HEADS, max_positions=length), len(rows) * length
+        llama, tokens = (
+            Llama(VOCABULARY, DIM, LAYERS, HEADS, KV_HEADS, max_positions=length),
+            len(rows) * length,
+        )
         contenders = {"Llama": ours(llama, rows, hardware), "XoneLM": ours(XoneLM(), rows, hardware)}
         rates = {}
         if length == args.lengths[0]:
@@ -89,7 +92,9 @@ def main() -> None:
         reached = llama_flops(llama, length) * tokens / statistics.median(seconds["Llama"])
         for name in rates:
             rate = 2 * PRODUCTS * SQUARE**3 / statistics.median(seconds[name])
-            print(f"Llama's {reached / 1e9:,.0f} GFLOP/s are {reached / rate:.0%} of {name}'s {rate / 1e9:,.0f}")
+            print(
+                f"Llama's {reached / 1e9:,.0f} GFLOP/s are {reached / rate:.0%} of {name}'s {rate / 1e9:,.0f}"
+            )
 
 
 if __name__ == "__main__":

@@ -1,11 +1,15 @@
 """What the benchmarks share: alternating timed runs, and a table of medians with spread."""
 
 import argparse
+import os
 import statistics
 import time
 from collections.abc import Callable
 
 import torch
+
+# As lmexp's scripts have it, and here for the peers too. torch reads it at its first large allocation.
+os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
 
 
 def parser(description: str | None, rounds: int) -> argparse.ArgumentParser:

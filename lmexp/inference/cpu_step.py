@@ -68,7 +68,9 @@ class CpuStep:
         jit.use_torch_threads()
         model, ends = self.model, np.cumsum(batch.lengths).tolist()
         x = model.embedding(batch.tokens).numpy()
-        rotation = rotation_at(batch.positions([each.length for each in caches]), *model.rotary)[:, :, 0].numpy()
+        rotation = rotation_at(batch.positions([each.length for each in caches]), *model.rotary)[
+            :, :, 0
+        ].numpy()
         documents = [
             (slice(end - count, end), each.reserve(count), each.stored.numpy())
             for each, count, end in zip(caches, batch.lengths, ends, strict=True)

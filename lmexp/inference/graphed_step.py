@@ -68,7 +68,9 @@ def capture(compute: Replay, example: Tensor) -> Replay:
     return replay
 
 
-def _attend(layer: Tensor, position: Tensor, visible: Tensor, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+def _attend(
+    layer: Tensor, position: Tensor, visible: Tensor, query: Tensor, key: Tensor, value: Tensor
+) -> Tensor:
     keys, values = layer
     keys.index_copy_(2, position, key[:, :, None])
     values.index_copy_(2, position, value[:, :, None])

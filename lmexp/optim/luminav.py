@@ -170,7 +170,9 @@ def _choose_kernel(update: Update, execution: str) -> Kernel:
     if execution == "eager":
         return _eager
     tensors = (each for each in (param, update.exp_avg, update.exp_avg_sq) if each is not None)
-    if all(each.is_contiguous() and (each.shape, each.device) == (param.shape, param.device) for each in tensors):
+    if all(
+        each.is_contiguous() and (each.shape, each.device) == (param.shape, param.device) for each in tensors
+    ):
         if param.is_cpu and param.dtype in (torch.float32, torch.bfloat16):
             from lmexp.optim.luminav_cpu import fused_updates
 

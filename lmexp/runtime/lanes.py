@@ -10,7 +10,9 @@ from numba import types
 from numba.extending import intrinsic, models, register_model
 
 LANES = 16
-FLOATS, WORDS, BYTES = (ir.VectorType(each, LANES) for each in (ir.FloatType(), ir.IntType(32), ir.IntType(8)))
+FLOATS, WORDS, BYTES = (
+    ir.VectorType(each, LANES) for each in (ir.FloatType(), ir.IntType(32), ir.IntType(8))
+)
 
 
 class _Lanes(types.Type):
@@ -48,30 +50,6 @@ def multiply_add(typing: Any, a: Any, b: Any, c: Any) -> Any:
         return builder.fadd(product, arguments[2], flags=["contract"])
 
     return lanes(lanes, lanes, lanes), build
-
-
-@intrinsic
-def total(typing: Any, values: Any) -> Any:
-    def build(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        sums = arguments[0]
-        for distance in 8, 4, 2, 1:
-            partners = WORDS([lane ^ distance for lane in range(LANES)])
-            sums = builder.fadd(sums, builder.shuffle_vector(sums, sums, partners))
-        return builder.extract_element(sums, ir.IntType(32)(0))
-
-    return types.float32(lanes), build
-
-
-@intrinsic
-def load(typing: Any, array: Any, place: Any) -> Any:
-    """From fp32 or int8."""
-    kind = {types.float32: FLOATS, types.int8: BYTES}[array.dtype]
-
-    def build(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        values = builder.load(_at(context, builder, signature, arguments, kind), align=1)
-        return values if kind is FLOATS else builder.sitofp(values, FLOATS)
-
-    return lanes(array, types.intp), build
 
 
 @intrinsic

@@ -42,8 +42,8 @@ def say_parts(parts: Iterable[tuple[str, str]], end: str = "\n") -> None:
         )
 
 
-def warn(text: str) -> None:
-    if processes.is_main():
+def warn(text: str, from_any_process: bool = False) -> None:
+    if from_any_process or processes.is_main():
         print(f"Warning: {printable(text)}", file=sys.stderr, flush=True)
 
 

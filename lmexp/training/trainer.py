@@ -136,7 +136,8 @@ class Trainer:
             )
         self.micro_batch_tokens = tokens // 2
         console.warn(
-            f"Out of memory. Doing it again with hardware.micro_batch_tokens={self.micro_batch_tokens}."
+            f"Out of memory. Doing it again with hardware.micro_batch_tokens={self.micro_batch_tokens}.",
+            from_any_process=True,
         )
 
 

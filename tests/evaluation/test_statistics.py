@@ -73,7 +73,9 @@ def test_a_setting_tuned_more_often_does_not_win_by_luck():
     for _ in range(TRIALS // 2):
         runs = noisy_sweep(random, "ab", 10, 3)
         runs = [run for run in runs if run.values["optimizer"] == "a" or run.config["lr"] == 1]
-        claims += compare_runs(runs, by=["optimizer"], confidence=0.8).contest.entrants[1].behind.distinguishable
+        claims += (
+            compare_runs(runs, by=["optimizer"], confidence=0.8).contest.entrants[1].behind.distinguishable
+        )
     assert claims <= 0.2 * TRIALS // 2
 
 

@@ -103,6 +103,7 @@ def chi_square_p(name, sampling, tokenizer, samples):
     """Whole sequences of four tokens, against their chances under the target's uncached forward pass."""
     torch.manual_seed(1)
     target, prompt = small_model(name, 320, num_layers=1), [5, 9, 200, 31, 7, 66]
+    target.head.weight.data[list(tokenizer.stop_ids)] = 0  # so that no sequence ends early
     chances = {(): 1.0}
     for _ in range(4):
         with torch.no_grad():

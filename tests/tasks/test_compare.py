@@ -60,7 +60,9 @@ def test_groups_by_seed_and_compares_each_value_at_its_best(compare):
     fast, slow = by["values"]
     assert slow["overrides"] == ["optimizer=slow", "lr=0.4"] and slow["behind"]["distinguishable"]
     assert slow["behind"]["interval"] == pytest.approx([0.5 - 0.04968, 0.5 + 0.04968], abs=1e-4)
-    assert by["target"]["val_loss"] == pytest.approx(2.54) and by["other_defaults"] == {"weight_decay": [0.08, 0.1]}
+    assert by["target"]["val_loss"] == pytest.approx(2.54) and by["other_defaults"] == {
+        "weight_decay": [0.08, 0.1]
+    }
     share = statistics.fmean((4 - 2.54) / (2 - noise) for noise in NOISE)
     assert (fast["tokens_to_target"], fast["seconds_to_target"]) == pytest.approx((1000 * share, 30 * share))
     assert fast["tokens_to_target"] < slow["tokens_to_target"] and slow["seconds_to_target"] < 10

@@ -20,7 +20,7 @@ def contents(folder):
 @pytest.fixture
 def quantize(script, trained):
     def run(*arguments, model="llama", **options):
-        return script("quantize", *arguments, *QUICK, f"model.path={trained(model)}", **options)
+        return script("quantize", *QUICK, *arguments, f"model.path={trained(model)}", **options)
 
     return run
 

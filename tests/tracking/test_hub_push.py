@@ -79,7 +79,11 @@ def test_a_failed_upload_loses_nothing_and_is_repeated_alone(hub, script, quick)
 def test_a_sweep_pushes_its_winner_once(hub, script, quick):
     sweep = script("train", "-m", *quick, "lr=0.01,0.001", "hub.repo_id=me/tiny")
     [best] = sweep.folder.glob("lr=0.01,*/best/model.safetensors")
-    assert sweep.code == 0 and hub.commits == 1 and hub.files["me/tiny"]["model.safetensors"] == best.read_bytes()
+    assert (
+        sweep.code == 0
+        and hub.commits == 1
+        and hub.files["me/tiny"]["model.safetensors"] == best.read_bytes()
+    )
 
 
 def test_a_quantized_model_is_pushed_and_a_task_without_one_refused(hub, script, trained):

@@ -55,8 +55,8 @@ def assert_same(folder, alone):
     for key in ("val_loss", "train_loss", "tokens", "parameters"):
         assert result[key] == pytest.approx(alone.result[key], abs=1e-3), key
     rows = [json.loads(line) for line in (Path(folder) / "metrics.jsonl").read_text().splitlines()]
-    assert [row.get("grad_norm") for row in rows] == pytest.approx(
-        [row.get("grad_norm") for row in alone.metrics], rel=1e-2
+    assert [row.get("grad_norm", 0) for row in rows] == pytest.approx(
+        [row.get("grad_norm", 0) for row in alone.metrics], rel=1e-2
     )
     x = torch.arange(40)[None]
     torch.testing.assert_close(
@@ -98,7 +98,7 @@ def test_two_nodes_share_a_folder_and_one_recovers_from_out_of_memory(script, jo
 def test_out_of_memory_in_a_sharded_step_stops_and_one_process_continues(script, job):
     codes, log = torchrun(*job, "hardware.parallel=fsdp", "hydra.run.dir=r", fault="memory")
     assert codes == [1] and "Lower hardware.micro_batch_tokens" in log, log
-    assert "from step 5" in script("train", "resume=r", folder="r").out
+    assert "from step 5" in script("train", "resume=r", "plugins=[]", folder="r").out
     assert_same("r", script("train", *job))
 
 

@@ -52,7 +52,15 @@ def contest_tables(comparison: Comparison, contest: Contest) -> list[Table]:
         ]
         for entrant in entrants
     ]
-    columns = [by, "best with", "settings tried", "seeds", "mean", "behind by", f"{_level(comparison)} interval"]
+    columns = [
+        by,
+        "best with",
+        "settings tried",
+        "seeds",
+        "mean",
+        "behind by",
+        f"{_level(comparison)} interval",
+    ]
     tables = [Table(f"Each {by} at its best", columns, rows)]
     if contest.target is not None:
         rows = [
