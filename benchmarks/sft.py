@@ -101,7 +101,8 @@ def run_trl(
             turn()
 
     config = SFTConfig(
-        tempfile.mkdtemp(), per_device_train_batch_size=micro_batch, gradient_accumulation_steps=BATCH_SIZE // micro_batch,
+        tempfile.mkdtemp(), per_device_train_batch_size=micro_batch,
+        gradient_accumulation_steps=BATCH_SIZE // micro_batch,
         num_train_epochs=1, learning_rate=LR, bf16=False, gradient_checkpointing=False, max_length=None,
         padding_free=padding_free, train_sampling_strategy="sequential", use_cpu=args.device.type == "cpu",
         save_strategy="no", report_to="none", disable_tqdm=True, dataset_kwargs={"skip_prepare_dataset": True},
@@ -187,10 +188,8 @@ def main() -> None:
             our_seconds, our_peak = results["lmexp"]
             for name, (seconds, peak) in results.items():
                 ratios = f"lmexp: {seconds / our_seconds:.2f}× the speed, {our_peak / peak:.2f}× the memory"
-                print(
-                    f"{name:<18} {tokens / seconds:6.1f} tokens/s {peak / 1e9:6.2f} GB  {'' if name == 'lmexp' else ratios}",
-                    flush=True,
-                )
+                figures = f"{name:<18} {tokens / seconds:6.1f} tokens/s {peak / 1e9:6.2f} GB"
+                print(figures, "" if name == "lmexp" else ratios, flush=True)
             for name in set(peers) - set(results):
                 print(f"{name:<18} did not start; see its error above")
 

@@ -1,5 +1,6 @@
 """The scripts. Hydra composes each job's config; this decides what the user sees when something fails."""
 
+import gc
 import os
 import re
 import sys
@@ -41,7 +42,10 @@ def quantize() -> None:
 def _main(script: str) -> None:
     os.environ["HYDRA_FULL_ERROR"] = "1"  # Hydra passes errors on, in place of printing them
     os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")  # huge pages spare torch most of its page faults
-    sys.argv[1:] = loosen_overrides(sys.argv[1:], CONF)
+    gc.set_threshold(100_000)  # the default spends a fifth of the start-up scanning what imports create
+    # Hydra's parser takes no flag between two overrides.
+    words = sorted(sys.argv[1:], key=lambda word: word not in ("-m", "--multirun"))
+    sys.argv[1:] = loosen_overrides(words, CONF)
     try:
         with _summarized():
             hydra.main(str(CONF), script, version_base="1.3")(_job)()

@@ -9,7 +9,7 @@ from numba import float32, uint64
 from lmexp.runtime import jit
 from lmexp.runtime.lanes import LANES, load_bf16_pairs, load_nibbles, multiply_add, prefetch, spread, store
 
-COMPILE = jit.COMPILE | {"fastmath": {"contract", "nsz", "reassoc"}}  # so that sums vectorize
+COMPILE: dict[str, Any] = jit.COMPILE | {"fastmath": {"contract", "nsz", "reassoc"}}  # so that sums vectorize
 AHEAD = 4096  # bytes between what is read and what is prefetched
 
 
@@ -34,7 +34,7 @@ def product(x: Any, weight: Any) -> Any:
     last, out = len(weight) - 1, np.empty((len(x), len(weight)), np.float32)
     quarter = last // 4 + 1
     for row in numba.prange(quarter):
-        a = np.int64(row)
+        a: Any = np.int64(row)
         b, c, d = min(a + quarter, last), min(a + 2 * quarter, last), min(a + 3 * quarter, last)
         for token in range(len(x)):
             sum_a = sum_b = sum_c = sum_d = float32(0)

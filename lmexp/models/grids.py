@@ -111,7 +111,8 @@ class Fp8Grid:
             self, levels.to(torch.float8_e4m3fn).view(torch.int8).to(scales.device), scales
         )
 
-    bytes_of = Int8Grid.bytes_of
+    def bytes_of(self, rows: int, width: int) -> int:
+        return Int8Grid().bytes_of(rows, width)
 
 
 Grid = Int4Grid | Int8Grid | Fp8Grid

@@ -1,5 +1,6 @@
 """LuminaV as a torch optimizer. `luminav_rule.py` states the rule that its kernels compute."""
 
+import inspect
 import shutil
 from collections.abc import Callable
 from functools import cache
@@ -27,6 +28,9 @@ class LuminaV(torch.optim.Optimizer):
     """
 
     rounds_stochastically = True
+    # Without torch's wrappers, which only hide these from its compiler and take a second to import it.
+    add_param_group = inspect.unwrap(torch.optim.Optimizer.add_param_group)
+    zero_grad = inspect.unwrap(torch.optim.Optimizer.zero_grad)
 
     def __init__(
         self,

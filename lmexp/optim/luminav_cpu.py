@@ -19,7 +19,7 @@ BLOCK = 256  # elements in a sweep, which stay in the first cache level
 TANH_LIMIT = 4.97  # where the 7/6 Padé approximant of tanh reaches 1
 LARGEST = float(np.finfo(np.float32).max)
 # Not "nnan" or "ninf", which would delete the test for non-finite gradients.
-COMPILE = jit.COMPILE | {"fastmath": {"contract", "nsz"}}
+COMPILE: dict[str, Any] = jit.COMPILE | {"fastmath": {"contract", "nsz"}}
 
 
 def fused_updates(updates: list[Update]) -> list[Tensor]:

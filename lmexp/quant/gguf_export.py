@@ -46,6 +46,7 @@ def write_gguf(model: LanguageModel, tokenizer: Tokenizer, file: Path) -> None:
             # There, rotary positions pair adjacent rows of a head; in lmexp, rows half a head apart.
             tensor = tensor.unflatten(0, (-1, 2, config["head_dim"] // 2)).transpose(1, 2).flatten(0, 2)
         own_name = names.get_name(stored_name(name), try_suffixes=(".weight", ".bias"))
+        assert own_name is not None
         data = tensor.detach().cpu().contiguous().view(torch.uint8).numpy()
         writer.add_tensor(own_name, data, raw_dtype=gguf.GGMLQuantizationType[kind])
 

@@ -130,8 +130,8 @@ class Quantizer:
     def _solve(self, layers: dict[str, Any], statistics: list[InputStatistics]) -> dict[str, QuantizedLinear]:
         """Layers that share their input are solved as one matrix."""
         quantized = {}
-        groups = [(each.layers, each) for each in statistics] or [([name], None) for name in layers]
-        for names, inputs in groups:
+        groups: list[tuple[list[str], InputStatistics | None]] = [(each.layers, each) for each in statistics]
+        for names, inputs in groups or [([name], None) for name in layers]:
             weight, start = self._round(_stacked(layers, names), self.plan.grids[names[0]], inputs), 0
             for name in names:
                 rows = slice(start, start := start + layers[name].out_features)

@@ -4,9 +4,10 @@ from typing import Any
 
 import numba
 import torch
-from numba.extending import intrinsic
+from numba import extending
 
 COMPILE: dict[str, Any] = {"error_model": "numpy", "nogil": True, "cache": True}
+intrinsic: Any = extending.intrinsic  # whose annotations take the first argument for the caller's
 
 
 def use_torch_threads() -> None:

@@ -7,7 +7,9 @@ from typing import Any
 
 from llvmlite import ir
 from numba import types
-from numba.extending import intrinsic, models, register_model
+from numba.extending import models, register_model
+
+from lmexp.runtime.jit import intrinsic
 
 LANES = 16
 FLOATS, WORDS, BYTES = (

@@ -98,7 +98,8 @@ def _scheme(node: dict[str, Any], to_gguf: bool) -> Scheme:
     if unknown := set(node) - {field.name for field in fields(Scheme)}:
         raise UserError(f"quant.{min(unknown)} is not a setting. --help lists them all.")
     given = {key: value for key, value in node.items() if value is not None}
-    scheme = Scheme(**({"group_size": BLOCK} if to_gguf else {}) | given)
+    defaults: dict[str, Any] = {"group_size": BLOCK} if to_gguf else {}
+    scheme = Scheme(**defaults | given)
     # Not an error, so that one sweep can hold int4 and 8-bit types.
     for key in () if scheme.is_int4 else INT4_KEYS:
         if key in given and given[key] != getattr(Scheme, key):

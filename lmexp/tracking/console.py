@@ -101,6 +101,10 @@ class Bar:
         self.first, self.started, self.printed = done, time.monotonic(), time.monotonic()
         self.task = live.add_task(label, total=total, completed=done, note="") if live else None
 
+    def restart_clock(self) -> None:
+        """After work that says nothing of the time left."""
+        self.started = time.monotonic()
+
     def update(self, done: int, note: str | None = None) -> None:
         """A new `note` is always shown."""
         now = time.monotonic()

@@ -68,7 +68,7 @@ def push_model(folder: Path, hub: HubSettings) -> str:
     try:
         # An earlier model's chat template or shards would be loaded with this one.
         stale = [path for path in api.list_repo_files(name) if _is_model_file(path) and path not in files]
-        operations = [
+        operations: list[Any] = [
             *(CommitOperationAdd(path, content) for path, content in sorted(files.items())),
             *map(CommitOperationDelete, stale),
         ]

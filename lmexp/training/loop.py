@@ -49,6 +49,7 @@ class Loop:
         with StopRequests() as requests, console.bar("step", self.steps, progress.step) as bar:
             if not restored:
                 run.log({"step": 0, "tokens": 0, "seconds": 0.0, **self._evaluate()})
+                bar.restart_clock()
             while not self._done():
                 step, started = progress.step + 1, time.perf_counter()
                 metrics = trainer.step(step, settings.learning_rate(step, self.steps))

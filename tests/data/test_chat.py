@@ -97,7 +97,8 @@ def test_system_context_history_and_numbers():
         {"system": "Be brief.", "instruction": "Add.", "input": "1 2", "output": 3, "history": [["a", "b"]]}
     )
     assert record.content == [
-        Turn("system", "Be brief."), Turn("user", "a"), Turn("assistant", "b"), Turn("user", "Add.\n\n1 2"), Turn("assistant", "3"),
+        Turn("system", "Be brief."), Turn("user", "a"), Turn("assistant", "b"),
+        Turn("user", "Add.\n\n1 2"), Turn("assistant", "3"),
     ]  # fmt: skip
 
 

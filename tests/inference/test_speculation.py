@@ -77,7 +77,8 @@ def test_a_model_accepts_all_of_its_own_proposals_in_fewer_passes(name, sampling
     monkeypatch.setattr(tokenizer, "stop_ids", frozenset())
     target, passes = small_model(name, 320), []
     engine = InferenceEngine(target, tokenizer, draft=copy.deepcopy(target), draft_length=3)
-    target.head.register_forward_hook(lambda *_: passes.append(1))
+    read = engine.target.read
+    monkeypatch.setattr(engine.target, "read", lambda *given: passes.append(1) or read(*given))
     [generation] = engine.complete(requests_of([13], 41, sampling))
     assert generation.rejected == 0 and len(generation.token_ids) == 41
     assert len(passes) == 3 + 40 - generation.accepted <= 3 + 11

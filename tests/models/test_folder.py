@@ -20,7 +20,8 @@ from tests.samples import ROOT, small_model
 
 SIZES = {
     "vocab_size": 320, "hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 2, "num_attention_heads": 4,
-    "num_key_value_heads": 2, "max_position_embeddings": 128, "rms_norm_eps": 1e-2, "eos_token_id": 0, "bos_token_id": 0,
+    "num_key_value_heads": 2, "max_position_embeddings": 128, "rms_norm_eps": 1e-2,
+    "eos_token_id": 0, "bos_token_id": 0,
 }  # fmt: skip
 SCALED = {"factor": 4.0, "rope_theta": 500.0, "original_max_position_embeddings": 32}
 VARIANTS = {

@@ -106,7 +106,7 @@ def test_calibration_data_comes_in_many_shapes():
         ({"skip": "blocks"}, "No layer of this model"),
         ({"calibration_data": []}, "empty"),
         ({"calibration_data": ["some text"]}, "token ids, not str"),
-        ({"calibration_data": torch.rand(2, 3)}, "token ids, not float"),
+        ({"calibration_data": torch.ones(2, 3)}, "token ids, not float"),
         ({"calibration_data": [[1, 320]]}, "outside 0…319"),
     ],
     ids=str,

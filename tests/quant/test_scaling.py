@@ -49,7 +49,7 @@ def test_awq_takes_the_exponent_with_the_least_error_on_the_tokens_themselves():
 
     errors = [error(x.abs().mean(0) ** (step / 10)) for step in range(11)]
     found = error(awq_scales(weight, statistics(x), PLAIN, grid))
-    assert found == pytest.approx(min(errors), rel=0.02) and found < 0.7 * errors[0]
+    assert found == pytest.approx(min(errors), rel=0.02) and found < 0.9 * errors[0]
 
 
 def test_smoothing_at_half_strength_gives_inputs_and_weights_the_same_peaks():

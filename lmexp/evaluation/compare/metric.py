@@ -12,7 +12,9 @@ from lmexp.evaluation.compare.saved_runs import SavedRun
 from lmexp.tracking.experiment import LENGTH_KEYS, LOCATIONS
 
 # The first of these that a task's result has.
-DEFAULTS = ("best_val_loss", "after.perplexity", "loss", "rouge_l", "top1_agreement", "tokens_per_second", "tokens")  # fmt: skip
+DEFAULTS = (
+    "best_val_loss", "after.perplexity", "loss", "rouge_l", "top1_agreement", "tokens_per_second", "tokens",
+)  # fmt: skip
 PER_BYTE = {"best_val_loss": ("best_val_bits_per_byte", "val_bits_per_byte"), "loss": ("bits_per_byte",)}
 PER_TOKEN = re.compile("loss|perplexity")
 COSTS = re.compile(r"loss|perplexity|bits_per_byte|bytes|seconds|parameters|repetition|error|(^|[._])kl$")

@@ -1,0 +1,21 @@
+# @package _global_
+# XoneLM and Llama × LuminaV and AdamW on TinyStories, as a sweep. docs/study.md has the outcome.
+defaults:
+  - override /data: tinystories
+  - override /size: tiny
+
+max_steps: 200
+eval_interval: 40
+eval_max_tokens: 32768
+previews: []
+data:
+  max_documents: 2200
+
+hydra:
+  mode: MULTIRUN
+  sweeper:
+    params:
+      model: xonelm,llama
+      optimizer: luminav,adamw
+      lr: 0.0015,0.003,0.006,0.012
+      seed: 0,1,2
