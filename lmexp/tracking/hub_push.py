@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from fnmatch import fnmatch
 from pathlib import Path
+from typing import Any
 
 from lmexp.checks import UserError
 from lmexp.runtime.files import read_json, to_json
