@@ -4,7 +4,7 @@ SUPPORTED := import sys; sys.exit(not (3, 11) <= sys.version_info[:2] <= (3, 13)
 PYTHON ?= $(shell for python in python3 python3.13 python3.12 python3.11 python; do \
 	$$python -c '$(SUPPORTED)' 2>/dev/null && echo $$python && break; done)
 
-.PHONY: train install dev test test-all lint
+.PHONY: train install dev test test-all lint bench check-gpu
 
 train: install  ## the default experiment; add settings with ARGS="lr=1e-3"
 	$(BIN)/python train.py $(ARGS)
@@ -23,6 +23,41 @@ lint: dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+# docs/performance.md explains these two.
+PEERS := $(VENV)/peers
+TRL ?= $(PEERS)/trl/bin/python
+LLMCOMPRESSOR ?= $(PEERS)/llmcompressor/bin/python
+CALIBRATION ?= $(PEERS)/docs.txt
+TEST_TEXT ?= $(PEERS)/source.txt
+SFT := benchmarks/sft.py $(if $(CHATS),--data $(CHATS))
+
+bench: dev $(TRL) $(LLMCOMPRESSOR) $(CALIBRATION) $(TEST_TEXT)
+	@command -v llama-bench >/dev/null || { echo "make bench needs llama.cpp's programs on the PATH."; exit 1; }
+	$(BIN)/python benchmarks/startup.py
+	$(BIN)/python benchmarks/optimizer.py
+	$(BIN)/python benchmarks/decode.py
+	$(BIN)/python benchmarks/decode_gguf.py
+	$(BIN)/python benchmarks/pretrain.py
+	$(BIN)/python $(SFT) --trl-python $(TRL)
+	$(BIN)/python benchmarks/quantize.py $(CALIBRATION) $(TEST_TEXT) --types int4_gptq --peer $(LLMCOMPRESSOR)
+
+check-gpu: dev
+	@$(BIN)/python -c "import sys, torch; torch.cuda.is_available() or sys.exit('torch finds no CUDA device.')"
+	$(BIN)/pytest -m gpu
+	for script in benchmarks/optimizer.py benchmarks/pretrain.py "$(SFT)" benchmarks/decode.py \
+		benchmarks/quantize_speed.py benchmarks/draft.py; do $(BIN)/python $$script --device cuda || exit; done
+
+# Each peer pins its own transformers, so each has its own environment.
+$(PEERS)/%/bin/python: | $(BIN)/pip
+	$(BIN)/python -m venv $(PEERS)/$*
+	$@ -m pip install --quiet $(shell grep ^torch== constraints.txt) $* || { rm -r $(PEERS)/$*; exit 1; }
+
+$(PEERS)/docs.txt: | $(BIN)/pip
+	mkdir -p $(PEERS) && cat docs/*.md > $@
+
+$(PEERS)/source.txt: | $(BIN)/pip
+	mkdir -p $(PEERS) && cat lmexp/models/*.py > $@
 
 $(BIN)/pip:
 	@test -n "$(PYTHON)" || { echo "lmexp needs Python 3.11, 3.12 or 3.13. Install one from python.org" \

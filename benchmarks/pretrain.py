@@ -1,5 +1,5 @@
 """Pretraining steps at size=base with fused AdamW: Llama beside the matrix-product rate and transformers,
-and XoneLM beside Llama. Each step is 8,192 random tokens, in documents of each length asked for.
+and XoneLM beside Llama. A step is random tokens, in documents of each length asked for.
 """
 
 import itertools
@@ -68,7 +68,9 @@ def llama_flops(model: Llama, length: int) -> int:
 def main() -> None:
     arguments = parser(__doc__, rounds=3)
     arguments.add_argument("--lengths", type=int, nargs="+", default=[1024, 8192])
-    arguments.add_argument("--tokens", type=int, default=8192, help="in a step")
+    arguments.add_argument(
+        "--tokens", type=int, default=4096, help="in a step, or one document if that is more"
+    )
     args = arguments.parse_args()
     hardware = Hardware("cpu" if args.device.type == "cpu" else "auto")
     square = torch.randn(SQUARE, SQUARE, device=hardware.device, dtype=hardware.inference_dtype)

@@ -1,7 +1,7 @@
 """Fine-tuning steps on the same rows, in fp32 with AdamW: lmexp beside transformers loops and TRL.
 
 Each contender has a process of its own, for its peak memory, and they take turns step by step.
-TRL is not a dependency: install it beside lmexp, or name another interpreter with --trl-python.
+TRL is not a dependency, so it takes part only with --trl-python.
 """
 
 import json
@@ -169,7 +169,7 @@ def main() -> None:
     )
     arguments.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     arguments.add_argument("--seq-len", type=int, default=512)
-    arguments.add_argument("--trl-python", default=sys.executable)
+    arguments.add_argument("--trl-python", help="the Python of an environment that has trl")
     arguments.add_argument("--worker", choices=CONTENDERS, help="internal")
     arguments.add_argument("--batches", type=Path, help="internal")
     args = arguments.parse_args()
@@ -184,6 +184,8 @@ def main() -> None:
         file.write_text(json.dumps(batches))
         # In heats with lmexp, because all of them at once would not fit in memory.
         for peers in (["padded"], ["length-grouped"], ["TRL, padding-free", "TRL, row by row"]):
+            if "TRL" in peers[0] and not args.trl_python:
+                continue
             results = race(["lmexp", *peers], args, file)
             our_seconds, our_peak = results["lmexp"]
             for name, (seconds, peak) in results.items():
