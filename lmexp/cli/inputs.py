@@ -22,6 +22,7 @@ from lmexp.tracking.run import Launch, Run
 from lmexp.training.settings import Settings
 
 OUTPUTS = Path("outputs")
+FINE_TUNING_LR = 1e-4  # as in conf/model/pretrained.yaml
 FILE_SOURCES = {
     "text": "lmexp.data.TextData",
     "chat": "lmexp.data.ChatData",
@@ -36,6 +37,8 @@ DEFAULT_SOURCES = {
 def train_job(run: Run, hardware: Hardware) -> TrainJob:
     config = run.config
     settings = _flat_settings(Settings, run)
+    if config["optimizer"].get("lr", config["lr"]) != config["lr"] and not config.get("resume"):
+        raise UserError("optimizer.lr would be ignored, since the schedule follows lr. Set lr instead.")
     model = factory(config["model"], "model")
     return TrainJob(
         run,
@@ -73,12 +76,20 @@ def settle_inputs(config: dict[str, Any], launch: Launch, task: Any) -> None:
     """Fill in what was left to be found, and make paths absolute, so that config.yaml repeats the job."""
     if launch.script != "train" and getattr(task, "needs_model", True):
         _settle_model_and_data(config, launch, task)
+    if config["task"].get("target_layers") is not None and not config.get("resume"):
+        _settle_fine_tuning_rate(config, launch)
     for key in LOCATIONS:
         group, _, name = key.rpartition(".")
         node = config.get(group, {}) if group else config
         if value := node.get(name) and os.path.expanduser(str(node[name])):  # noqa: PTH111  (keeps hf://)
             is_local = os.path.exists(value) or (group == "data" and "://" not in value)  # noqa: PTH110
             node[name] = str(Path(value).absolute()) if is_local else value
+
+
+def _settle_fine_tuning_rate(config: dict[str, Any], launch: Launch) -> None:
+    """A draft that is cut from its target has trained weights, which the size's rate would wreck."""
+    if "lr" not in map(override_key, launch.overrides) and config["lr"] in config["size"]["lr"].values():
+        config["lr"] = config["optimizer"]["lr"] = FINE_TUNING_LR
 
 
 def _settle_model_and_data(config: dict[str, Any], launch: Launch, task: Any) -> None:

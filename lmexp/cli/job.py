@@ -1,6 +1,7 @@
 """One job: its folder, its components, its task, and what is shown if it fails."""
 
 import errno
+import gc
 import importlib
 import os
 import sys
@@ -25,11 +26,12 @@ from lmexp.runtime import processes
 from lmexp.runtime.hardware import Hardware, is_out_of_memory
 from lmexp.tracking import console, runs, sweeps
 from lmexp.tracking.commands import command, short_path
+from lmexp.tracking.experiment import LENGTH_KEYS, override_key
 from lmexp.tracking.run import AlreadyFinished, Launch, Run, write_failure
 from lmexp.tracking.wandb_run import WandbSettings
 
 
-def run_job(composed: DictConfig) -> Any:
+def run_job(script: str, composed: DictConfig) -> Any:
     """Gives the task's headline number, for sweepers to optimize."""
     hydra = HydraConfig.get()
     processes.join()
@@ -39,7 +41,7 @@ def run_job(composed: DictConfig) -> Any:
     choices = {
         group: option for group, option in hydra.runtime.choices.items() if not group.startswith("hydra/")
     }
-    launch = Launch(hydra.job.config_name or "", list(hydra.overrides.task), choices, sweep)
+    launch = Launch(script, list(hydra.overrides.task), choices, sweep)
     named = any(word.startswith("hydra.run.dir=") for word in hydra.overrides.hydra)
     config: dict[str, Any] = {"task": {"name": choices.get("task")}}
     try:
@@ -69,11 +71,14 @@ def run_job(composed: DictConfig) -> Any:
                     write_failure(folder, config, error, {"overrides": launch.overrides})
         if processes.count() > 1 and not _is_shared(error):
             sys.exit(1)  # the others may be waiting for this one, and only its exit wakes them
-        raise JobFailed(str(error)) from None
+        reason = str(error)
     finally:
         if not named and (processes.is_main() or not sweep):
             with suppress(OSError):
                 made.rmdir()  # Hydra makes it before the job can decline; this removes an empty one only
+    # Out here, since Hydra keeps a job's exception, and the first one's traceback holds the model.
+    gc.collect()
+    raise JobFailed(reason)
 
 
 def _resolved(composed: DictConfig, launch: Launch) -> dict[str, Any]:
@@ -84,6 +89,9 @@ def _resolved(composed: DictConfig, launch: Launch) -> dict[str, Any]:
             f"{error.full_key}: {str(error).splitlines()[0]}. Write a literal ${{ as \\${{."
         ) from None
     config["task"] = {"name": launch.choices.get("task") or launch.script} | config.get("task", {})
+    typed = {override_key(word) for word in launch.overrides}
+    if any(config.get(key) for key in typed.intersection(LENGTH_KEYS)):  # it outranks a recipe's length
+        config |= {key: None for key in LENGTH_KEYS if key not in typed}
     return config
 
 

@@ -6,6 +6,7 @@ import re
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial, update_wrapper
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -46,9 +47,10 @@ def _main(script: str) -> None:
     # Hydra's parser takes no flag between two overrides.
     words = sorted(sys.argv[1:], key=lambda word: word not in ("-m", "--multirun"))
     sys.argv[1:] = loosen_overrides(words, CONF)
+    SweepWatcher.script = script
     try:
         with _summarized():
-            hydra.main(str(CONF), script, version_base="1.3")(_job)()
+            hydra.main(str(CONF), script, version_base="1.3")(update_wrapper(partial(_job, script), _job))()
     except JobFailed:
         sys.exit(1)  # each job has shown its own error
     except (HydraException, OmegaConfBaseException) as error:
@@ -82,10 +84,10 @@ def _summarized() -> Iterator[None]:
             SweepWatcher.started.pop().end(ending)
 
 
-def _job(config: DictConfig) -> Any:
+def _job(script: str, config: DictConfig) -> Any:
     from lmexp.cli.job import run_job  # torch is imported only for a config that composes
 
-    return run_job(config)
+    return run_job(script, config)
 
 
 def _fail(message: str) -> NoReturn:

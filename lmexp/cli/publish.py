@@ -8,6 +8,7 @@ from lmexp.checks import UserError
 from lmexp.cli.build import bind
 from lmexp.runtime import processes
 from lmexp.tracking import runs
+from lmexp.tracking.experiment import override_key
 from lmexp.tracking.hub_push import HubSettings, check_access, push_model
 from lmexp.tracking.run import Run
 
@@ -29,7 +30,9 @@ def publishing(run: Run) -> Iterator[None]:
     """A sweep pushes its winner in place of each job, and task=push does its own pushing."""
     node, task = run.config["hub"], run.config["task"]["name"]
     hub = hub_settings(node)
-    wanted = hub.repo_id and not run.launch.sweep and task != "push"
+    resumed_job = runs.is_run(run.folder) and runs.read_record(run.folder)["sweep"]
+    typed = "hub.repo_id" in map(override_key, run.launch.overrides)
+    wanted = hub.repo_id and not run.launch.sweep and task != "push" and (typed or not resumed_job)
     if wanted:
         processes.on_main(lambda: check_publishing(node, run.launch.script, task))
     yield

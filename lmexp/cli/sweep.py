@@ -49,11 +49,12 @@ class Sweep:
 class SweepWatcher(Callback):
     """Hydra tells only its callbacks where a sweep goes, and skips their end after a failure."""
 
+    script: ClassVar[str]  # from main.py, since --config-name can be anything
     started: ClassVar[list[Sweep]] = []  # main.py takes it from here
 
     def on_multirun_start(self, config: DictConfig, **kwargs: Any) -> None:
         try:
-            self.started.append(_begin(config))
+            self.started.append(_begin(config, self.script))
         except (UserError, OSError, OmegaConfBaseException) as error:
             raise SweepRefused(str(error).splitlines()[0]) from None
 
@@ -62,7 +63,7 @@ class SweepRefused(BaseException):
     """Not an Exception, which Hydra would turn into a warning and then start the jobs."""
 
 
-def _begin(config: DictConfig) -> Sweep:
+def _begin(config: DictConfig, script: str) -> Sweep:
     hydra, typed = config.hydra, OmegaConf.to_container(config.hydra.overrides, resolve=False)
     assert isinstance(typed, dict)
     # An experiment's file can hold the lists of values; the command line outranks it.
@@ -78,7 +79,7 @@ def _begin(config: DictConfig) -> Sweep:
         if hub["repo_id"]:
             from lmexp.cli.publish import check_publishing
 
-            check_publishing(hub, hydra.job.config_name, hydra.runtime.choices.get("task"))
+            check_publishing(hub, script, hydra.runtime.choices.get("task"))
         sweeps.begin(folder, swept)
         return folder
 
@@ -95,9 +96,7 @@ def _begin(config: DictConfig) -> Sweep:
     launch += [
         word for word in typed["hydra"] if word in sys.argv and override_key(word) != "hydra.sweep.dir"
     ]
-    return Sweep(
-        folder, hydra.job.config_name, typed["task"], launch, hub, signal.signal(signal.SIGTERM, _stop)
-    )
+    return Sweep(folder, script, typed["task"], launch, hub, signal.signal(signal.SIGTERM, _stop))
 
 
 def _stop(number: int, frame: Any) -> None:

@@ -53,6 +53,8 @@ class ChatData(FileSource):
             turns.insert(0, Turn("system", system))
         if not any(turn.role == "assistant" and turn.supervised for turn in turns):
             raise Unusable("no answer to learn from")
+        if {turn.content.strip() for turn in turns if turn.role == "user"} == {""}:
+            raise Unusable("empty prompt")
         return turns
 
     def _names(self, part: str) -> tuple[str, ...]:

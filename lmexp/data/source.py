@@ -63,7 +63,9 @@ class DataSource:
             console.say("Training the tokenizer")
             Tokenizer.train(self._tokenizer_sample(), vocab_size).save(folder)
 
-        return Tokenizer.load(cached("tokenizers", digest(self._fingerprint, vocab_size), build))
+        return Tokenizer.load(
+            cached("tokenizers", digest(CACHE_VERSION, self.fingerprint, vocab_size), build)
+        )
 
     def prepare(self, tokenizer: Tokenizer, seq_len: int) -> Corpus:
         """The token store, built on first use. Conversations are truncated to `seq_len`; text is not."""
@@ -74,13 +76,15 @@ class DataSource:
             write_store(folder, items, tokenizer, limit, self.skip_bad_rows)
 
         return Corpus.open(
-            cached("stores", digest(self._fingerprint, tokenizer.fingerprint, limit), build), self.kind
+            cached("stores", digest(CACHE_VERSION, self.fingerprint, tokenizer.fingerprint, limit), build),
+            self.kind,
         )
 
     @cached_property
-    def _fingerprint(self) -> str:
+    def fingerprint(self) -> str:
+        """Of the records and their split, whatever the tokenizer."""
         settings = self.kind, self.val_fraction, self.max_documents, self.skip_bad_rows
-        return digest(CACHE_VERSION, type(self).__name__, self.content_fingerprint(), settings)
+        return digest(type(self).__name__, self.content_fingerprint(), settings)
 
     def _checked(self, items: Iterable[Record | Rejected], limit: int | None) -> Iterator[Record | Rejected]:
         kept = 0

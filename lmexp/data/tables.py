@@ -26,6 +26,20 @@ Row = tuple[str, dict[str, Any]]
 HeaderCheck = Callable[[list[str]], str | None]
 
 
+class _Spelled(float):
+    """As text it is what the file says: 1.50 stays 1.50."""
+
+    def __init__(self, spelling: str) -> None:
+        self.spelling = spelling
+
+    def __str__(self) -> str:
+        return self.spelling
+
+
+# Python writes an empty cell of a pandas table as NaN.
+DECODER = json.JSONDecoder(parse_float=_Spelled, parse_constant=lambda name: None if name == "NaN" else name)
+
+
 def field_name(name: str) -> str:
     return name.strip().casefold()
 
@@ -41,7 +55,7 @@ def cell_text(value: Any, name: str) -> str:
 
 def parse_json(text: str) -> Any:
     try:
-        value = json.loads(text)
+        value = DECODER.decode(text)
     except RecursionError:
         raise BadRow(TOO_DEEP) from None
     except ValueError as error:
@@ -116,13 +130,13 @@ def _array_rows(file: TextIO, path: Path) -> Iterator[Row | Rejected]:
     def skip_space(position: int) -> int:
         return WHITESPACE.match(text, position).end()  # type: ignore[union-attr]
 
-    decoder, line, counted = json.JSONDecoder(), 1, 0
+    line, counted = 1, 0
     start = skip_space(skip_space(0) + 1)
     while not text.startswith("]", start):
         line, counted = line + text.count("\n", counted, start), start
         where = f"{path}, line {line}"
         try:
-            value, end = decoder.raw_decode(text, start)
+            value, end = DECODER.raw_decode(text, start)
         except RecursionError:
             raise UserError(f"{where}: {TOO_DEEP}.") from None
         except ValueError as error:
@@ -150,7 +164,7 @@ def _find_header(lines: Iterator[str], path: Path, check_header: HeaderCheck) ->
     """
     likeliest: list[str] = []
     for number, line in enumerate(itertools.islice(lines, MAX_TITLE_LINES), start=1):
-        for delimiter in ",;\t|":
+        for delimiter in "\t,;|" if suffix_of(path) == ".tsv" else ",;\t|":
             cells = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])
             if check_header(cells) is None:
                 return number, delimiter, line

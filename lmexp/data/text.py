@@ -8,6 +8,7 @@ from lmexp.data.file_source import FileSource, Unusable, found_fields
 from lmexp.data.files import name_of, open_text, suffix_of
 from lmexp.data.records import Record, Rejected
 from lmexp.data.tables import TABLE_SUFFIXES, cell_text
+from lmexp.tracking import console
 
 SEPARATOR = "<|endoftext|>"
 MAX_PART_CHARS = 65_536
@@ -18,6 +19,7 @@ LONE_FILE_PARTS = 256
 class TextData(FileSource):
     suffixes = TABLE_SUFFIXES | {".txt", ".text", ".md", ".rst", ".raw"}
     mappable = ("text",)
+    warned = False
 
     def check_fields(self, names: list[str]) -> str | None:
         wanted = self.fields.get("text", "text")
@@ -42,7 +44,14 @@ class TextData(FileSource):
             limit = MAX_PART_CHARS
             if self.files == [file] and not self.has_validation and self.val_fraction < 1:
                 limit = _part_chars_of_lone_file(text)
-            yield from _documents(text, limit, name_of(file), str(file))
+            for record in _documents(text, limit, name_of(file), str(file)):
+                if SEPARATOR in record.content and not self.warned:
+                    self.warned = True
+                    console.warn(
+                        f"{file} has {SEPARATOR} inside a line, where it is text. "
+                        "To end a document, give it a line of its own."
+                    )
+                yield record
 
 
 def _trimmed(text: str) -> str:
@@ -55,7 +64,8 @@ def _part_chars_of_lone_file(file: TextIO) -> int:
     """A small file without separators needs small parts, or there would be too few to hold some out."""
     head = file.read(MAX_PART_CHARS * LONE_FILE_PARTS)
     file.seek(0)
-    return MAX_PART_CHARS if SEPARATOR in head else max(MIN_PART_CHARS, len(head) // LONE_FILE_PARTS)
+    separated = SEPARATOR in head and SEPARATOR in map(str.strip, head.split("\n"))
+    return MAX_PART_CHARS if separated else max(MIN_PART_CHARS, len(head) // LONE_FILE_PARTS)
 
 
 def _documents(file: TextIO, limit: int, domain: str, where: str) -> Iterator[Record]:

@@ -33,6 +33,9 @@ class TokenData(DataSource):
     def __str__(self) -> str:
         return self.path
 
+    def content_fingerprint(self) -> str:
+        return digest(str(self.folder))  # the text behind the tokens is not known
+
     def expect(self, kind: Kind) -> None:
         self.kind = kind
 

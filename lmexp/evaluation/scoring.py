@@ -4,6 +4,7 @@ import itertools
 import pkgutil
 import re
 import statistics
+import unicodedata
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -21,11 +22,13 @@ Scorer = Callable[[str, str, str], float]  # prediction, reference, prompt
 MEASURES = ("exact_match", "rouge_l", "mean_length", "stop_rate", "repetition")
 REPETITION_ORDER = 4
 # Chinese and Japanese are written without spaces, so each of their characters counts as a word.
-WORD = re.compile(r"[\u3040-\u30ff\u3400-\u9fff]|[^\W_\u3040-\u30ff\u3400-\u9fff]+")
+UNSPACED = re.compile(r"[\u3040-\u30ff\u3400-\u9fff]")
 
 
 def words(text: str) -> list[str]:
-    return WORD.findall(text.casefold())
+    """Runs of letters, digits and marks. A regular expression's \\w would drop the vowel signs of Hindi."""
+    kept = "".join(char if unicodedata.category(char)[0] in "LNM" else " " for char in text.casefold())
+    return UNSPACED.sub(r" \g<0> ", kept).split()
 
 
 def exact_match(prediction: str, reference: str) -> float:

@@ -8,7 +8,7 @@ from lmexp.quant.scheme import Scheme
 GIGABYTE = 1e9
 
 
-def estimate_model_size(model: LanguageModel, embeddings: bool = True) -> dict[str, float]:
+def estimate_model_size(model: LanguageModel, embeddings: bool = False) -> dict[str, float]:
     """`params`, and the size in each format, with its scales and with the layers that stay float."""
     params = model.num_parameters()
     return {

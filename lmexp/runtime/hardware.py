@@ -96,7 +96,7 @@ class Hardware:
         self._activation_checkpointing = activation_checkpointing
         self.make_current()
         if card:
-            torch.set_float32_matmul_precision("high")  # TF32
+            torch.set_float32_matmul_precision("highest" if precision == "fp32" else "high")  # high is TF32
 
     def make_current(self) -> None:
         """For this thread, which would otherwise use the first GPU."""

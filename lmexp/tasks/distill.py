@@ -13,6 +13,7 @@ from lmexp.models.folder import load_model, load_tokenizer
 from lmexp.models.pretrained import Pretrained
 from lmexp.runtime import processes
 from lmexp.runtime.files import read_json
+from lmexp.tasks.model_job import check_context
 from lmexp.tasks.train_job import Prepared, TrainJob
 from lmexp.tracking import console
 from lmexp.tracking.commands import command
@@ -28,7 +29,7 @@ class Distill:
     default_epochs: Count
 
     script: ClassVar = "train"
-    headline: ClassVar = "val_kl"
+    headline: ClassVar = "best_val_kl"
 
     def __call__(self, job: TrainJob) -> dict[str, Any]:
         if not self.target:
@@ -41,10 +42,7 @@ class Distill:
             job, layers = replace(job, model=source), chosen_layers(self.target_layers, len(target.blocks))
             console.say(f"The draft starts as layers {layers} of the target's {len(target.blocks)}.")
         data = job.prepare(tokenizer)
-        if target.max_positions is not None and data.seq_len > target.max_positions:
-            raise UserError(
-                f"seq_len={data.seq_len} is beyond the target's context of {target.max_positions}. Lower it."
-            )
+        check_context(target, data.seq_len, "target")
         objective = Distillation(target, len(tokenizer), self.label_weight, settings.z_loss_weight)
 
         def build_model(data: Prepared) -> LanguageModel:
@@ -75,6 +73,7 @@ class Distill:
             build_model=build_model,
             fingerprints=fingerprints,
             measure=measure,
+            judged_by="val_kl",
         )
         if not job.run.launch.sweep:
             overrides = {"task": "draft", "model.path": self.target, "task.draft": job.run.path}

@@ -1,6 +1,7 @@
 """`task=draft`: is a draft coherent, how often does it agree with its target, and does it pay here?"""
 
 import itertools
+import zlib
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
@@ -19,6 +20,7 @@ from lmexp.inference.sampling import Sampling
 from lmexp.inference.speech_pair import fits_in_fp32, load_speech_pair, speech_family, speech_folders
 from lmexp.models.folder import model_fingerprint
 from lmexp.models.locate import locate
+from lmexp.runtime.files import digest
 from lmexp.runtime.seeds import derive_seed
 from lmexp.tasks.model_job import ModelJob
 from lmexp.tracking import console
@@ -62,7 +64,13 @@ class Draft:
             cases.append(
                 (name, pair.fitted(Request(prompt, self.max_new_tokens, sampling, seed, audio=audio)))
             )
-        job.run.start({role: model_fingerprint(locate(path)) for role, path in paths.items()})
+        fingerprints = {role: model_fingerprint(locate(path)) for role, path in paths.items()}
+        fingerprints["input"] = digest(
+            [(prompt, None if audio is None else zlib.crc32(audio.tobytes())) for _, prompt, audio in inputs]
+        )
+        if job.run.launch.sweep and (result := job.run.finished(fingerprints)):
+            self._gate(result)  # or repeating the sweep would pass it
+        job.run.start(fingerprints)
 
         report = assess(pair, cases, self.draft_length, self.timing_seconds)
         show(report, job.run)
@@ -75,11 +83,14 @@ class Draft:
         agreement = report["top1_agreement"]
         passed = None if self.min_agreement is None else agreement >= self.min_agreement
         result = job.run.finish({"passed": passed, **report})
-        if passed is False:
-            raise UserError(
-                f"The agreement of {agreement:.4f} is below task.min_agreement={self.min_agreement}."
-            )
+        self._gate(result)
         return result
+
+    def _gate(self, result: dict[str, Any]) -> None:
+        if result["passed"] is False:
+            raise UserError(
+                f"The agreement of {result['top1_agreement']:.4f} is below task.min_agreement={self.min_agreement}."
+            )
 
     def _text(self, job: ModelJob, model: str, draft: str) -> tuple[Pair, Inputs]:
         if family := speech_family(model):
@@ -92,6 +103,8 @@ class Draft:
         if prompts:
             return pair, [(prompt, engine.encode(prompt, self.chat), None) for prompt in prompts]
 
+        if self.chat:
+            job.data.expect("chat")
         console.say(f"No task.prompts were given, so they are held-out ones of {job.data}.")
         room = min(pair.target.context, pair.draft.context) - 2
         fitting = (each.prompt for each in held_out_examples(job.corpus()) if len(each.prompt) <= room)

@@ -13,9 +13,12 @@ from lmexp.data.records import Turn
 from lmexp.inference.drafts import load_draft
 from lmexp.inference.engine import Generation, InferenceEngine, Request, acceptance_rate
 from lmexp.inference.sampling import Sampling
+from lmexp.models.pretrained import Pretrained
+from lmexp.runtime.files import digest
 from lmexp.tasks.model_job import ModelJob
 from lmexp.tracking import console
 
+WARM_UP_TOKENS = 3  # loading the kernels is no part of the speed
 DEFAULT_PROMPTS = {False: "The", True: "What can you do?"}  # by `chat`, when nobody is there to type one
 ENDINGS = {"length": " […]", "context": " [the context is full]"}
 
@@ -53,7 +56,14 @@ class Generate:
 
         requests = [request(engine.encode(prompt, self.chat)) for prompt in prompts or [""]]
         stream = engine.decode(requests)  # refuses a prompt that is too long, before the run starts
-        job.run.start({"model": job.model.fingerprint})
+        fingerprints = {"model": job.model.fingerprint, "input": digest([each.prompt for each in requests])}
+        job.run.start(fingerprints | ({"draft": Pretrained(self.draft).fingerprint} if self.draft else {}))
+        longest = min(max(len(each.prompt) for each in requests) + self.max_new_tokens, engine.target.context)
+        if engine.draft and engine.draft.context < longest:
+            console.warn(
+                f"The draft's context is {engine.draft.context} tokens. Past that it proposes nothing."
+            )
+        engine.complete([Request(requests[0].prompt[:1], WARM_UP_TOKENS, sampling)])
 
         if prompts:
             started = time.perf_counter()

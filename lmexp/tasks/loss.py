@@ -3,10 +3,9 @@
 from dataclasses import asdict, dataclass
 from typing import Any, ClassVar
 
-from lmexp.checks import UserError
 from lmexp.data.sampler import evaluation_pieces
 from lmexp.evaluation.loss import evaluate_loss
-from lmexp.tasks.model_job import ModelJob
+from lmexp.tasks.model_job import ModelJob, check_context
 from lmexp.tracking import console
 
 
@@ -18,12 +17,9 @@ class Loss:
 
     def __call__(self, job: ModelJob) -> dict[str, Any]:
         hardware, model = job.hardware, job.load_model(job.hardware.weight_dtype)
-        if model.max_positions is not None and job.seq_len > model.max_positions:
-            raise UserError(
-                f"seq_len={job.seq_len} is beyond the model's context of {model.max_positions}. Lower it."
-            )
+        check_context(model, job.seq_len)
         corpus = job.corpus()
-        job.run.start({"data": corpus.fingerprint, "model": job.model.fingerprint})
+        job.run.start(job.fingerprints(corpus))
 
         pieces = evaluation_pieces(corpus.val, job.seq_len, job.settings.eval_max_tokens)
         micro_batch_tokens = hardware.micro_batch_tokens(model.embedding.embedding_dim, len(model.blocks))

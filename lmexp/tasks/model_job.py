@@ -16,6 +16,7 @@ from lmexp.models.folder import load_model, load_tokenizer
 from lmexp.models.pretrained import Pretrained
 from lmexp.runtime.hardware import Hardware
 from lmexp.tasks.summaries import why_empty
+from lmexp.tracking import console, runs
 from lmexp.tracking.run import Run
 
 
@@ -27,6 +28,13 @@ class ModelSettings:
     eval_max_tokens: Count | None = None
     seed: Whole = 0
     scorers: tuple[str, ...] = ()
+
+
+def check_context(model: LanguageModel, seq_len: int, role: str = "model") -> None:
+    if model.max_positions is not None and seq_len > model.max_positions:
+        raise UserError(
+            f"seq_len={seq_len} is beyond the {role}'s context of {model.max_positions}. Lower it."
+        )
 
 
 @dataclass
@@ -63,4 +71,19 @@ class ModelJob:
         corpus = self.data.prepare(self.tokenizer, self.seq_len)
         if not len(corpus.val):
             raise UserError(why_empty(corpus, str(self.data)))
+        self.run.data_source = self.data.fingerprint
+        self._warn_of_changed_data()
         return corpus
+
+    def fingerprints(self, corpus: Corpus) -> dict[str, str]:
+        tokenizer = self.tokenizer.vocabulary_fingerprint
+        return {"data": corpus.fingerprint, "model": self.model.fingerprint, "tokenizer": tokenizer}
+
+    def _warn_of_changed_data(self) -> None:
+        origin = self.model.folder.parent
+        inherited = runs.is_run(origin) and runs.read_config(origin).get("data") == self.run.config["data"]
+        if inherited and runs.read_record(origin).get("data_source") not in (None, self.data.fingerprint):
+            console.warn(
+                f"{self.data} has changed since the model was made, "
+                "so the validation split may hold text that it was trained on."
+            )

@@ -17,7 +17,7 @@ from lmexp.quant.gguf_export import BLOCK, check_gguf, write_gguf
 from lmexp.quant.quantizer import Quantizer
 from lmexp.quant.scheme import Scheme
 from lmexp.tasks import quantize_summaries as summaries
-from lmexp.tasks.model_job import ModelJob
+from lmexp.tasks.model_job import ModelJob, check_context
 from lmexp.tasks.summaries import why_empty
 from lmexp.tracking import console
 
@@ -39,16 +39,13 @@ class Quantize:
                 f"{run.path} lies in the source model's folder, which is never changed. Use another."
             )
         source = load_model(job.model.folder, hardware.device)
-        if source.max_positions is not None and job.seq_len > source.max_positions:
-            raise UserError(
-                f"seq_len={job.seq_len} is beyond the model's context of {source.max_positions}. Lower it."
-            )
+        check_context(source, job.seq_len)
         engine = InferenceEngine(source, job.tokenizer)  # refuses a tokenizer that does not fit, now
         plan = scheme.plan(source)
         if to_gguf:
             check_gguf(source, job.tokenizer, plan.grids)
         corpus = job.corpus()
-        fingerprints = {"data": corpus.fingerprint, "model": job.model.fingerprint}
+        fingerprints = job.fingerprints(corpus)
         if result := run.finished(fingerprints):
             console.say(f"{run.path} has finished this experiment already.")
             summaries.show_result(run, result)

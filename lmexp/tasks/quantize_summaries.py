@@ -74,6 +74,8 @@ def notes(model: LanguageModel, scheme: Scheme) -> list[str]:
         said.append(
             f"There is no {scheme.type} kernel on {model.device.type}{dtype}, so here the gain is size only."
         )
+    elif model.device.type == "cuda" and type(model) is Llama:
+        said.append("Only float models decode under CUDA graphs, so a small quantized one may be slower.")
     table, reason = layers.get("embedding"), None
     if type(model) is not Llama:
         reason = f"{type(model).__name__} architecture"

@@ -6,7 +6,7 @@ from typing import Any, ClassVar
 from lmexp.checks import Count
 from lmexp.evaluation.scoring import load_scorers, score_answers
 from lmexp.inference.sampling import Sampling
-from lmexp.tasks.model_job import ModelJob
+from lmexp.tasks.model_job import ModelJob, check_context
 
 
 @dataclass(frozen=True)
@@ -28,7 +28,8 @@ class Score:
         )
         job.data.expect("chat")
         corpus, engine = job.corpus(), job.engine()
-        job.run.start({"data": corpus.fingerprint, "model": job.model.fingerprint})
+        check_context(engine.model, job.seq_len)
+        job.run.start(job.fingerprints(corpus))
         scores = score_answers(
             engine, corpus, job.run, self.samples, self.max_new_tokens, sampling, job.settings.seed, scorers
         )

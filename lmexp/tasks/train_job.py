@@ -8,13 +8,14 @@ from typing import Any
 
 import torch
 
-from lmexp.checks import Count, UserError
+from lmexp.checks import Count, Interrupted, UserError
 from lmexp.data.examples import show_supervision
 from lmexp.data.sampler import Sampler
 from lmexp.data.source import DataSource
 from lmexp.data.store import Corpus
 from lmexp.data.template import CHAT_TOKENS
 from lmexp.data.tokenizer import Tokenizer
+from lmexp.data.tokens import TokenData
 from lmexp.models.base import LanguageModel
 from lmexp.models.folder import build_empty, is_quantized, load_model, load_tokenizer
 from lmexp.models.growth import grow_embeddings
@@ -133,6 +134,7 @@ class TrainJob:
         build_model: Callable[[Prepared], LanguageModel] | None = None,
         fingerprints: dict[str, str] | None = None,
         measure: Callable[[LanguageModel], dict[str, float]] | None = None,
+        judged_by: str = "val_loss",
         conclude: Callable[[], dict[str, Any]] = dict,
     ) -> dict[str, Any]:
         """Run the loop to its end and write the result. `conclude` adds to that, once best/ exists."""
@@ -157,6 +159,7 @@ class TrainJob:
         )
         trainer = Trainer(model, self.optimizer, objective, sampler, settings, self.hardware)
 
+        run.data_source = self.data.fingerprint
         run.start(fingerprints, steps)
         summaries.show_start(trainer, corpus, str(self.data), steps, self.source)
         if corpus.kind == "chat":
@@ -172,11 +175,14 @@ class TrainJob:
             save_interval,
             self.source,
             measure,
+            judged_by,
         )
         result = run.finish(loop.train() | processes.on_main(conclude))
         if processes.is_main():
             checkpoints.prune(0 if run.record["sweep"] and settings.keep_checkpoints is None else keep)
         summaries.show_result(run, result, corpus)
+        if loop.late_signal and run.launch.sweep:
+            raise Interrupted(loop.late_signal)
         return result
 
     def _prepare(self, original: Tokenizer | None) -> Prepared:
@@ -189,6 +195,11 @@ class TrainJob:
         elif original is None and self.tokenizer.path:
             original = load_tokenizer(self.tokenizer.path)
         elif original is None:
+            if self.settings.init_weights and not isinstance(self.data, TokenData):
+                console.warn(
+                    "init_weights brings no tokenizer, so one is trained on this data. "
+                    "Unless the weights were trained with that very one, give tokenizer.path."
+                )
             original = self.data.tokenizer(self.tokenizer.vocab_size - chat * len(CHAT_TOKENS))
         tokenizer, seq_len = original.for_chat() if chat else original, seq_len or LONGEST_DEFAULT_SEQ_LEN
         return Prepared(self.data.prepare(tokenizer, seq_len), tokenizer, original, seq_len)

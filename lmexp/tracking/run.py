@@ -23,7 +23,7 @@ from lmexp.tracking.commands import override, short_path
 from lmexp.tracking.experiment import LENGTH_KEYS, differences, override_key
 from lmexp.tracking.wandb_run import WandbRun, WandbSettings
 
-OWN_NAMES = ("metrics.jsonl", "best", "final", "model", "checkpoints", "predictions.jsonl")
+OWN_NAMES = ("metrics.jsonl", "best", "final", "model", "checkpoints", "predictions.jsonl", "sweep.json")
 SHOWN_DIFFERENCES = 8
 
 
@@ -49,6 +49,7 @@ class Run:
         self.wandb = WandbRun(wandb)
         self.record: dict[str, Any] = {}  # run.json
         self.so_far: dict[str, Any] = {}  # the result, should the job end early
+        self.data_source: str | None = None  # the data's fingerprint before it is tokenized
         self._lock = FileLock(folder / ".lock", blocking=False)
         self._started = False
 
@@ -124,7 +125,9 @@ class Run:
 
     def _check_config(self) -> dict[str, Any]:
         if not runs.is_run(self.folder):
-            taken = [name for name in (*OWN_NAMES, "config.yaml") if (self.folder / name).exists()]
+            # In a sweep, a lone result.json is the note of a job that failed before it began.
+            names = (*OWN_NAMES, "config.yaml", *([] if self.launch.sweep else ["result.json"]))
+            taken = [name for name in names if (self.folder / name).exists()]
             if taken and not (taken == ["config.yaml"] and (self.folder / ".lock").exists()):
                 raise UserError(
                     f"{self.path} is not a run, but holds {taken[0]}, which a run would replace. Use another folder."
@@ -163,11 +166,16 @@ class Run:
         if steps is None or steps == before:
             return result if finished else None
         length = "/".join(LENGTH_KEYS)
-        if steps < before:
+        names = (folder.name.removeprefix("step-") for folder in self.folder.glob("checkpoints/step-*"))
+        saved = [int(name) for name in names if name.isdecimal()]
+        # A growth may be taken back, as far as it has not been trained.
+        if steps < before and (
+            finished or not self.record["earlier_lengths"] or steps <= max(saved, default=0)
+        ):
             raise UserError(f"{length}: {self.path} is {before} steps long, and cannot shrink to {steps}.")
         if finished and result.get("stopped_early"):
             raise UserError(f"{length}: {self.path} stopped early, so more steps would change nothing.")
-        if finished and not any(self.folder.glob("checkpoints/step-*")):
+        if finished and not saved:
             raise UserError(
                 f"{length}: {self.path} kept no checkpoint to grow from. "
                 f"Start from its weights with model=pretrained {override('model.path', self.path)}"
@@ -181,6 +189,7 @@ class Run:
             "format_version": runs.FORMAT_VERSION,
             **asdict(self.launch),
             "fingerprints": fingerprints,
+            "data_source": self.data_source,
             "wandb_id": secrets.token_hex(6),
             "steps": steps,
             "earlier_lengths": [],

@@ -47,12 +47,13 @@ def model_of(run: Path) -> Path | None:
 
 
 def best_run(sweep: Path) -> Path | None:
-    """The finished job with the best model. Bits per byte rank as the loss does, and across tokenizers too."""
+    """The finished job with the best model: by KL if distilled, else by bits per byte, for any tokenizer."""
     saved = list(sweep.glob("*/best/lmexp.json"))
 
     def rank(file: Path) -> tuple[bool, float]:
         unfinished = read_result(file.parents[1]).get("status") != "finished"
-        return unfinished, read_json(file).get("val_bits_per_byte") or math.inf
+        measured = read_json(file)
+        return unfinished, measured.get("val_kl", measured.get("val_bits_per_byte") or math.inf)
 
     return min(sorted(saved), key=rank).parents[1] if saved and not is_run(sweep) else None
 

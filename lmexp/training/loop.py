@@ -38,6 +38,8 @@ class Loop:
     save_interval: int
     source: str | None  # the model that training started from
     measure: Callable[[LanguageModel], dict[str, float]] | None = None  # more `val_…` metrics of the task's
+    judged_by: str = "val_loss"  # the one that decides best/ and early stopping
+    late_signal: int = 0  # a request to stop that came while the last step was being saved
 
     def train(self) -> dict[str, Any]:
         """Train, or continue, to the last step. Gives the keys of result.json."""
@@ -68,14 +70,16 @@ class Loop:
                 run.so_far = {
                     "step": step,
                     "tokens": progress.tokens,
-                    "best_val_loss": progress.best_val_loss,
+                    f"best_{self.judged_by}": progress.best_loss,
                 }
                 signal = requests.received()
                 if signal or (step % self.save_interval == 0 and not self._done()):
                     self._checkpoint()
                 if signal:
                     raise Interrupted(signal)
-            return self._finish(saved=restored is not None and progress.step == bar.first)
+            result = self._finish(saved=restored is not None and progress.step == bar.first)
+            self.late_signal = requests.received()
+            return result
 
     def _done(self) -> bool:
         patience = self.trainer.settings.early_stopping_patience or math.inf
@@ -125,7 +129,7 @@ class Loop:
         model = trainer.parallel.whole_model()
         if measure := self.measure:
             validation |= processes.on_main(lambda: measure(model))
-        best = self.progress.record_validation(validation)
+        best = self.progress.record_validation(validation, validation[self.judged_by])
         shown = (f"{key} {value:.4f}" for key, value in validation.items() if key.startswith("val_"))
         console.say("  ".join([f"step {step}", *shown, "(best)" if best else ""]).rstrip(), "bold")
         if best:
@@ -154,7 +158,9 @@ class Loop:
             self.checkpoints.save(self.trainer, self.progress)
 
     def _save_model(self, model: LanguageModel, name: str) -> None:
-        measured = {key: self.progress.validation[key] for key in ("val_loss", "val_bits_per_byte")}
+        measured = {
+            key: self.progress.validation[key] for key in ("val_loss", "val_bits_per_byte", self.judged_by)
+        }
         origin = {"run": self.run.folder.name, "source": self.source, "step": self.progress.step, **measured}
         processes.on_main(lambda: save_model(model, self.tokenizer, self.run.folder / name, origin))
 
@@ -172,7 +178,7 @@ class Loop:
             "step": progress.step,
             "train_loss": progress.train_loss,
             **progress.validation,
-            **{f"best_{key}": best[key] for key in ("val_loss", "val_bits_per_byte", "step")},
+            **{f"best_{key}": best[key] for key in ("val_loss", "val_bits_per_byte", self.judged_by, "step")},
             **self._totals(),
             "parameters": self.trainer.model.num_parameters(),
             "stopped_early": progress.step < self.steps,

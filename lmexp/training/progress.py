@@ -14,7 +14,7 @@ class Progress:
     skipped_steps: int = 0
     skipped_in_a_row: int = 0
     validation: dict[str, Any] = field(default_factory=dict)  # the latest
-    best_val_loss: float | None = None
+    best_loss: float | None = None
     evaluations_since_best: int = 0
 
     def record_step(self, metrics: dict[str, Any], seconds: float) -> None:
@@ -26,13 +26,11 @@ class Progress:
         if not metrics["skipped"]:
             self.train_loss = metrics["train_loss"]
 
-    def record_validation(self, validation: dict[str, Any]) -> bool:
-        """Whether it is the best so far. A non-finite loss never is."""
+    def record_validation(self, validation: dict[str, Any], loss: float) -> bool:
+        """Whether `loss` is the best so far. A non-finite one never is."""
         self.validation = validation
-        improved = validation["val_loss"] < (
-            float("inf") if self.best_val_loss is None else self.best_val_loss
-        )
+        improved = loss < (float("inf") if self.best_loss is None else self.best_loss)
         self.evaluations_since_best = 0 if improved else self.evaluations_since_best + 1
         if improved:
-            self.best_val_loss = validation["val_loss"]
+            self.best_loss = loss
         return improved

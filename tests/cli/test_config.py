@@ -100,6 +100,25 @@ def test_odd_paths_and_a_config_that_repeats_the_run(script, text_args):
     saved = yaml.safe_load((outcome.folder / "config.yaml").read_text())
     assert saved["data"]["path"] == str(path.absolute()) and saved["optimizer"]["lr"] == saved["lr"]
     assert "'model.path=\"run ü=1\"'" in outcome.out
+    Path("run ü=1").rename("saved")
+    again = script("train", f"--config-path={Path('saved').absolute()}", "--config-name=config")
+    assert again.result["val_loss"] == json.loads(Path("saved/result.json").read_text())["val_loss"]
+
+
+def test_a_typed_length_outranks_a_recipes_and_an_ignored_rate_is_refused(script, text_args):
+    assert (
+        script("train", *text_args, "experiment=xonelm_tinystories", "size=tiny", "epochs=0.1").result["step"]
+        < 50
+    )
+    assert script("train", *text_args, "optimizer.lr=0.5").refused("Set lr")
+
+
+def test_evaluating_warns_that_the_runs_data_has_changed(script, quick):
+    path = write_stories(Path("s.txt"), stories(40))
+    model = f"model.path={script('train', *quick, 'data.path=s.txt').folder}"
+    assert "has changed" not in script("evaluate", model).err
+    write_stories(path, stories(41))
+    assert "has changed" in script("evaluate", model).err
 
 
 def test_runs_started_in_one_second_get_folders_of_their_own():

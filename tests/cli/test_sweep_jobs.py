@@ -84,7 +84,7 @@ def test_failed_jobs_are_all_shown_and_leave_nothing_to_the_next(script, text_ar
 
     def greedy_then_failing(self, number, lr):
         if self.settings.lr == 0.5:
-            torch.ones(400_000_000, dtype=torch.uint8)
+            self.held = torch.ones(400_000_000, dtype=torch.uint8)
             raise RuntimeError("a fault of its own")
         return step(self, number, lr)
 

@@ -220,3 +220,14 @@ def test_hub_paths_name_a_repository_and_a_part_of_it(monkeypatch, tmp_path):
     for part in ("data/train.jsonl", "data", "data/*.jsonl"):
         assert len(list(ChatData(f"hf://datasets/me/chats@v2/{part}").records())) == 3
         assert asked.pop() == ("me/chats@v2", part, "dataset")
+
+
+def test_json_numbers_keep_their_spelling_and_nan_is_an_empty_cell():
+    Path("a.jsonl").write_text('{"instruction": "Price?", "input": NaN, "output": 1.50}')
+    [record] = ChatData("a.jsonl").records()
+    assert record.content == [Turn("user", "Price?"), Turn("assistant", "1.50")]
+
+
+def test_a_conversation_whose_user_says_nothing_is_dropped():
+    [row] = ChatData(str(write_jsonl(Path("a.jsonl"), [SHAPES["openai"](" ", "Yes.")]))).records()
+    assert (row.reason, row.broken) == ("empty prompt", False)

@@ -147,3 +147,14 @@ def test_named_encoding():
 def test_stdlib_sources(source, domains):
     records = list(source().records())
     assert len(records) > 1000 and len({record.domain for record in records}) == domains
+
+
+def test_a_tsv_file_of_one_column_keeps_its_commas():
+    Path("a.tsv").write_text("text\nHello, world\n")
+    assert [record.content for record in TextData("a.tsv").records()] == ["Hello, world"]
+
+
+def test_a_separator_inside_a_line_is_text_and_is_pointed_out(capsys):
+    Path("a.txt").write_text("".join(f"{story}<|endoftext|>\n" for story in STORIES))
+    assert len(list(TextData("a.txt").records())) > 1
+    assert capsys.readouterr().err.count("inside a line") == 1

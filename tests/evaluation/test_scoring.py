@@ -23,3 +23,7 @@ def test_rouge_l_against_every_subsequence(seed):
         n for n in range(8) if set(itertools.combinations(ours, n)) & set(itertools.combinations(theirs, n))
     )
     assert rouge_l(" ".join(ours), " ".join(theirs)) == pytest.approx(2 * common / (len(ours) + len(theirs)))
+
+
+def test_vowel_signs_belong_to_their_word():
+    assert rouge_l("की", "का") == 0 and rouge_l("मेरी किताब", "मेरा किताब") == 0.5

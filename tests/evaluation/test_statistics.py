@@ -85,3 +85,7 @@ def test_a_real_difference_is_found_under_larger_seed_noise():
         winner, other = compare_runs(noisy_sweep(random, "ab", 2, 5, 0.04), by=["optimizer"]).contest.entrants
         found += winner.name == "optimizer=a" and other.behind.distinguishable
     assert found >= 90
+
+
+def test_seeds_that_change_nothing_give_no_interval():
+    assert gap({0: 1.0, 1: 1.0}, {0: 2.0, 1: 2.0}, 0.95).interval is None

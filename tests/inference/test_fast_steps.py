@@ -63,6 +63,7 @@ def test_the_cpu_step_computes_a_quantized_models_stored_grid(quant_type, option
     source, ids = small_model("llama", 75, dim=64, mlp_dim=128), torch.randint(75, (8, 40))
     model = quantize_model(source, quant_type, calibration_data=ids, **{"embeddings": True} | options)
     if not CpuStep.suits(model):
+        assert quant_type.startswith("int4")
         pytest.skip("this processor's int4 layout is left to torch's kernel")
     # Over 64 tokens at once take the portable path, in fp32.
     documents = torch.randint(75, (4, 40)).tolist()

@@ -46,3 +46,11 @@ def test_no_start_of_a_stop_string_is_shown(text, expected, tokenizer):
         "".join(pieces(tokenizer, tokenizer.encode(text, add_special_tokens=False), stop=["STOP", "é!"]))
         == expected
     )
+
+
+def test_a_prompt_that_ends_in_single_bytes_spoils_nothing():
+    vocabulary = {f"<0x{byte:02X}>": byte for byte in range(256)}
+    backend = tokenizers.Tokenizer(tokenizers.models.BPE(vocabulary, [], byte_fallback=True))
+    backend.decoder = tokenizers.decoders.ByteFallback()
+    stream = TextStream(backend, list("Hi 🦊\n".encode()), stop=[])
+    assert "".join(stream.push([byte]) for byte in "\n🦊".encode()) == "\n🦊"

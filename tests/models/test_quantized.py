@@ -56,7 +56,8 @@ def no_kernels(monkeypatch):
 def test_kernels_compute_the_stored_grid(kind, device):
     layer, _, expected = make(kind)
     layer.to(device)
-    assert device != "cpu" or layer.has_kernel == (kind != "fp8")
+    old_gpu = device != "cpu" and torch.cuda.get_device_capability() < (8, 0)
+    assert old_gpu or (device != "cpu" and "int4" not in kind) or layer.has_kernel == (kind != "fp8")
     for tokens in 1, 5, 16, 17, 64, 65, 300:
         x = torch.randn(tokens, 128)
         assert error(layer(x.to(device)), expected(x)) < 5e-3  # bf16 rounds at 4e-3

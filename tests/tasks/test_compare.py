@@ -128,6 +128,8 @@ def test_other_tokenizers_are_ranked_by_bits_per_byte():
     found = compare_runs(runs)
     assert found.winner is runs[1] and ["bits per byte" in warning for warning in found.warnings] == [True]
     assert "not comparable" in compare_runs(runs, "best_val_loss").warnings[0]
+    runs[0].record["data_source"], runs[1].record["data_source"] = "one", "another"
+    assert "different data" in compare_runs(runs).warnings[0]
 
 
 def test_200_runs_and_damaged_ones(compare):

@@ -8,6 +8,8 @@ import torch
 
 from lmexp import load_model
 from lmexp.data.tokenizer import Tokenizer
+from lmexp.evaluation.compare.comparison import compare_runs
+from lmexp.evaluation.compare.saved_runs import find_runs
 from lmexp.models.folder import load_tokenizer, save_model
 from lmexp.training.trainer import Trainer
 from tests.samples import ROOT, small_model, stories
@@ -37,12 +39,18 @@ def test_distilling_agrees_more_than_training_on_labels(script, distill_args):
     assert logged[-1] > labelled.result["val_top1_agreement"]
     assert distilled.result["val_kl"] < labelled.result["val_kl"]
     assert "task=draft" in distilled.out
+    assert distilled.result["best_val_kl"] == min(row.get("val_kl", 99) for row in distilled.metrics)
+    assert (
+        compare_runs(find_runs([str(distilled.folder), str(labelled.folder)])).winner.folder
+        == distilled.folder
+    )
 
 
 @pytest.mark.parametrize("name", ["llama", "xonelm"])
 def test_a_draft_starts_from_the_targets_layers(name, script, distill_args, trained):
     arguments = [*distill_args, f"task.target={trained(name)}"]
-    start = script("train", *arguments, "task.target_layers=2", "max_steps=1").metrics[0]
+    start, stepped = script("train", *arguments, "task.target_layers=2", "max_steps=1").metrics
+    assert stepped["lr"] == 1e-4
     assert start["val_top1_agreement"] == 1 and start["val_kl"] == pytest.approx(0, abs=1e-6)
     run = script("train", *arguments, "task.target_layers=[1]", "lr=1e-3")
     draft = load_model(run.folder)

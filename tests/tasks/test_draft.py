@@ -162,3 +162,9 @@ def test_generate_with_a_draft_streams_the_same_text(script, trained):
     assert drafted.result["generations"] == plain.result["generations"]
     assert all(each["prompt"] + each["text"] in drafted.out for each in plain.result["generations"])
     assert 0 < drafted.result["acceptance_rate"] < 1 and "acceptance_rate" not in plain.result
+
+
+def test_repeating_a_sweep_does_not_pass_a_failed_gate(script, trained):
+    pair = f"model.path={trained('llama')}", f"task.draft={trained('xonelm')}"
+    arguments = "-m", "task=draft", *pair, "task.timing_seconds=0", "task.min_agreement=1"
+    assert [script("evaluate", *arguments, folder="gate").code for _ in range(2)] == [1, 1]

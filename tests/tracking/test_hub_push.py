@@ -84,6 +84,8 @@ def test_a_sweep_pushes_its_winner_once(hub, script, quick):
         and hub.commits == 1
         and hub.files["me/tiny"]["model.safetensors"] == best.read_bytes()
     )
+    [loser] = sweep.folder.glob("lr=0.001,*")
+    assert script("train", f'resume="{loser}"', folder=False).code == 0 and hub.commits == 1
 
 
 def test_a_quantized_model_is_pushed_and_a_task_without_one_refused(hub, script, trained):

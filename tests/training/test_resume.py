@@ -13,6 +13,7 @@ import torch
 from filelock import FileLock
 
 from lmexp import load_model
+from lmexp.training.loop import Loop
 from lmexp.training.trainer import Trainer
 from tests.samples import stories, write_stories
 
@@ -129,6 +130,28 @@ def test_a_folder_of_the_users_own_is_not_overwritten(script, job):
     Path("mine/config.yaml").write_text("mine")
     assert script("train", *job, folder="mine").refused("config.yaml")
     assert snapshot(Path("mine")) == {Path("mine/config.yaml"): b"mine"}
+    for name in "result.json", "sweep.json":
+        Path(name, name).parent.mkdir()
+        Path(name, name).write_text("{}")
+        assert script("train", *job, folder=name).refused(f"holds {name}")
+
+
+def test_a_growth_can_be_taken_back_as_far_as_it_was_trained(script, quick, before_step):
+    script("train", *quick, folder="r")
+    before_step({4: send(signal.SIGINT)})
+    assert script("train", "resume=r", "max_steps=5000", folder=False).code == 130
+    assert script("train", "resume=r", "max_steps=3", folder=False).refused("shrink")
+    assert script("train", "resume=r", "max_steps=6", folder="r").result["step"] == 6
+
+
+def test_a_signal_during_the_last_save_ends_a_sweep(script, quick, monkeypatch):
+    finish = Loop._finish
+    monkeypatch.setattr(
+        Loop, "_finish", lambda loop, saved: send(signal.SIGTERM)(None) or finish(loop, saved)
+    )
+    sweep = script("train", "-m", *quick, "seed=0,1")
+    statuses = [json.loads(file.read_text())["status"] for file in sweep.folder.glob("*/result.json")]
+    assert (sweep.code, statuses) == (143, ["finished"])
 
 
 def test_changed_data_is_refused_but_moved_data_and_other_hardware_are_not(script, job, before_step):

@@ -136,6 +136,11 @@ def show(comparison: Comparison) -> None:
 
 
 def _verdict(comparison: Comparison, best: str, other: str, lead: Gap) -> str:
+    if lead.interval is None and (lead.seeds > 1 or comparison.winner.task == "loss"):
+        return (
+            f"{best} leads {other} by {cell(lead.mean)}. The seed changes nothing here, so there is no interval: "
+            "the lead holds for these very models and this data."
+        )
     if lead.interval is None:
         return (
             f"{best} leads {other} by {cell(lead.mean)}, but one seed cannot tell that from noise. "

@@ -9,11 +9,12 @@ from typing import Any
 
 from lmexp.checks import UserError
 from lmexp.evaluation.compare.saved_runs import SavedRun
-from lmexp.tracking.experiment import LENGTH_KEYS, LOCATIONS
+from lmexp.tracking.experiment import LENGTH_KEYS
 
 # The first of these that a task's result has.
 DEFAULTS = (
-    "best_val_loss", "after.perplexity", "loss", "rouge_l", "top1_agreement", "tokens_per_second", "tokens",
+    "best_val_kl", "best_val_loss", "after.perplexity", "loss", "rouge_l", "top1_agreement",
+    "tokens_per_second", "tokens",
 )  # fmt: skip
 PER_BYTE = {"best_val_loss": ("best_val_bits_per_byte", "val_bits_per_byte"), "loss": ("bits_per_byte",)}
 PER_TOKEN = re.compile("loss|perplexity")
@@ -50,19 +51,18 @@ def choose_metric(runs: Sequence[SavedRun], name: str | None, higher_is_better: 
 
 
 def tokenizers_differ(runs: Sequence[SavedRun]) -> bool:
-    """Training records its tokenizer. Of other jobs, the same data gives other tokens only under another."""
-    if any("tokenizer" in run.fingerprints for run in runs):
-        return _differ(runs, lambda run: run.fingerprints.get("tokenizer"))
-    return _differ(runs, lambda run: run.fingerprints.get("data")) and not _differ(runs, _data_settings)
+    return _differ(runs, lambda run: run.fingerprints.get("tokenizer"))
 
 
 def comparability_warnings(runs: Sequence[SavedRun], metric: Metric, varied: Sequence[str]) -> list[str]:
     warnings = []
     if _differ(runs, lambda run: run.task):
         warnings.append(f"The runs are of different tasks ({', '.join(sorted({run.task for run in runs}))}).")
-    # A token store's fingerprint changes with the tokenizer too, so across tokenizers only settings tell.
+    # A token store's fingerprint changes with the tokenizer too, so across tokenizers only the source tells.
     other_tokenizer = tokenizers_differ(runs)
-    if _differ(runs, _data_settings if other_tokenizer else lambda run: run.fingerprints.get("data")):
+    if _differ(
+        runs, lambda run: run.record.get("data_source") if other_tokenizer else run.fingerprints.get("data")
+    ):
         warnings.append(
             "The runs used different data, so their numbers are not comparable. "
             "Measure their models on one file with task=loss, and compare those runs."
@@ -91,13 +91,3 @@ def comparability_warnings(runs: Sequence[SavedRun], metric: Metric, varied: Seq
 
 def _differ(runs: Sequence[SavedRun], feature: Callable[[SavedRun], Any]) -> bool:
     return len({feature(run) for run in runs} - {None}) > 1
-
-
-def _data_settings(run: SavedRun) -> str:
-    """With files by their names alone, since they may have moved."""
-    settings = {
-        key: str(value).rpartition("/")[2] if key in LOCATIONS else value
-        for key, value in run.values.items()
-        if key.startswith("data.") and value is not None
-    }
-    return repr(sorted(settings.items()))

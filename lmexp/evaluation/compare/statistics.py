@@ -50,7 +50,7 @@ class Gap:
     """How far one setting is ahead of another. Positive is better, whichever way the metric runs."""
 
     mean: float
-    interval: tuple[float, float] | None  # None with a single seed
+    interval: tuple[float, float] | None  # None with a single seed, or if the seed changes nothing
     seeds: int
     paired: bool
     seeds_needed: int | None  # for a verdict, if the gap and the noise stay as they are
@@ -69,7 +69,7 @@ def gap(ahead: Mapping[int, float], behind: Mapping[int, float], confidence: flo
     else:
         samples = [list(behind.values()), [-cost for cost in ahead.values()]]
     mean = float(sum(np.mean(sample) for sample in samples))
-    if seeds < 2:
+    if seeds < 2 or len(set(ahead.values())) == len(set(behind.values())) == 1:
         return Gap(mean, None, seeds, paired, None)
     variances = [float(np.var(sample, ddof=1)) for sample in samples]
     error = math.sqrt(sum(v / len(sample) for v, sample in zip(variances, samples, strict=True)))
