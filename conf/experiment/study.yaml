@@ -17,5 +17,5 @@ hydra:
     params:
       model: xonelm,llama
       optimizer: luminav,adamw
-      lr: 0.0015,0.003,0.006,0.012
+      lr: 0.0015,0.003,0.006,0.012,0.024
       seed: 0,1,2

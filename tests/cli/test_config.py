@@ -1,3 +1,4 @@
+import json
 import subprocess
 import sys
 from pathlib import Path
@@ -101,8 +102,11 @@ def test_odd_paths_and_a_config_that_repeats_the_run(script, text_args):
     assert saved["data"]["path"] == str(path.absolute()) and saved["optimizer"]["lr"] == saved["lr"]
     assert "'model.path=\"run ü=1\"'" in outcome.out
     Path("run ü=1").rename("saved")
-    again = script("train", f"--config-path={Path('saved').absolute()}", "--config-name=config")
-    assert again.result["val_loss"] == json.loads(Path("saved/result.json").read_text())["val_loss"]
+    # In a process of its own: with this config, Hydra installs its default log handlers.
+    flags = f"--config-path={Path('saved').absolute()}", "--config-name=config"
+    subprocess.run([sys.executable, ROOT / "train.py", *flags, "hydra.run.dir=again"], check=True)
+    first, again = (json.loads(Path(name, "result.json").read_text()) for name in ("saved", "again"))
+    assert again["val_loss"] == first["val_loss"]
 
 
 def test_a_typed_length_outranks_a_recipes_and_an_ignored_rate_is_refused(script, text_args):
