@@ -16,4 +16,4 @@ size:
   slots_per_terminal: 4
   chunk_size: 64
   tokens: 819200 # the default length of pretraining
-  lr: { luminav: 3.0e-3, adamw: 3.0e-3 } # each optimizer's default
+  lr: { luminav: 6.0e-3, adamw: 3.0e-3 } # each optimizer's default
