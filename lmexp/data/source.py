@@ -22,6 +22,9 @@ Kind = Literal["text", "chat"]
 CACHE_VERSION = 1  # raise it when the same files would give other tokens
 VAL_FRACTION = 0.05
 TOKENIZER_SAMPLE_CHARS = 50_000_000
+TOKENIZER_SAMPLE_RECORDS = (
+    100_000  # the trainer keeps each distinct word, and short rows bring ids and numbers
+)
 
 
 class DataSource:
@@ -141,6 +144,7 @@ class DataSource:
 
     def _tokenizer_sample(self) -> Iterator[str]:
         """Training text, thinned evenly to a size that the trainer can count in memory."""
-        stride = 1 + self._survey[1] // TOKENIZER_SAMPLE_CHARS
+        hashes, chars = self._survey
+        stride = 1 + max(chars // TOKENIZER_SAMPLE_CHARS, len(hashes) // TOKENIZER_SAMPLE_RECORDS)
         training = (item for split, item in self._split() if split == "train" and isinstance(item, Record))
         return (record.text() for record in itertools.islice(training, 0, None, stride))

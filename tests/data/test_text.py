@@ -96,6 +96,17 @@ def test_tokenizer_learns_from_the_training_split_only():
     assert tokenizer.token_bytes[ids].sum() == len(odd.encode())
 
 
+@pytest.mark.parametrize(("limit", "value"), [("RECORDS", 12), ("CHARS", 120)])
+def test_tokenizer_sample_is_bounded_and_reaches_the_files_end(limit, value, monkeypatch):
+    monkeypatch.setattr(f"lmexp.data.source.TOKENIZER_SAMPLE_{limit}", value)
+    rows = [f"number {n:03}" for n in range(100)]
+    source = TextData(
+        str(write_stories(Path("s.txt"), rows)), val_path=str(write_stories(Path("v.txt"), STORIES))
+    )
+    sample = list(source._tokenizer_sample())
+    assert 10 <= len(sample) <= 12 and sample[0] == rows[0] and sample[-1] in rows[-10:]
+
+
 def test_cache_is_reused_but_never_stale(tokenizer, monkeypatch):
     first = TextData(str(write_stories(Path("s.txt"), STORIES))).prepare(tokenizer, 8)
     changed = TextData(str(write_stories(Path("s.txt"), [story.replace("cat", "bat") for story in STORIES])))
