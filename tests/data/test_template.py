@@ -2,7 +2,7 @@ from pathlib import Path
 
 import pytest
 import tokenizers
-from transformers import AutoTokenizer
+from transformers import AutoTokenizer, LlamaConfig, PreTrainedTokenizerFast
 
 from lmexp import load_tokenizer
 from lmexp.checks import UserError
@@ -75,12 +75,16 @@ def test_tokens_equal_those_of_transformers(name, metaspace):
 @pytest.mark.slow
 def test_smollm2_instruct():
     name = "HuggingFaceTB/SmolLM2-135M-Instruct"
-    for turns in (
-        TURNS,
-        TURNS[1:],
-        [Turn("user", "In 1984,  12 + 345?"), Turn("assistant", "  357\n\n1. yes")],
-    ):
-        assert_same_as_transformers(load_tokenizer(name), AutoTokenizer.from_pretrained(name), turns)
+    ours = load_tokenizer(name)
+    for turns in TURNS, TURNS[1:]:
+        assert_same_as_transformers(ours, AutoTokenizer.from_pretrained(name), turns)
+
+    # For this model AutoTokenizer drops the digit rule of tokenizer.json. It keeps it in a folder saved here.
+    digits = [Turn("user", "In 1984,  12 + 345?"), Turn("assistant", "  357\n\n1. yes")]
+    assert_same_as_transformers(ours, PreTrainedTokenizerFast.from_pretrained(name), digits)
+    ours.save(Path())
+    LlamaConfig().save_pretrained(".")
+    assert_same_as_transformers(ours, AutoTokenizer.from_pretrained("."), digits)
 
 
 def test_answers_and_their_end_tokens_are_supervised_though_pad_is_the_same_id():

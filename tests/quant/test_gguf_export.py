@@ -6,6 +6,7 @@ import subprocess
 import gguf
 import pytest
 import torch
+from huggingface_hub import hf_hub_download
 from tokenizers import pre_tokenizers
 
 from lmexp import load_tokenizer, quantize_model
@@ -126,6 +127,13 @@ def test_llama_cpp_gives_the_same_perplexity(architecture, options, tokenizer, t
     assert found == pytest.approx(model(ids, labels=labels).loss.exp().item(), rel=0.02)
 
 
+def on_hub(name):
+    try:
+        return bool(hf_hub_download(name, "tokenizer.json"))
+    except OSError:
+        return False
+
+
 @pytest.mark.slow
 @needs_llama_cpp
 @pytest.mark.parametrize(
@@ -139,6 +147,8 @@ def test_llama_cpp_gives_the_same_perplexity(architecture, options, tokenizer, t
     ],
 )
 def test_llama_cpp_tokenizes_as_lmexp_does(name, tokenizer, tmp_path):
+    if name and not on_hub(name):
+        pytest.skip(f"the Hub does not serve {name}")
     tokenizer = load_tokenizer(name) if name else tokenizer.for_chat()
     model = quantize_model(llama(len(tokenizer) + 5, dim=64, num_layers=1))
     check_gguf(model, tokenizer, {})

@@ -225,6 +225,8 @@ def test_first_step_equals_a_padded_transformers_computation(chat_file):
     name = "HuggingFaceTB/SmolLM2-135M-Instruct"
     corpus = ChatData(str(chat_file)).prepare(load_tokenizer(name), 64)
     model, theirs = load_model(name), AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
+    # The pad id is also the end of a turn, whose input embedding transformers would leave without a gradient.
+    theirs.get_input_embeddings().padding_idx = None
     trainer = trainer_for(model, corpus, batch_size=4, hardware={"micro_batch_tokens": 128})
     gradients = {}
     trainer.optimizer.register_step_pre_hook(
