@@ -2,12 +2,14 @@ import json
 import re
 import shutil
 import subprocess
+from pathlib import Path
 
 import gguf
 import pytest
+import tokenizers
 import torch
+import transformers
 from huggingface_hub import hf_hub_download
-from tokenizers import pre_tokenizers
 
 from lmexp import load_tokenizer, quantize_model
 from lmexp.checks import UserError
@@ -87,7 +89,7 @@ def test_what_gguf_cannot_hold_is_refused(name, options, quant_type, words, toke
 def test_a_tokenizer_that_llama_cpp_would_read_otherwise_is_refused():
     tokenizer = Tokenizer.train(stories(20), 300)
     check_gguf(llama(), tokenizer, {})
-    tokenizer.backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=True)
+    tokenizer.backend.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=True)
     with pytest.raises(UserError, match="tokenize differently"):
         check_gguf(llama(), tokenizer, {})
 
@@ -127,11 +129,37 @@ def test_llama_cpp_gives_the_same_perplexity(architecture, options, tokenizer, t
     assert found == pytest.approx(model(ids, labels=labels).loss.exp().item(), rel=0.02)
 
 
-def on_hub(name):
-    try:
-        return bool(hf_hub_download(name, "tokenizer.json"))
-    except OSError:
-        return False
+AWKWARD = (
+    stories(3)[2]
+    + " It's 12345.67 o'clock,  they'LL say!\n\n\tdef f(x):\n        return x**2  # naïve 日本語 🙂"
+)
+
+
+def assert_llama_cpp_tokenizes_alike(tokenizer):
+    model = quantize_model(llama(len(tokenizer) + 5, dim=64, num_layers=1))
+    check_gguf(model, tokenizer, {})
+    write_gguf(model, tokenizer, Path("model.gguf"))
+    Path("text.txt").write_text(AWKWARD, encoding="utf-8")
+    listed = llama_cpp("llama-tokenize", "-m", "model.gguf", "-f", "text.txt", "--ids", "--no-escape").stdout
+    assert json.loads(listed) == tokenizer.encode(AWKWARD)
+
+
+def retrained(name):
+    """The rules of transformers' class, with merges learnt from the text, so that every rule matters."""
+    theirs = getattr(transformers, name)().train_new_from_iterator([AWKWARD] * 3, 400)
+    description = json.loads(theirs.backend_tokenizer.to_str())
+    if description["model"]["byte_fallback"]:
+        vocabulary = description["model"]["vocab"]
+        vocabulary |= {f"<0x{byte:02X}>": len(vocabulary) + byte for byte in range(256)}
+    backend = tokenizers.Tokenizer.from_str(json.dumps(description))
+    return Tokenizer(backend, {"eos_token": theirs.eos_token})
+
+
+@pytest.mark.slow
+@needs_llama_cpp
+@pytest.mark.parametrize("name", [None, "Qwen2Tokenizer", "LlamaTokenizer"])
+def test_llama_cpp_tokenizes_as_lmexp_does(name, tokenizer):
+    assert_llama_cpp_tokenizes_alike(retrained(name) if name else tokenizer.for_chat())
 
 
 @pytest.mark.slow
@@ -139,24 +167,15 @@ def on_hub(name):
 @pytest.mark.parametrize(
     "name",
     [
-        None,
         "HuggingFaceTB/SmolLM2-135M-Instruct",
         "Qwen/Qwen2.5-0.5B-Instruct",
         "Qwen/Qwen3-0.6B",
         "TinyLlama/TinyLlama-1.1B-Chat-v1.0",
     ],
 )
-def test_llama_cpp_tokenizes_as_lmexp_does(name, tokenizer, tmp_path):
-    if name and not on_hub(name):
+def test_llama_cpp_tokenizes_as_published_models_do(name):
+    try:
+        hf_hub_download(name, "tokenizer.json")
+    except OSError:
         pytest.skip(f"the Hub does not serve {name}")
-    tokenizer = load_tokenizer(name) if name else tokenizer.for_chat()
-    model = quantize_model(llama(len(tokenizer) + 5, dim=64, num_layers=1))
-    check_gguf(model, tokenizer, {})
-    write_gguf(model, tokenizer, tmp_path / "model.gguf")
-    text = (
-        stories(3)[2]
-        + " It's 12345.67 o'clock,  they'LL say!\n\n\tdef f(x):\n        return x**2  # naïve 日本語 🙂"
-    )
-    (tmp_path / "text.txt").write_text(text, encoding="utf-8")
-    listed = llama_cpp("llama-tokenize", "-m", "model.gguf", "-f", "text.txt", "--ids", "--no-escape").stdout
-    assert json.loads(listed) == tokenizer.encode(text)
+    assert_llama_cpp_tokenizes_alike(load_tokenizer(name))
