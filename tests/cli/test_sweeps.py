@@ -84,6 +84,7 @@ def test_changed_data_is_refused_and_the_old_result_kept(script, quick, text_fil
     assert again.code == 1 and "failed: The data has changed" in again.out and result.read_bytes() == before
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("launcher", [["joblib", "hydra.launcher.n_jobs=2"], ["submitit_local"]], ids=min)
 def test_launchers(launcher, script, quick, monkeypatch):
     monkeypatch.setenv("PYTHONPATH", str(ROOT))

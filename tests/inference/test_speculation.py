@@ -125,7 +125,7 @@ def chi_square_p(name, sampling, tokenizer, samples):
     return chisquare([*observed, samples - sum(observed)], [*expected, samples - sum(expected)]).pvalue
 
 
-@pytest.mark.parametrize("name", ["llama", "xonelm"])
+@pytest.mark.parametrize("name", ["llama", pytest.param("xonelm", marks=pytest.mark.slow)])
 def test_sampled_speculation_draws_from_the_targets_distribution(name, tokenizer):
     assert chi_square_p(name, Sampling(0.6, 1.0, 3), tokenizer, 1200) > 0.01
 

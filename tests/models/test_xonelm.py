@@ -103,10 +103,12 @@ def recall_accuracy(use_memory):
     return (model(x).logits[:, 48].argmax(-1) == x[:, 49]).float().mean()
 
 
+@pytest.mark.slow
 def test_recalls_with_its_memory():
     assert recall_accuracy(use_memory=True) > 0.95
 
 
+@pytest.mark.slow
 def test_cannot_recall_without_its_memory():
     assert recall_accuracy(use_memory=False) < 0.15
 

@@ -104,7 +104,8 @@ def test_a_continued_run_is_the_straight_one_and_needs_its_own_target(
     assert torch.equal(weights(continued), weights(straight))
 
 
-@pytest.mark.parametrize("parallel", ["ddp", pytest.param("fsdp", marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("parallel", ["ddp", "fsdp"])
 def test_two_processes_give_what_one_does(parallel, script, distill_args):
     arguments = [*distill_args, "model=llama", "optimizer=adamw"]
     alone = script("train", *arguments).result

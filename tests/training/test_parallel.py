@@ -88,6 +88,7 @@ def job(text_args):
     return [*text_args, "max_steps=20", "eval_interval=5"]
 
 
+@pytest.mark.slow
 def test_two_nodes_share_a_folder_and_one_recovers_from_out_of_memory(script, job):
     codes, log = torchrun(*job, nodes=2, fault="memory")
     assert codes == [0, 0] and log.count("Finished at step 20") == 1 and "Out of memory" in log, log
@@ -95,6 +96,7 @@ def test_two_nodes_share_a_folder_and_one_recovers_from_out_of_memory(script, jo
     assert_same(folder, script("train", *job))
 
 
+@pytest.mark.slow
 def test_out_of_memory_in_a_sharded_step_stops_and_one_process_continues(script, job):
     codes, log = torchrun(*job, "hardware.parallel=fsdp", "hydra.run.dir=r", fault="memory")
     assert codes == [1] and "Lower hardware.micro_batch_tokens" in log, log
@@ -102,7 +104,8 @@ def test_out_of_memory_in_a_sharded_step_stops_and_one_process_continues(script,
     assert_same("r", script("train", *job))
 
 
-@pytest.mark.parametrize("optimizer", ["luminav", pytest.param("adamw", marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("optimizer", ["luminav", "adamw"])
 def test_a_signal_to_one_process_saves_all_and_shards_continue(optimizer, script, job):
     job = [*job, "model=llama", f"optimizer={optimizer}"]
     codes, log = torchrun(*job, "hydra.run.dir=r", fault="signal")

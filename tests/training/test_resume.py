@@ -61,7 +61,7 @@ def poison(trainer):
 
 @pytest.fixture
 def job(text_args):
-    return [*text_args, "max_steps=12", "eval_interval=4", "log_interval=1"]
+    return [*text_args, "size.num_layers=1", "max_steps=12", "eval_interval=4", "log_interval=1"]
 
 
 @pytest.mark.parametrize(
