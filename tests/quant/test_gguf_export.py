@@ -36,6 +36,14 @@ def llama_cpp(program, *arguments):
     return done
 
 
+def llama_cpp_perplexity(*arguments):
+    for _ in range(3):  # about one run in 100 exits before its last log lines are written
+        done = llama_cpp("llama-perplexity", *arguments)
+        if found := re.search(r"PPL = ([\d.]+)", done.stdout + done.stderr):
+            return float(found[1])
+    pytest.fail(done.stderr)
+
+
 @pytest.mark.parametrize(
     ("quant_type", "options", "stored_as"),
     [
@@ -121,11 +129,8 @@ def test_llama_cpp_gives_the_same_perplexity(architecture, options, tokenizer, t
     model = quantize_model(source, **options)
     write_gguf(model, tokenizer, tmp_path / "model.gguf")
     (tmp_path / "text.txt").write_text(text, encoding="utf-8")
-    done = llama_cpp(
-        "llama-perplexity", "-m", "model.gguf", "-f", "text.txt", "-c", 128, "--chunks", 2, "-t", 1
-    )
+    found = llama_cpp_perplexity("-m", "model.gguf", "-f", "text.txt", "-c", 128, "--chunks", 2, "-t", 1)
     labels = ids.masked_fill(torch.arange(128) <= 64, -100)  # it scores the second half of a window
-    found = float(re.findall(r"PPL = ([\d.]+)", done.stdout + done.stderr)[-1])
     assert found == pytest.approx(model(ids, labels=labels).loss.exp().item(), rel=0.02)
 
 
