@@ -6,7 +6,7 @@ import time
 from pathlib import Path
 
 import torch
-from quantize_gguf import llama_cpp
+from llama_programs import llama_cpp
 from quantize_speed import NEW_TOKENS, decode
 from timing import parser, report
 

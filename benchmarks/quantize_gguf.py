@@ -1,19 +1,14 @@
 """lmexp's GPTQ as a GGUF file in llama.cpp, beside llama.cpp's own Q4_0. Its programs must be on the PATH."""
 
 import json
-import re
-import subprocess
 import tempfile
 from pathlib import Path
+
+from llama_programs import llama_cpp, llama_cpp_perplexity
 
 from lmexp import load_model, load_tokenizer, quantize_model
 from lmexp.quant.gguf_export import BLOCK, write_gguf
 from quantize import WINDOW, perplexity, text_parser, windows
-
-
-def llama_cpp(program: str, *arguments: object) -> subprocess.CompletedProcess:
-    return subprocess.run([program, *map(str, arguments)], capture_output=True, text=True, check=True)
-
 
 if __name__ == "__main__":
     parser = text_parser(__doc__)
@@ -37,8 +32,7 @@ if __name__ == "__main__":
         print(f"llama.cpp gives the same {len(expected):,} token ids: {json.loads(listed) == expected}")
         for file in ours, plain:
             options = "-c", WINDOW, "--chunks", args.windows, "-t", args.threads
-            done = llama_cpp("llama-perplexity", "-m", file, "-f", args.test, *options)
-            figure = float(re.findall(r"PPL = ([\d.]+)", done.stdout + done.stderr)[-1])
+            figure = llama_cpp_perplexity("-m", file, "-f", args.test, *options)
             print(
                 f"llama.cpp, {file.stem}: perplexity {figure:.2f}, {file.stat().st_size / 1e6:.1f} MB",
                 flush=True,

@@ -1,7 +1,5 @@
 import json
-import re
 import shutil
-import subprocess
 from pathlib import Path
 
 import gguf
@@ -11,6 +9,7 @@ import torch
 import transformers
 from huggingface_hub import hf_hub_download
 
+from benchmarks.llama_programs import llama_cpp, llama_cpp_perplexity
 from lmexp import load_tokenizer, quantize_model
 from lmexp.checks import UserError
 from lmexp.data.tokenizer import Tokenizer
@@ -28,20 +27,6 @@ CONTEXT = {"original_max_position_embeddings": 32}
 
 def llama(vocab_size=330, **options):
     return small_model("llama", vocab_size, **{"dim": 128, "mlp_dim": 96} | options)
-
-
-def llama_cpp(program, *arguments):
-    done = subprocess.run([program, *map(str, arguments)], capture_output=True, text=True)
-    assert done.returncode == 0, done.stderr
-    return done
-
-
-def llama_cpp_perplexity(*arguments):
-    for _ in range(3):  # about one run in 100 exits before its last log lines are written
-        done = llama_cpp("llama-perplexity", *arguments)
-        if found := re.search(r"PPL = ([\d.]+)", done.stdout + done.stderr):
-            return float(found[1])
-    pytest.fail(done.stderr)
 
 
 @pytest.mark.parametrize(
