@@ -22,9 +22,8 @@ Kind = Literal["text", "chat"]
 CACHE_VERSION = 1  # raise it when the same files would give other tokens
 VAL_FRACTION = 0.05
 TOKENIZER_SAMPLE_CHARS = 50_000_000
-TOKENIZER_SAMPLE_RECORDS = (
-    100_000  # the trainer keeps each distinct word, and short rows bring ids and numbers
-)
+# The trainer keeps each distinct word, and short rows bring ids and numbers.
+TOKENIZER_SAMPLE_RECORDS = 100_000
 
 
 class DataSource:
