@@ -1,0 +1,132 @@
+"""The two promises: what a release stored still opens, and what was written against it still works."""
+
+import json
+import shutil
+import sys
+import tarfile
+from pathlib import Path
+
+import pytest
+
+from tests.releases import interface
+from tests.releases.record import PATH_FILES, PLACEHOLDER
+
+RELEASES = sorted(file.parent for file in Path(__file__).parent.glob("*/expected.json"))
+# Their values depend on the machine or the moment. Their keys must still be there.
+UNSTEADY = ("second", "memory", "versions", "git_commit", "speed", "store", "winner", "run", "cost", "bytes")
+TIMED_VERDICTS = ("predictions", "measured", "recommended", "verdict", "draft_length")
+
+
+def entries(file, section):
+    return [
+        pytest.param(release, entry, id=f"{release.name} {name}")
+        for release in RELEASES
+        for name, entry in json.loads((release / file).read_text())[section].items()
+    ]
+
+
+@pytest.fixture
+def unpack(tmp_path):
+    def into_the_working_folder(release):
+        with tarfile.open(release / "stored.tar.xz") as archive:
+            archive.extractall(tmp_path, filter="data")
+        for file in tmp_path.rglob("*"):
+            if file.name in PATH_FILES:
+                file.write_text(file.read_text().replace(PLACEHOLDER, tmp_path.as_posix()))
+
+    return into_the_working_folder
+
+
+def assert_holds(now, released, tolerance, place=""):
+    """Every released key is there, with its value. More keys are welcome."""
+    if isinstance(released, dict):
+        assert released.keys() <= now.keys(), f"{place} lacks {released.keys() - now.keys()}"
+        for key, value in released.items():
+            if key not in TIMED_VERDICTS and not any(word in key for word in UNSTEADY):
+                assert_holds(now[key], value, tolerance, f"{place}.{key}")
+    elif isinstance(released, list):
+        assert len(now) == len(released), place
+        for index, pair in enumerate(zip(now, released, strict=True)):
+            assert_holds(*pair, tolerance, f"{place}[{index}]")
+    elif isinstance(released, float):
+        assert now == pytest.approx(released, rel=tolerance, abs=tolerance / 10), place
+    elif not isinstance(released, str) or "/" not in released:
+        assert now == released, place
+
+
+def assert_same_training(outcome, training):
+    # Stochastic rounding to bf16 turns another processor's last bit into a visible one.
+    tolerance = 2e-2 if "hardware.precision=pure_bf16" in training["arguments"] else 1e-3
+    assert_holds(outcome.result, training["result"], tolerance)
+    assert_holds(outcome.metrics, training["metrics"], tolerance)
+
+
+@pytest.mark.parametrize(("release", "training"), entries("expected.json", "trainings"))
+def test_a_training_has_its_released_curve(release, training, unpack, script):
+    unpack(release)
+    assert_same_training(script("train", *training["arguments"]), training)
+
+
+@pytest.mark.parametrize(("release", "training"), entries("expected.json", "trainings"))
+@pytest.mark.parametrize("way", ["resume", "the same command"])
+def test_a_stopped_run_continues_on_that_curve(release, training, way, unpack, script, request):
+    unpack(release)
+    folder = f"stopped/{request.node.callspec.id.rpartition(' ')[2]}"
+    arguments = [f"resume={folder}"] if way == "resume" else training["arguments"]
+    outcome = script("train", *arguments, folder=folder)
+    assert "Continuing from step 4" in outcome.out, outcome.err
+    assert_same_training(outcome, training)
+
+
+@pytest.mark.parametrize(("release", "training"), entries("expected.json", "trainings"))
+def test_a_saved_config_repeats_that_curve(release, training, unpack, script, request):
+    unpack(release)
+    folder = Path("stopped", request.node.callspec.id.rpartition(" ")[2]).absolute()
+    assert_same_training(script("train", f"--config-path={folder}", "--config-name=config"), training)
+
+
+@pytest.mark.parametrize(("release", "job"), entries("expected.json", "jobs"))
+def test_a_job_on_stored_things_has_its_released_result(release, job, unpack, script):
+    unpack(release)
+    # Another processor's rounding can move a quantized weight or input to the next level.
+    quantized = any("int4" in word or "int8" in word for word in job["arguments"])
+    assert_holds(script(*job["arguments"]).result, job["result"], 5e-2 if quantized else 1e-3)
+
+
+@pytest.mark.parametrize("release", RELEASES, ids=lambda release: release.name)
+def test_a_sweep_is_finished_and_takes_more_jobs(release, unpack, script):
+    unpack(release)
+    arguments = json.loads((release / "expected.json").read_text())["sweep"]
+    before = {file: file.read_bytes() for file in Path("sweep").glob("*/result.json")}
+    outcome = script("train", *arguments, "seed=0,1", folder="sweep")
+    assert outcome.code == 0 and outcome.out.count("has finished this experiment already") == len(before) == 2
+    assert "4 finished, 0 failed" in outcome.out
+    assert all(file.read_bytes() == content for file, content in before.items())
+    shutil.copy("stories.txt", "other.txt")
+    assert script("evaluate", "model.path=sweep", "data.path=other.txt").result["loss"] < 6
+
+
+@pytest.mark.parametrize("release", RELEASES, ids=lambda release: release.name)
+def test_every_released_call_still_binds(release):
+    now = interface.signatures()
+    for name, released in json.loads((release / "interface.json").read_text())["signatures"].items():
+        assert name in now, f"{name} is gone"
+        kept, added = now[name][: len(released)], now[name][len(released) :]
+        assert kept == released, name
+        assert all(default is not None or kind.startswith("VAR_") for _, kind, default in added), name
+
+
+@pytest.mark.parametrize("release", RELEASES, ids=lambda release: release.name)
+def test_every_released_key_keeps_its_default(release):
+    for command, released in json.loads((release / "interface.json").read_text())["configs"].items():
+        now = interface.config_values(command)
+        # "auto" stands for a value that is settled when the job starts, which the jobs above hold.
+        changed = {key for key, value in released.items() if now.get(key, "gone") not in (value, "auto")}
+        assert not changed, command
+
+
+@pytest.fixture(autouse=True)
+def forget_plugins():
+    yield
+    for module in ("my_model", "my_optimizer", "my_scorer"):
+        sys.modules.pop(module, None)
