@@ -8,12 +8,12 @@ import torch
 from timing import alternate, parser, report
 
 from lmexp import InferenceEngine, load_draft, load_model, load_tokenizer
-from lmexp.evaluation.agreement import Pair, compare
-from lmexp.evaluation.draft_report import WORTHWHILE
-from lmexp.evaluation.speedup import LONGEST_DRAFT, predict
+from lmexp.evaluation.drafts.agreement import Pair, compare
+from lmexp.evaluation.drafts.report import WORTHWHILE
+from lmexp.evaluation.drafts.speedup import LONGEST_DRAFT, predict
 from lmexp.inference.engine import Request, acceptance_rate
 from lmexp.inference.sampling import Sampling
-from lmexp.models.locate import locate
+from lmexp.models.formats.locate import locate
 
 PROMPTS = [
     "Why is the sky blue?",

@@ -15,7 +15,7 @@ from transformers import LlamaConfig, LlamaForCausalLM
 from lmexp import AdamW, Llama, XoneLM
 from lmexp.data.sampler import Sampler
 from lmexp.data.store import Split
-from lmexp.models.matmul import linear
+from lmexp.kernels.matmul import linear
 from lmexp.runtime.hardware import Hardware
 from lmexp.training.objective import NextToken
 from lmexp.training.settings import Settings

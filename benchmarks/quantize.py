@@ -17,7 +17,7 @@ from transformers import AutoModelForCausalLM
 
 from lmexp import load_model, load_tokenizer, quantize_model
 from lmexp.data.tokenizer import Tokenizer
-from lmexp.models.folder import save_model
+from lmexp.models.formats.folder import save_model
 from lmexp.quant.scheme import TYPES
 
 WINDOW = 512
@@ -72,7 +72,7 @@ if __name__ == "__main__":
                 model, quant_type, GROUP_SIZE, None if quant_type == "int4_rtn" else calibration
             )
             seconds = time.perf_counter() - start
-            save_model(model, tokenizer, Path(scratch, quant_type), {})
+            save_model(model, tokenizer, Path(scratch, quant_type))
             show(quant_type, Path(scratch, quant_type), seconds, test)
 
         np.save(ids := Path(scratch, "ids.npy"), calibration.numpy())

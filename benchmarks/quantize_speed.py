@@ -13,9 +13,9 @@ from lmexp import InferenceEngine, Int4Linear, load_model, load_tokenizer, quant
 from lmexp.inference.engine import Request
 from lmexp.inference.sampling import Sampling
 from lmexp.models import quantized
-from lmexp.models.folder import save_model
+from lmexp.models.formats.folder import save_model
+from lmexp.models.formats.locate import locate
 from lmexp.models.grids import Int8Grid
-from lmexp.models.locate import locate
 
 PROMPT = "The history of the printing press begins"
 NEW_TOKENS = 64
@@ -83,7 +83,7 @@ if __name__ == "__main__":
             model = quantize_model(
                 source, name, calibration_data=text if "static" in name else None, embeddings=True
             )
-            save_model(model, tokenizer, folders.setdefault(name, Path(scratch, name)), {})
+            save_model(model, tokenizer, folders.setdefault(name, Path(scratch, name)))
             engine = InferenceEngine(load_model(folders[name], args.device), tokenizer)
             contenders[f"lmexp {name}"] = partial(decode, engine)
         report(alternate(contenders, args.rounds), "transformers fp32", NEW_TOKENS)

@@ -33,7 +33,7 @@ def choose_batches(args) -> list[Rows]:
         return {"input_ids": split.tokens[span].tolist(), "labels": split.labels[span].tolist()}
 
     return [
-        [row(start, length) for start, length, _ in sampler.pieces(step)]
+        [row(start, length) for start, length, *_ in sampler.spans(step)]
         for step in range(1, args.rounds + 1)
     ]
 

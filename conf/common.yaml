@@ -23,6 +23,3 @@ hydra:
   output_subdir: null # Hydra must write nothing into a folder that the job may refuse
   job:
     chdir: false
-  callbacks:
-    sweep:
-      _target_: lmexp.cli.sweep.SweepWatcher

@@ -9,5 +9,5 @@ defaults:
   - override hydra/hydra_logging: none
 
 seq_len: null # tokens in a window; null is the run's, or the model's context up to 2,048
-eval_max_tokens: null # a fixed sample of the data; null is all of it, or the sample that its run used
+eval_max_tokens: auto # a fixed sample of the data; null is all; auto is all, or the sample that its run used
 scorers: [] # task=score: your own measures of an answer, as in [my_module.my_scorer]

@@ -8,6 +8,7 @@ defaults:
   - optimizer: luminav
   - model: xonelm
   - task: pretrain
+  - objective: null # the task's; docs/extending.md adds one
   - experiment: null
   - override hydra/job_logging: none
   - override hydra/hydra_logging: none

@@ -13,13 +13,20 @@ _HOMES = {
     "LanguageModel": "lmexp.models.base",
     "Llama": "lmexp.models.llama",
     "LuminaV": "lmexp.optim.luminav",
-    "Pretrained": "lmexp.models.pretrained",
+    "Metric": "lmexp.tracking.metric",
+    "Objective": "lmexp.training.objective",
+    "Pretrained": "lmexp.models.sources",
+    "UserError": "lmexp.checks",
     "XoneLM": "lmexp.models.xonelm",
     "estimate_model_size": "lmexp.quant.size",
+    "evaluate": "lmexp.cli.api",
     "load_draft": "lmexp.inference.drafts",
-    "load_model": "lmexp.models.folder",
-    "load_tokenizer": "lmexp.models.folder",
+    "load_model": "lmexp.models.formats.folder",
+    "load_tokenizer": "lmexp.models.formats.folder",
+    "quantize": "lmexp.cli.api",
     "quantize_model": "lmexp.quant.quantizer",
+    "save_model": "lmexp.models.formats.folder",
+    "train": "lmexp.cli.api",
 }
 __all__ = list(_HOMES)
 
@@ -28,3 +35,7 @@ def __getattr__(name: str) -> Any:
     if name not in _HOMES:
         raise AttributeError(f"module 'lmexp' has no attribute {name!r}")
     return getattr(import_module(_HOMES[name]), name)
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "__version__"]

@@ -1,5 +1,6 @@
 """The errors that a user can act on, and the ranges that config values are checked against."""
 
+import difflib
 from typing import Annotated
 
 from pydantic import Field
@@ -19,6 +20,13 @@ class Interrupted(KeyboardInterrupt):
     def __init__(self, signal_number: int) -> None:
         super().__init__(signal_number)  # so that it survives pickling by a launcher
         self.exit_code = 128 + signal_number
+
+
+def suggestion(key: str, known: list[str]) -> str:
+    """The end of a message about an unknown key."""
+    similar = difflib.get_close_matches(key, known, n=1, cutoff=0.7)
+    close = similar or [name for name in known if name.endswith(f".{key}")]
+    return f" Did you mean {close[0]}?" if close else ""
 
 
 Count = Annotated[int, Field(ge=1)]

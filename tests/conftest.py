@@ -15,6 +15,7 @@ import torch
 
 from lmexp import cli
 from lmexp.data.tokenizer import Tokenizer
+from tests.plugins import forget_plugins
 from tests.samples import SMALL, conversations, stories, write_jsonl, write_stories
 
 
@@ -34,7 +35,10 @@ def private_cache(tmp_path_factory):
 def own_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(sys, "path", list(sys.path))
+    monkeypatch.setattr(sys, "dont_write_bytecode", True)  # tests edit modules within one second
     torch.manual_seed(0)
+    yield
+    forget_plugins()
 
 
 @dataclass
@@ -56,6 +60,7 @@ class Outcome:
     def refused(self, *words):
         """Whether it failed with one short error that holds all of `words`."""
         assert self.code == 1 and "Traceback" not in self.err, self.out + self.err
+        assert "Error executing job" not in self.err
         message = self.err[self.err.rindex("Error: ") :]
         assert len(message) < 900 and all(word in message for word in words), message
         return True

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import yaml
 
-from lmexp.evaluation.compare.saved_runs import SavedRun
+from lmexp.comparison.saved_runs import SavedRun
 
 FINGERPRINTS = {"data": "d" * 16, "tokenizer": "t" * 16}
 

@@ -1,5 +1,8 @@
 # @package _global_
 # model= and size= describe the draft, unless target_layers is set. It takes the target's tokenizer. See docs/drafts.md.
+defaults:
+  - override /model: auto
+
 task:
   _target_: lmexp.tasks.Distill
   target: null # a model folder, a run, a sweep or a Hub id

@@ -4,10 +4,10 @@ import re
 from pathlib import Path
 from typing import Any
 
-from lmexp.checks import UserError
-from lmexp.cli.messages import suggestion
+from lmexp.checks import UserError, suggestion
 from lmexp.tracking import runs
 from lmexp.tracking.experiment import LENGTH_KEYS, flatten, override_key
+from lmexp.tracking.launch import Launch
 
 PLAIN_OVERRIDE = re.compile(r"(?!hydra[./])[A-Za-z_][\w.]*=")
 
@@ -22,9 +22,8 @@ def loosen_overrides(arguments: list[str], conf: Path) -> list[str]:
     ]
 
 
-def resumed_config(
-    folder: Path, composed: dict[str, Any], overrides: list[str], choices: dict[str, Any]
-) -> dict[str, Any]:
+def resumed_config(composed: dict[str, Any], launch: Launch) -> dict[str, Any]:
+    folder = Path(str(composed["resume"])).expanduser().absolute()
     if not runs.is_run(folder) or runs.read_record(folder)["script"] != "train":
         hint = (
             "A sweep continues when it is repeated with the same hydra.sweep.dir."
@@ -32,24 +31,25 @@ def resumed_config(
             else "Check the path."
         )
         raise UserError(f"resume: {folder} is not the folder of a training run. {hint}")
-    typed = [override_key(word) for word in overrides]
+    record = runs.read_record(folder)
+    typed = [override_key(word) for word in launch.overrides]
     # Flat keys that a later release added take their defaults.
     config = {key: value for key, value in composed.items() if key not in typed} | runs.read_config(folder)
-    config["resume"] = composed["resume"]
+    config["resume"] = str(folder)
     if any(key in typed for key in LENGTH_KEYS):
         config |= dict.fromkeys(LENGTH_KEYS)  # or a saved max_steps would outrank typed epochs
+    if record["sweep"]:
+        config["hub"]["repo_id"] = None  # that was for the sweep's winner
 
-    saved_choices = runs.read_record(folder)["choices"]
-    for key in sorted(typed, key=lambda key: key not in choices):  # a group before the keys in it
+    for key in sorted(typed, key=lambda key: key not in launch.choices):  # a group before the keys in it
         if key == "hardware":
             config[key] = composed[key]
-        elif key in choices:
-            if choices[key] != saved_choices.get(key):
-                raise UserError(
-                    f"{key} cannot change on resume: {folder} has {key}={saved_choices.get(key)}."
-                )
-        else:
+        elif key not in launch.choices:
             _copy_value(key, composed, config)
+        elif launch.choices[key] != record["choices"].get(key):
+            raise UserError(
+                f"{key} cannot change on resume: {folder} has {key}={record['choices'].get(key)}."
+            )
     return config
 
 

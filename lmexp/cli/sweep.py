@@ -1,85 +1,69 @@
-"""A sweep as its launching process sees it, from before the first job."""
+"""`-m`: begin a sweep, let Hydra launch its jobs, and sum it up however it ends."""
 
-import json
 import os
 import signal
-import sys
+from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, ClassVar, Literal
+from typing import Any
 
+from hydra._internal.hydra import Hydra
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.experimental.callback import Callback
 from omegaconf import DictConfig, OmegaConf
-from omegaconf.errors import OmegaConfBaseException
 
 from lmexp.checks import UserError
+from lmexp.cli.app import CommandLine
+from lmexp.cli.messages import JobFailed
+from lmexp.cli.values import spell
+from lmexp.experiments.sweep import Ending, Sweep
 from lmexp.tracking import sweeps
 from lmexp.tracking.experiment import override_key
 
-Ending = Literal["finished", "failed", "stopped"]  # unless it was stopped, every job had its turn
+SweepWatcher = Callback  # does nothing; a copy of the first release's conf/common.yaml names it
 
 
-@dataclass(frozen=True)
-class Sweep:
-    folder: Path
-    script: str
-    overrides: list[str]  # as typed, with their lists of values
-    launch_words: list[str]  # the rest of the command line, such as -m and the launcher
-    hub: dict[str, Any]
-    previous_handler: Any  # of SIGTERM
-
-    def end(self, ending: Ending) -> None:
-        signal.signal(signal.SIGTERM, self.previous_handler)
-        if os.environ.get("RANK", "0") != "0":
-            return
-        if {file.name for file in self.folder.iterdir()} <= {"sweep.json", "multirun.yaml"}:
-            # No job began, as after a mistyped key. This must not pass for the newest sweep.
-            for file in self.folder.iterdir():
-                file.unlink()
-            with suppress(OSError):
-                self.folder.rmdir()
-            return
-        from lmexp.cli.summary import summarize  # and with it torch and matplotlib
-
-        summarize(self, ending)
-
-
-class SweepWatcher(Callback):
-    """Hydra tells only its callbacks where a sweep goes, and skips their end after a failure."""
-
-    script: ClassVar[str]  # from main.py, since --config-name can be anything
-    started: ClassVar[list[Sweep]] = []  # main.py takes it from here
-
-    def on_multirun_start(self, config: DictConfig, **kwargs: Any) -> None:
-        try:
-            self.started.append(_begin(config, self.script))
-        except (UserError, OSError, OmegaConfBaseException) as error:
-            raise SweepRefused(str(error).splitlines()[0]) from None
+def run_sweep(app: Hydra, line: CommandLine, config: DictConfig, job: Callable[[DictConfig], Any]) -> None:
+    sweep = _begin(line, config)
+    overrides = [*line.overrides, "hydra.mode=MULTIRUN", f"hydra.sweep.dir={spell(sweep.folder)}"]
+    previous_handler = signal.signal(signal.SIGTERM, _stop)
+    ending: Ending = "stopped"
+    try:
+        app.multirun(line.config_name, job, overrides, line.configures_logging)
+        ending = "finished"
+    except JobFailed:
+        ending = "failed"  # Hydra raises a job's failure only after the last job
+        raise
+    except Exception as error:
+        reason = str(error).strip().partition("\n")[0]
+        if type(error).__module__.partition(".")[0] in ("joblib", "submitit"):
+            raise UserError(
+                f"The launcher lost a job, perhaps for lack of memory or time: {reason}"
+            ) from None
+        raise
+    finally:
+        signal.signal(signal.SIGTERM, previous_handler)
+        if os.environ.get("RANK", "0") == "0":
+            _end(sweep, ending)
 
 
-class SweepRefused(BaseException):
-    """Not an Exception, which Hydra would turn into a warning and then start the jobs."""
-
-
-def _begin(config: DictConfig, script: str) -> Sweep:
-    hydra, typed = config.hydra, OmegaConf.to_container(config.hydra.overrides, resolve=False)
-    assert isinstance(typed, dict)
+def _begin(line: CommandLine, config: DictConfig) -> Sweep:
+    typed: Any = OmegaConf.to_container(config.hydra.overrides, resolve=False)
     # An experiment's file can hold the lists of values; the command line outranks it.
-    words = [f"{key}={values}" for key, values in (hydra.sweeper.get("params") or {}).items()] + typed["task"]
-    parsed = {override_key(word): OverridesParser.create().parse_override(word) for word in words}
+    words = [f"{key}={values}" for key, values in (config.hydra.sweeper.get("params") or {}).items()]
+    parsed = {
+        override_key(word): OverridesParser.create().parse_override(word) for word in words + typed["task"]
+    }
     swept = [key for key, override in parsed.items() if override.is_sweep_override()]
 
-    if any(key.startswith("hub.") for key in swept) or OmegaConf.is_interpolation(config.hub, "repo_id"):
+    hub = config.get("hub") if OmegaConf.is_dict(config.get("hub")) else OmegaConf.create()
+    if any(key.startswith("hub.") for key in swept) or OmegaConf.is_interpolation(hub, "repo_id"):
         raise UserError("A sweep pushes only its winner, so give hub.repo_id one plain value.")
-    folder, hub = Path(hydra.sweep.dir).absolute(), dict(config.hub)
 
     def prepare() -> Path:
-        if hub["repo_id"]:
-            from lmexp.cli.publish import check_publishing
-
-            check_publishing(hub, script, hydra.runtime.choices.get("task"))
+        if hub.get("repo_id"):
+            _check_publishing(config)
+        folder = Path(config.hydra.sweep.dir).absolute()
         sweeps.begin(folder, swept)
         return folder
 
@@ -88,15 +72,36 @@ def _begin(config: DictConfig, script: str) -> Sweep:
 
         processes.join()
         folder = processes.on_main(prepare)  # each process has named its own
-        hydra.sweep.dir = str(folder)
-        hydra.overrides.hydra.append(f"hydra.sweep.dir={json.dumps(str(folder), ensure_ascii=False)}")
     else:
-        prepare()
-    launch = [word for word in sys.argv[1:] if word not in (*typed["task"], *typed["hydra"])]
-    launch += [
-        word for word in typed["hydra"] if word in sys.argv and override_key(word) != "hydra.sweep.dir"
+        folder = prepare()
+    launch_words = [
+        word for word in line.words if word not in typed["task"] and override_key(word) != "hydra.sweep.dir"
     ]
-    return Sweep(folder, script, typed["task"], launch, hub, signal.signal(signal.SIGTERM, _stop))
+    return Sweep(folder, line.script, typed["task"], launch_words, dict(hub))
+
+
+def _check_publishing(config: DictConfig) -> None:
+    from lmexp.components import build_settings, factory
+    from lmexp.experiments.publish import check_publishing
+    from lmexp.experiments.run import working_folder_importable
+    from lmexp.tracking.hub_push import HubSettings
+
+    with working_folder_importable():
+        task_class: Any = factory({"_target_": config.task._target_}, "task").func
+    check_publishing(build_settings(HubSettings, {"hub": dict(config.hub)}, "hub"), task_class)
+
+
+def _end(sweep: Sweep, ending: Ending) -> None:
+    if {file.name for file in sweep.folder.iterdir()} <= {"sweep.json", "multirun.yaml"}:
+        # No job began, as after a mistyped key. This must not pass for the newest sweep.
+        for file in sweep.folder.iterdir():
+            file.unlink()
+        with suppress(OSError):
+            sweep.folder.rmdir()
+        return
+    from lmexp.experiments.sweep_summary import summarize  # and with it torch and matplotlib
+
+    summarize(sweep, ending)
 
 
 def _stop(number: int, frame: Any) -> None:

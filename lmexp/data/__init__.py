@@ -1,10 +1,10 @@
 """Files → records → token store → batches. These names are the `_target_`s and what a plugin builds on."""
 
-from lmexp.data.chat import ChatData
+from lmexp.data.chat.source import ChatData
+from lmexp.data.readers.text import TextData
 from lmexp.data.records import Record, Turn
 from lmexp.data.source import DataSource
 from lmexp.data.stdlib import StdlibChat, StdlibText
-from lmexp.data.text import TextData
 from lmexp.data.tokens import TokenData
 
 __all__ = ["ChatData", "DataSource", "Record", "StdlibChat", "StdlibText", "TextData", "TokenData", "Turn"]

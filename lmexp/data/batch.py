@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from lmexp.data.spans import Spans
 from lmexp.data.store import UNSUPERVISED, Split, is_supervised
 
 
@@ -19,6 +20,8 @@ class Batch:
     targets: Tensor | None = None  # (targets,) …and the tokens that they predict
     domains: tuple[int, ...] = ()  # of each document
     origins: tuple[int, ...] = ()  # where each document starts in its store, which identifies it
+    examples: tuple[int, ...] = ()  # of each document; those of one example are adjacent
+    is_filler: bool = False
 
     @classmethod
     def from_documents(cls, documents: Sequence[Sequence[int]]) -> "Batch":
@@ -27,19 +30,25 @@ class Batch:
         return cls(tokens, tuple(map(len, documents)))
 
     @classmethod
-    def from_pieces(cls, split: Split, pieces: np.ndarray) -> "Batch":
-        """`pieces` has a row (start in the store, length, domain) for each document or part of one."""
-        starts, lengths, domains = pieces.T
-        index = np.repeat(starts - (lengths.cumsum() - lengths), lengths) + np.arange(lengths.sum())
-        supervised = np.flatnonzero(is_supervised(split.labels[index + 1]))
+    def from_spans(cls, split: Split, spans: Spans) -> "Batch":
+        """Each span becomes a document of the batch."""
+        positions = spans.positions()
+        supervised = np.flatnonzero(is_supervised(split.labels[positions + 1]))
         return cls(
-            tokens=torch.from_numpy(split.tokens[index].astype(np.int64)),
-            lengths=tuple(lengths.tolist()),
+            tokens=torch.from_numpy(split.tokens[positions].astype(np.int64)),
+            lengths=tuple(spans.lengths.tolist()),
             supervised=torch.from_numpy(supervised),
-            targets=torch.from_numpy(split.tokens[index[supervised] + 1].astype(np.int64)),
-            domains=tuple(domains.tolist()),
-            origins=tuple(starts.tolist()),
+            targets=torch.from_numpy(split.tokens[positions[supervised] + 1].astype(np.int64)),
+            domains=tuple(spans.domains.tolist()),
+            origins=tuple(spans.starts.tolist()),
+            examples=tuple(spans.examples.tolist()),
         )
+
+    @classmethod
+    def filler(cls) -> "Batch":
+        """One token that predicts nothing, for a process that must run the model but has no data left."""
+        nothing = torch.zeros(0, dtype=torch.long)
+        return cls(torch.zeros(1, dtype=torch.long), (1,), nothing, nothing, (0,), (0,), (0,), is_filler=True)
 
     @classmethod
     def from_rows(
@@ -59,6 +68,10 @@ class Batch:
         following = labels.long().roll(-1, dims=1).masked_fill(last, UNSUPERVISED).flatten()
         supervised = (following != UNSUPERVISED).nonzero()[:, 0]
         return replace(batch, supervised=supervised, targets=following[supervised])
+
+    @property
+    def num_targets(self) -> int:
+        return 0 if self.targets is None else len(self.targets)
 
     def positions(self, starts: Sequence[int] | None = None) -> Tensor:
         """(tokens,) each token's place in its document, which has `starts` tokens in a cache already."""

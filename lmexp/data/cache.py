@@ -9,10 +9,14 @@ from filelock import FileLock
 from lmexp.runtime.files import staged
 
 
+def cache_folder() -> Path:
+    default = Path(os.environ.get("XDG_CACHE_HOME", "~/.cache")) / "lmexp"
+    return Path(os.environ.get("LMEXP_CACHE", default)).expanduser().absolute()
+
+
 def cached(section: str, key: str, build: Callable[[Path], None]) -> Path:
     """The entry's folder. If it is missing, one process fills it with `build` while the others wait."""
-    default = Path(os.environ.get("XDG_CACHE_HOME", "~/.cache")) / "lmexp"
-    folder = Path(os.environ.get("LMEXP_CACHE", default)).expanduser().absolute() / section / key
+    folder = cache_folder() / section / key
     if not folder.exists():
         with FileLock(folder.with_suffix(".lock")):
             if not folder.exists():

@@ -5,9 +5,9 @@ from pathlib import Path
 
 import numpy as np
 
+from lmexp.data.chat.template import Rendered
 from lmexp.data.records import BadRow, Record, Rejected
 from lmexp.data.store import StoreWriter
-from lmexp.data.template import Rendered
 from lmexp.data.tokenizer import Tokenizer
 
 GROUP_CHARS = 1 << 20

@@ -54,5 +54,15 @@ def show_supervision(corpus: Corpus, tokenizer: Tokenizer, count: int) -> None:
         console.say_parts(parts)
 
 
+def why_empty(corpus: Corpus, name: str) -> str:
+    split = "training" if len(corpus.val) else "validation" if len(corpus.train) else "any use"
+    reasons = [
+        f"{entry['rows']:,} dropped: {reason}" for reason, entry in corpus.metadata["drop_reasons"].items()
+    ]
+    fix = "Raise seq_len, or mend the rows" if reasons else "Change data.val_fraction"
+    why = f" ({', '.join(reasons)})" if reasons else ""
+    return f"{name} leaves no supervised token for {split}{why}. {fix}."
+
+
 def shortened(text: str, limit: int = SHOWN_CHARS) -> str:
     return text if len(text) <= limit else f"{text[: limit // 2]} … {text[-limit // 2 :]}"

@@ -33,6 +33,7 @@ class Split:
     labels: np.ndarray
     offsets: np.ndarray
     domains: np.ndarray
+    documents_per_example: int = 1  # so many in a row always share a step and a micro-batch, as a pair must
 
     def __len__(self) -> int:
         return len(self.offsets) - 1

@@ -12,7 +12,7 @@ import tokenizers
 from tokenizers import decoders, models, pre_tokenizers, processors, trainers
 
 from lmexp.checks import UserError
-from lmexp.data.template import CHAT_TOKENS, DEFAULT_TEMPLATE, ChatTemplate
+from lmexp.data.chat.template import CHAT_TOKENS, DEFAULT_TEMPLATE, ChatTemplate
 from lmexp.runtime.files import digest, read_json, write_json, write_text
 
 END_OF_TEXT = "<|endoftext|>"

@@ -8,7 +8,7 @@ import numpy as np
 
 from lmexp.checks import Count, UserError
 from lmexp.data.cache import cached
-from lmexp.data.files import fetch
+from lmexp.data.readers.files import fetch
 from lmexp.data.source import CACHE_VERSION, DataSource, Kind
 from lmexp.data.store import SPLITS, Corpus, Split, StoreWriter, is_supervised
 from lmexp.data.tokenizer import Tokenizer

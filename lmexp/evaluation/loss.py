@@ -1,16 +1,20 @@
 """Loss on held-out tokens: overall, per byte, and by domain."""
 
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from lmexp.checks import UserError
-from lmexp.data.sampler import own_batches
+from lmexp.data.batch import Batch
+from lmexp.data.sampler import rank_micro_batches
+from lmexp.data.spans import Spans
 from lmexp.data.store import Corpus
 from lmexp.data.tokenizer import Tokenizer
-from lmexp.models.base import LanguageModel
+from lmexp.models.base import LanguageModel, Readout
 from lmexp.runtime import processes
 from lmexp.runtime.hardware import Hardware
 
@@ -24,35 +28,51 @@ class LossReport:
     domain_loss: dict[str, float]
 
 
+@dataclass(frozen=True)
+class Validation:
+    """The held-out spans that a model is measured on. The processes share them."""
+
+    corpus: Corpus
+    tokenizer: Tokenizer
+    spans: Spans
+    hardware: Hardware
+    micro_batch_tokens: int
+
+    def batches(self) -> Iterator[Batch]:
+        """This process's share."""
+        return rank_micro_batches(self.corpus.val, self.spans, self.micro_batch_tokens, self.hardware.sharded)
+
+
 @torch.no_grad()
-def evaluate_loss(
-    model: LanguageModel,
-    tokenizer: Tokenizer,
-    corpus: Corpus,
-    pieces: np.ndarray,
-    hardware: Hardware,
-    micro_batch_tokens: int,
-) -> LossReport:
-    """Over `pieces` of the validation split, which the processes share."""
+def evaluate_loss(model: LanguageModel, validation: Validation, observe: Readout | None = None) -> LossReport:
+    """`observe` is shown each micro-batch's hidden states, so that other measures need no second pass."""
+
+    def readout(model: LanguageModel, hidden: Tensor, batch: Batch) -> Tensor:
+        if observe:
+            observe(model, hidden, batch)
+        return model.token_losses(hidden, batch)[0]
+
     model.eval()
-    domains = np.unique(pieces[:, 2])
+    hardware, domains = validation.hardware, np.unique(validation.spans.domains)
     sums = np.zeros((3, len(domains)))  # nats, tokens and bytes of each domain
-    for batch in own_batches(corpus.val, pieces, micro_batch_tokens, hardware.sharded):
+    for batch in validation.batches():
         assert batch.supervised is not None and batch.targets is not None
         with hardware.autocast():
-            losses, _ = model(batch.to(hardware.device), readout=LanguageModel.token_losses)
-        owners = domains.searchsorted(np.repeat(batch.domains, batch.lengths)[batch.supervised.numpy()])
-        for row, weights in zip(
-            sums, (losses.cpu().numpy(), None, tokenizer.token_bytes[batch.targets.numpy()]), strict=True
-        ):
-            row += np.bincount(owners, weights, minlength=len(domains))
+            losses = model(batch.to(hardware.device), readout=readout)
+        target_domains = np.repeat(batch.domains, batch.lengths)[batch.supervised.numpy()]
+        columns = domains.searchsorted(target_domains)
+        target_bytes = validation.tokenizer.token_bytes[batch.targets.numpy()]
+        for row, weights in zip(sums, (losses.cpu().numpy(), None, target_bytes), strict=True):
+            row += np.bincount(columns, weights, minlength=len(domains))
 
     nats, tokens, sizes = processes.total(torch.from_numpy(sums)).numpy()
     if not tokens.sum():
         raise UserError("The validation data has no supervised token. Raise seq_len or eval_max_tokens.")
     loss = float(nats.sum() / tokens.sum())
     by_domain = {
-        corpus.domain_name(int(d)): float(n / t) for d, n, t in zip(domains, nats, tokens, strict=True) if t
+        validation.corpus.domain_name(int(domain)): float(domain_nats / count)
+        for domain, domain_nats, count in zip(domains, nats, tokens, strict=True)
+        if count
     }
     return LossReport(
         loss=loss,

@@ -13,9 +13,7 @@ from torch import Tensor
 from lmexp.checks import UserError
 from lmexp.data.batch import Batch
 from lmexp.data.tokenizer import Tokenizer
-from lmexp.inference.graphed_step import GraphedStep
 from lmexp.models.base import Cache, LanguageModel
-from lmexp.models.llama import Llama
 
 UNLIMITED = 2**62
 
@@ -64,7 +62,8 @@ class TextDecoder(Decoder):
             )
 
     def new_cache(self, prompt: Sequence[int], audio: np.ndarray | None, capacity: int) -> Cache:
-        self.fast_step = _fast_step(self.model)  # anew, since the model may have been moved or cast
+        # Anew, since the model may have been moved or cast.
+        self.fast_step = self.model.architecture.fast_step(self.model)
         return self.model.new_cache(capacity)
 
     def lookahead(self, length: int) -> int:
@@ -83,14 +82,3 @@ class TextDecoder(Decoder):
             logits = self.model.head(hidden[rows] if len(rows) < len(hidden) else hidden)
         logits = logits[:, : len(self.tokenizer)]
         return F.pad(logits, (0, self.missing), value=-math.inf) if self.missing else logits
-
-
-def _fast_step(model: LanguageModel) -> Any:
-    """A quicker way to the same logits for the shortest passes, if this model and device have one."""
-    if type(model) is not Llama:
-        return None
-    if GraphedStep.suits(model):
-        return GraphedStep(model)
-    from lmexp.inference.cpu_step import CpuStep  # and with it numba
-
-    return CpuStep(model) if CpuStep.suits(model) else None

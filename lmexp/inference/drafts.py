@@ -8,8 +8,8 @@ import torch
 from lmexp.checks import UserError
 from lmexp.data.tokenizer import Tokenizer
 from lmexp.models.base import LanguageModel
-from lmexp.models.folder import load_model, load_tokenizer
-from lmexp.models.locate import locate
+from lmexp.models.formats.folder import load_model, load_tokenizer
+from lmexp.models.formats.locate import locate
 
 FIX = "Use a draft that shares the target's tokenizer, or train one with task=distill."
 

@@ -173,18 +173,45 @@ class InferenceEngine(DecodingLoop):
 
         With `chat`, each prompt is a user's turn in the model's chat template.
         """
+        is_single = isinstance(prompt, str)
+        prompts = [self.encode(text, chat) for text in ([prompt] if isinstance(prompt, str) else prompt)]
         sampling = Sampling(temperature, 1.0 if top_p is None else top_p, top_k or 0)
         stops = [stop] if isinstance(stop, str) else stop
-        prompts = [prompt] if isinstance(prompt, str) else prompt
-        requests = [
-            Request(self.encode(text, chat), max_new_tokens, sampling, seed, stops) for text in prompts
-        ]
+        return self._texts(
+            [Request(each, max_new_tokens, sampling, seed, stops) for each in prompts], is_single, stream
+        )
+
+    def chat(
+        self,
+        messages: Sequence[dict[str, Any]],
+        max_new_tokens: int = 50,
+        temperature: float = 0.7,
+        top_p: float | None = 0.9,
+        top_k: int | None = 50,
+        stream: bool = False,
+        *,
+        seed: int | None = None,
+        stop: str | Sequence[str] = (),
+    ) -> Any:
+        """The assistant's next answer to messages such as {"role": "user", "content": "Hi"}."""
+        if not messages or not all(
+            isinstance(each, dict) and {"role", "content"} <= each.keys() for each in messages
+        ):
+            raise UserError('chat takes a list of messages, as in [{"role": "user", "content": "Hi"}].')
+        prompt = self.tokenizer.template.encode_prompt(
+            [Turn(each["role"], each["content"]) for each in messages]
+        )
+        sampling = Sampling(temperature, 1.0 if top_p is None else top_p, top_k or 0)
+        stops = [stop] if isinstance(stop, str) else stop
+        return self._texts([Request(prompt, max_new_tokens, sampling, seed, stops)], True, stream)
+
+    def _texts(self, requests: list[Request], is_single: bool, stream: bool) -> Any:
         if stream:
-            if not isinstance(prompt, str):
+            if not is_single:
                 raise UserError("stream=True takes one prompt, not a list.")
             return (piece for _, piece, _ in self.decode(requests) if piece)
         texts = [generation.text for generation in self.complete(requests)]
-        return texts[0] if isinstance(prompt, str) else texts
+        return texts[0] if is_single else texts
 
     def encode(self, prompt: str, chat: bool = False) -> list[int]:
         if chat:

@@ -9,9 +9,11 @@ from torch import Tensor, nn
 
 from lmexp.checks import UserError
 from lmexp.data.batch import Batch
-from lmexp.models.loss import HeadLoss, logit_slices, softmax_
+from lmexp.models.architecture import Architecture
+from lmexp.models.loss import HeadLoss, LossWeights, Teacher, logit_slices, softmax_
 
 MODEL_TYPES: dict[str, type["LanguageModel"]] = {}
+Readout = Callable[["LanguageModel", Tensor, Batch], Any]  # given the hidden states of a batch
 
 
 class Output(NamedTuple):
@@ -30,13 +32,14 @@ class Cache(Protocol):
 
 
 class LanguageModel(nn.Module):
-    """A subclass names its `model_type`, builds `embedding`, `blocks` and `head`, and has `hidden_states`.
+    """A subclass builds `embedding`, `blocks` and `head`, and has `hidden_states`.
 
     Its constructor takes `vocab_size` and other JSON values. They are recorded in `config`, which is how
     a saved model is built again.
     """
 
-    model_type: ClassVar[str]
+    model_type: ClassVar[str]  # how a saved model finds its class; by default the class's name
+    architecture: ClassVar[Architecture] = Architecture()
     config: dict[str, Any]
     embedding: nn.Embedding
     blocks: nn.ModuleList
@@ -46,14 +49,18 @@ class LanguageModel(nn.Module):
 
     def __init_subclass__(cls, **options: Any) -> None:
         super().__init_subclass__(**options)
-        if "model_type" in vars(cls):
-            MODEL_TYPES[cls.model_type] = cls
+        if cls.__module__.startswith("torch."):
+            return  # FSDP wraps a model in a subclass, which is still that model
+        if "architecture" not in vars(cls):
+            cls.architecture = cls.architecture.for_subclass()
+        owner = MODEL_TYPES.get(vars(cls).get("model_type", ""))
+        if "model_type" not in vars(cls) or (owner and owner.architecture.is_standard):
+            cls.model_type = cls.__name__
+        MODEL_TYPES.update(dict.fromkeys(cls.architecture.model_types(cls), cls))
 
     def __new__(cls, *args: Any, **kwargs: Any) -> Self:
         model = super().__new__(cls)
-        arguments = inspect.signature(cls.__init__).bind_partial(model, *args, **kwargs)
-        arguments.apply_defaults()
-        vars(model)["config"] = dict(list(arguments.arguments.items())[1:])
+        vars(model)["config"] = _named_arguments(cls, args, kwargs)
         return model
 
     def hidden_states(self, batch: Batch, cache: Sequence[Any] | None = None) -> Tensor:
@@ -78,7 +85,7 @@ class LanguageModel(nn.Module):
         labels: Tensor | None = None,
         eod_token_id: int | None = None,
         *,
-        readout: Callable[["LanguageModel", Tensor, Batch], Any] | None = None,
+        readout: Readout | None = None,
     ) -> Any:
         """An `Output` for (batch, length) ids; labels are aligned with them, and -100 is unsupervised.
 
@@ -96,17 +103,16 @@ class LanguageModel(nn.Module):
             )
         count = max(len(batch.targets), 1)
         if torch.is_grad_enabled() and isinstance(self.head, nn.Linear):
-            entropy, z = self.summed_loss(hidden, batch)
+            cross_entropy, z = self.summed_loss(hidden, batch)
         else:
             losses, logsumexp = self.token_losses(hidden, batch)
-            entropy, z = losses.sum(), logsumexp.square().sum()
-        return Output(None, entropy / count, z / count)
+            cross_entropy, z = losses.sum(), logsumexp.square().sum()
+        return Output(None, cross_entropy / count, z / count)
 
     def summed_loss(self, hidden: Tensor, batch: Batch, z_weight: float = 0.0) -> tuple[Tensor, Tensor]:
         """Σ (cross-entropy + z_weight·z) and Σ z over the supervised positions, for training."""
-        if self.head.bias is not None:
-            raise UserError(f"{type(self).__name__}.head must be a linear layer with bias=False.")
-        return HeadLoss.apply(supervised_rows(hidden, batch), self.head.weight, batch.targets, z_weight)
+        total, _, z = head_loss(self, hidden, batch, LossWeights(z=z_weight))
+        return total, z
 
     @torch.no_grad()
     def token_losses(self, hidden: Tensor, batch: Batch) -> tuple[Tensor, Tensor]:
@@ -128,6 +134,34 @@ class LanguageModel(nn.Module):
 
     def num_parameters(self) -> int:
         return sum(param.numel() for param in self.parameters())
+
+
+def _named_arguments(model_class: type, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
+    """A call's arguments under their names, with the defaults. *args take the names that a base class gives."""
+    constructors = (vars(each)["__init__"] for each in model_class.__mro__ if "__init__" in vars(each))
+    signature = inspect.signature(next(constructors))
+    bound = signature.bind_partial(None, *args, **kwargs)
+    bound.apply_defaults()
+    named: dict[str, Any] = {}
+    for name, value in list(bound.arguments.items())[1:]:
+        kind = signature.parameters[name].kind
+        if kind is inspect.Parameter.VAR_KEYWORD:
+            named |= value
+        elif kind is inspect.Parameter.VAR_POSITIONAL:
+            base_names = list(inspect.signature(next(constructors)).parameters)[1:]
+            named |= dict(zip(base_names, value, strict=False))
+        else:
+            named[name] = value
+    return named
+
+
+def head_loss(
+    model: LanguageModel, hidden: Tensor, batch: Batch, weights: LossWeights, teacher: Teacher | None = None
+) -> tuple[Tensor, Tensor, Tensor]:
+    """The weighted loss, the cross-entropy and z, each summed over the supervised positions."""
+    if model.head.bias is not None:
+        raise UserError(f"{type(model).__name__}.head must be a linear layer with bias=False.")
+    return HeadLoss.apply(supervised_rows(hidden, batch), model.head.weight, batch.targets, weights, teacher)
 
 
 def supervised_rows(hidden: Tensor, batch: Batch) -> Tensor:

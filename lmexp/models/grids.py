@@ -128,16 +128,6 @@ def scale_unit(scales: Tensor) -> float:
     return 2.0 ** math.ceil(math.log2(max(scales.abs().max().item(), FP16_STEP) / FP8_MAX))
 
 
-def pack_nibbles(values: Tensor) -> Tensor:
-    """(rows, columns) of −8…7 to (rows, columns / 2) bytes that hold value + 8, low nibble first."""
-    unsigned = (values + 8).to(torch.uint8)
-    return (unsigned[:, 0::2] | unsigned[:, 1::2] << 4).contiguous()
-
-
-def unpack_nibbles(packed: Tensor) -> Tensor:
-    return torch.stack([packed & 15, packed >> 4], dim=2).flatten(1).view(torch.int8).sub_(8)
-
-
 def _int4_levels(groups: Tensor, scales: Tensor, zeros: Tensor | None) -> Tensor:
     levels = (groups / scales[..., None]).round_()
     return (levels if zeros is None else levels.add_(zeros[..., None])).clamp_(-8, 7)

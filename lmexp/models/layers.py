@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from lmexp.models.matmul import Linear
+from lmexp.kernels.matmul import Linear
 
 INIT_STD = 0.02
 
@@ -59,19 +59,24 @@ class Block(nn.Module):
         return self._forward(x, rotation, *context)
 
     def compile_halves(self) -> None:
-        self.compiled = _for_any_length(Block._before), _for_any_length(Block._after)
+        self.compiled = _for_any_length(Block._before_attention), _for_any_length(Block._after_attention)
 
     def _forward(self, x: Tensor, rotation: Tensor | None, *context: Any) -> tuple[Tensor, Any]:
         # torch compiles a length of 1 apart, and evaluation too. Neither is worth a graph.
-        eager = Block._before, Block._after
-        before, after = self.compiled if self.compiled and self.training and len(x) > 1 else eager
-        attended, kept = self.attention.attend(*before(self, x, rotation), *context)
-        return after(self, x, attended), kept
+        if self.compiled and self.training and len(x) > 1:
+            before_attention, after_attention = self.compiled
+        else:
+            before_attention, after_attention = Block._before_attention, Block._after_attention
+        projections = before_attention(
+            self, x, rotation
+        )  # the queries, and the keys and values or their latents
+        attended, kept = self.attention.attend(*projections, *context)
+        return after_attention(self, x, attended), kept
 
-    def _before(self, x: Tensor, rotation: Tensor | None) -> tuple[Tensor, ...]:
+    def _before_attention(self, x: Tensor, rotation: Tensor | None) -> tuple[Tensor, ...]:
         return self.attention.project(self.attention_norm(x), rotation)
 
-    def _after(self, x: Tensor, attended: Tensor) -> Tensor:
+    def _after_attention(self, x: Tensor, attended: Tensor) -> Tensor:
         x = x + self._dropped(self.attention.output(attended))
         return x + self._dropped(self.mlp(self.mlp_norm(x)))
 

@@ -1,19 +1,30 @@
 """The one loss. Logits exist for a slice of the supervised positions at a time, and are never stored."""
 
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from lmexp.models.matmul import linear, linear_gradients
+from lmexp.kernels.matmul import linear, linear_gradients
 
 SLICE_LOGITS = {"cpu": 1 << 25, "gpu": 1 << 27}  # fp32 entries at once
+TEACHER_SLICES = 4  # with a teacher, this many tensors of a slice's size exist at once
+
+# Another model's (rows, ids) log-probabilities, for a run of the supervised positions.
+Teacher = Callable[[slice], Tensor]
+
+
+class LossWeights(NamedTuple):
+    cross_entropy: float = 1.0
+    z: float = 0.0  # z is logsumexp(logits)²
+    kl: float = 0.0  # of KL(teacher ‖ model)
 
 
 def logit_slices(hidden: Tensor, vocab_size: int) -> Iterator[slice]:
     """Runs of rows whose logits fit the budget."""
-    rows = 1 << max(SLICE_LOGITS["cpu" if hidden.is_cpu else "gpu"] // vocab_size, 1).bit_length() - 1
+    most_rows = max(SLICE_LOGITS["cpu" if hidden.is_cpu else "gpu"] // vocab_size, 1)
+    rows = 1 << (most_rows.bit_length() - 1)  # a power of two
     return (slice(start, start + rows) for start in range(0, len(hidden), rows))
 
 
@@ -29,50 +40,76 @@ def softmax_(logits: Tensor, targets: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     return logsumexp - picked, logsumexp, totals
 
 
-def _losses_and_gradients(
-    hidden: Tensor, weight: Tensor, targets: Tensor, entropy_weight: float, z_weight: float
-) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    """Σ cross-entropy, Σ logsumexp², and the gradients of their weighted sum for `hidden` and `weight`."""
-    entropy, z = hidden.new_zeros((2,), dtype=torch.float32)
+def summed_kl_(log_p: Tensor, log_q: Tensor) -> tuple[Tensor, Tensor]:
+    """Σ KL(p ‖ q) over the rows, and p. It overwrites `log_p`, which may cover only the first ids of `log_q`."""
+    p = log_p.exp()
+    return log_p.sub_(log_q[:, : p.shape[1]]).mul_(p).sum(), p
+
+
+def _sums_and_gradients(
+    hidden: Tensor, weight: Tensor, targets: Tensor, weights: LossWeights, teacher: Teacher | None
+) -> tuple[tuple[Tensor, Tensor, Tensor], tuple[Tensor, Tensor]]:
+    """Σ cross-entropy, Σ z and Σ KL, and the gradients of their weighted sum for `hidden` and `weight`."""
+    cross_entropy, z, kl = hidden.new_zeros((3,), dtype=torch.float32)
     hidden_grad, weight_grad = torch.empty_like(hidden), None
-    for rows in logit_slices(hidden, len(weight)):
-        logits = linear(hidden[rows], weight).float()
+    for rows in logit_slices(hidden, len(weight) * (TEACHER_SLICES if teacher else 1)):
+        logits = linear(hidden[rows], weight).float()  # (rows, vocabulary)
+        if teacher:
+            kl_to_logits, p = summed_kl_(teacher(rows), logits)
         losses, logsumexp, totals = softmax_(logits, targets[rows])
-        entropy, z = entropy + losses.sum(), z + logsumexp.square().sum()
-        grad = logits.mul_(((entropy_weight + 2 * z_weight * logsumexp) / totals)[:, None])
-        grad.scatter_add_(1, targets[rows, None], grad.new_full((len(grad), 1), -entropy_weight))
+        cross_entropy = cross_entropy + losses.sum()
+        z = z + logsumexp.square().sum()
+
+        # The logits' gradient is the model's distribution, less the label and the teacher's distribution.
+        scale = weights.cross_entropy + weights.kl + 2 * weights.z * logsumexp
+        grad = logits.mul_((scale / totals)[:, None])
+        grad.scatter_add_(1, targets[rows, None], grad.new_full((len(grad), 1), -weights.cross_entropy))
+        if teacher:
+            kl = kl + kl_to_logits + logsumexp.sum()  # log q is the logits less their logsumexp
+            grad[:, : p.shape[1]].sub_(p, alpha=weights.kl)
+
         hidden_grad[rows], part = linear_gradients(grad.to(weight.dtype), hidden[rows], weight)
         weight_grad = part.float() if weight_grad is None else weight_grad.add_(part)
-    return entropy, z, hidden_grad, torch.zeros_like(weight) if weight_grad is None else weight_grad
+    if weight_grad is None:
+        weight_grad = torch.zeros_like(weight)
+    return (cross_entropy, z, kl), (hidden_grad, weight_grad)
 
 
 class HeadLoss(torch.autograd.Function):
-    """(Σ cross-entropy + z_weight·Σ z, Σ z) for hidden (targets, dim) and the head's weight.
+    """The weighted loss, Σ cross-entropy and Σ z, for hidden (targets, dim) and the head's weight.
 
     The first output's gradient is made in the forward pass, while each slice of logits is at hand. The
-    second is rarely differentiated, and recomputes the logits when it is.
+    second has none. The third is rarely differentiated, and recomputes the logits when it is.
     """
 
     @staticmethod
     def forward(
-        ctx: Any, hidden: Tensor, weight: Tensor, targets: Tensor, z_weight: float
-    ) -> tuple[Tensor, Tensor]:
+        ctx: Any,
+        hidden: Tensor,
+        weight: Tensor,
+        targets: Tensor,
+        weights: LossWeights,
+        teacher: Teacher | None,
+    ) -> tuple[Tensor, Tensor, Tensor]:
         device = hidden.device.type
         dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else weight.dtype
         hidden, weight = hidden.to(dtype), weight.to(dtype)
-        entropy, z, *gradients = _losses_and_gradients(hidden, weight, targets, 1.0, z_weight)
+        (cross_entropy, z, kl), gradients = _sums_and_gradients(hidden, weight, targets, weights, teacher)
         ctx.save_for_backward(hidden, weight, targets, *gradients)
         ctx.set_materialize_grads(False)
-        return entropy + z_weight * z, z
+        ctx.mark_non_differentiable(cross_entropy)
+        return weights.cross_entropy * cross_entropy + weights.z * z + weights.kl * kl, cross_entropy, z
 
     @staticmethod
-    def backward(ctx: Any, total_grad: Tensor | None, z_grad: Tensor | None) -> tuple[Tensor | None, ...]:
+    def backward(
+        ctx: Any, total_grad: Tensor | None, _: None, z_grad: Tensor | None
+    ) -> tuple[Tensor | None, ...]:
         hidden, weight, targets, *stored = ctx.saved_tensors
         # In fp32, because the incoming gradient carries fp16's loss scale.
         grads = [part.float() * (0 if total_grad is None else total_grad) for part in stored]
         if z_grad is not None:
-            for grad, part in zip(
-                grads, _losses_and_gradients(hidden, weight, targets, 0.0, 1.0)[2:], strict=True
-            ):
+            z_alone = LossWeights(cross_entropy=0.0, z=1.0)
+            z_parts = _sums_and_gradients(hidden, weight, targets, z_alone, None)[1]
+            for grad, part in zip(grads, z_parts, strict=True):
                 grad.add_(part.float() * z_grad)
-        return *grads, None, None
+        return *grads, None, None, None

@@ -13,9 +13,9 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from lmexp.checks import UserError
-from lmexp.models import kernels
+from lmexp.kernels import packed
+from lmexp.kernels.matmul import linear
 from lmexp.models.grids import GROUP_SIZES, Fp8Grid, Int4Grid, Int8Grid, QuantizedWeight, fitting_group
-from lmexp.models.matmul import linear
 
 # Up to this many tokens, the packed kernels beat dequantizing; see benchmarks/quantize_speed.py.
 INT4_KERNEL_TOKENS = {"cpu": 64, "cuda": 1 << 62}  # unpacking the tensor cores' layout takes that kernel too
@@ -63,7 +63,7 @@ class QuantizedLinear(nn.Module):
 
     def _by_slices(self, x: Tensor, float_rows: Callable[[slice], Tensor]) -> Tensor:
         budget = SLICE_WEIGHTS["cpu" if x.is_cpu else "gpu"] // self.in_features
-        count = max(budget - budget % kernels.TILE_ROWS, kernels.TILE_ROWS)
+        count = max(budget - budget % packed.TILE_ROWS, packed.TILE_ROWS)
         if count >= self.out_features:
             return linear(x, float_rows(slice(0, count)))
         product = x.new_empty(len(x), self.out_features)
@@ -111,8 +111,8 @@ class Int8Linear(QuantizedLinear):
 
     def _hold(self, weight: QuantizedWeight) -> None:
         super()._hold(weight)
-        self._integer_product = kernels.int8_product(self.values)
-        self._mixed = kernels.has_int8_weight_kernel(self.values) and self._suits_bf16(self.scales)
+        self._integer_product = packed.int8_product(self.values)
+        self._mixed = packed.has_int8_weight_kernel(self.values) and self._suits_bf16(self.scales)
         self.has_kernel = self._mixed or self._integer_product is not None
 
     def _multiply(self, x: Tensor) -> Tensor:
@@ -173,33 +173,33 @@ class Int4Linear(QuantizedLinear):
         return QuantizedWeight(self.grid, values, scales, zeros)
 
     def _hold(self, weight: QuantizedWeight) -> None:
-        padded = weight.map(lambda tensor: F.pad(tensor, (0, 0, 0, -len(tensor) % kernels.TILE_ROWS)))
+        padded = weight.map(lambda tensor: F.pad(tensor, (0, 0, 0, -len(tensor) % packed.TILE_ROWS)))
         offsets = torch.zeros_like(padded.scales) if padded.zeros is None else -padded.scales * padded.zeros
         ranges = torch.stack([padded.scales.T, offsets.T], dim=2).contiguous()  # (groups, rows, 2)
         suits = self._suits_bf16(ranges)
-        self.layout = kernels.int4_layout(ranges.device) if suits else kernels.Nibbles()
-        self.has_kernel = not isinstance(self.layout, kernels.Nibbles)
+        self.layout = packed.int4_layout(ranges.device) if suits else packed.Nibbles()
+        self.has_kernel = not isinstance(self.layout, packed.Nibbles)
         self.values = nn.Buffer(self.layout.pack(padded.values))
         self.ranges: Tensor = nn.Buffer(ranges.bfloat16() if suits else ranges)
         self._kernel_tokens = INT4_KERNEL_TOKENS.get(ranges.device.type, 0)
         self._by_row: Tensor | None = None
 
     def _multiply(self, x: Tensor) -> Tensor:
-        if isinstance(self.layout, kernels.Nibbles) or not 0 < len(x) <= self._kernel_tokens:
+        if isinstance(self.layout, packed.Nibbles) or not 0 < len(x) <= self._kernel_tokens:
             return super()._multiply(x)
         product = self.layout.multiply(
             x.bfloat16().contiguous(), self.values, self.grid.group_size, self.ranges
         )
         return (
-            product[:, : self.out_features].contiguous() if self.out_features % kernels.TILE_ROWS else product
+            product[:, : self.out_features].contiguous() if self.out_features % packed.TILE_ROWS else product
         )
 
     def _gather(self, rows: Tensor) -> Tensor:
-        if not isinstance(self.layout, kernels.CudaTiles):
+        if not isinstance(self.layout, packed.CudaTiles):
             return self.layout.gather(self.values, rows)
         if self._by_row is None:  # an embedding needs single rows, which that layout cannot give
-            self._by_row = kernels.Nibbles().pack(self.unpack().values)
-        return kernels.Nibbles().gather(self._by_row, rows)
+            self._by_row = packed.Nibbles().pack(self.unpack().values)
+        return packed.Nibbles().gather(self._by_row, rows)
 
 
 class QuantizedEmbedding(nn.Module):

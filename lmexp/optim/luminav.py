@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
 from lmexp.checks import NonNegative, Positive, Rate, UserError
-from lmexp.optim.luminav_rule import Update, eager_update
+from lmexp.kernels.luminav_rule import Update, eager_update
 from lmexp.runtime.seeds import derive_seed
 
 MASK_SCALE_DECAY = {1: 0.95, 2: 0.8}  # by buffer
@@ -178,11 +178,11 @@ def _choose_kernel(update: Update, execution: str) -> Kernel:
         each.is_contiguous() and (each.shape, each.device) == (param.shape, param.device) for each in tensors
     ):
         if param.is_cpu and param.dtype in (torch.float32, torch.bfloat16):
-            from lmexp.optim.luminav_cpu import fused_updates
+            from lmexp.kernels.luminav_cpu import fused_updates
 
             return fused_updates
         if param.is_cuda and param.dtype != torch.float64 and _triton_runs(param.device):
-            from lmexp.optim.luminav_cuda import fused_updates
+            from lmexp.kernels.luminav_cuda import fused_updates
 
             return fused_updates
     if execution == "fused":

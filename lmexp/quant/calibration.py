@@ -11,9 +11,8 @@ from torch import Tensor, nn
 
 from lmexp.checks import UserError
 from lmexp.data.batch import Batch
+from lmexp.kernels.matmul import linear
 from lmexp.models.base import LanguageModel
-from lmexp.models.llama import Llama
-from lmexp.models.matmul import linear
 
 HESSIAN_STRIP = 384  # rows of its upper triangle in one product
 
@@ -35,8 +34,8 @@ class BlockInputs:
     def __init__(self, model: LanguageModel, batches: Iterable[Batch]) -> None:
         self._calls: list[list[_Call]] = [[] for _ in model.blocks]
         self._last: tuple[int, int, Any] = -1, -1, None  # block, call, output
-        # A Llama block's context does not depend on the other blocks, so they need not run yet.
-        idle = (lambda x, *_: (x, None)) if type(model) is Llama else None
+        # Where a block's context does not depend on the other blocks, they need not run yet.
+        idle = (lambda x, *_: (x, None)) if model.architecture.blocks_are_independent else None
         for index, block in enumerate(model.blocks):
             block.forward = partial(self._record, index, idle or block.forward)
         for batch in batches:

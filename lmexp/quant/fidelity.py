@@ -10,8 +10,8 @@ from lmexp.checks import UserError
 from lmexp.data.batch import Batch
 from lmexp.inference.engine import InferenceEngine, Request
 from lmexp.inference.sampling import Sampling
-from lmexp.models.base import LanguageModel, supervised_rows
-from lmexp.models.loss import logit_slices
+from lmexp.models.base import LanguageModel
+from lmexp.models.teacher import Agreement, agreement, teacher_for
 from lmexp.tracking import console
 
 TIMED_TOKENS = 32
@@ -29,24 +29,22 @@ class Fidelity(NamedTuple):
 @torch.inference_mode()
 def compare(source: LanguageModel, quantized: LanguageModel, batches: Sequence[Batch]) -> Fidelity:
     """At the supervised positions of `batches`."""
-    sums, tokens = torch.zeros(4, dtype=torch.float64), 0
-    for batch in console.track(batches, "Comparing", len(batches)):
-        batch = batch.to(source.device)
-        assert batch.targets is not None
-        hidden = [
-            (model, supervised_rows(model.hidden_states(batch), batch)) for model in (source, quantized)
-        ]
-        for rows in logit_slices(hidden[0][1], source.vocab_size):
-            before, after = (model.head(states[rows]).float().log_softmax(1) for model, states in hidden)
-            losses = [-each.gather(1, batch.targets[rows, None]).sum() for each in (before, after)]
-            agreeing = (before.max(1).indices == after.max(1).indices).sum()
-            kl = after.neg_().add_(before).mul_(before.exp_()).sum()
-            sums += torch.stack([*losses, kl, agreeing.float()]).cpu()
-        tokens += len(batch.targets)
+    tokens = sum(batch.num_targets for batch in batches)
     if not tokens:
         raise UserError("The validation data has no supervised token. Raise seq_len or eval_max_tokens.")
-    means = sums / tokens
-    return Fidelity(*means[:2].exp().tolist(), *means[2:].tolist(), tokens)  # type: ignore[call-arg]
+    sums = torch.zeros(len(Agreement._fields), dtype=torch.float64)
+    for batch in console.track(batches, "Comparing", len(batches)):
+        batch = batch.to(source.device)
+        teacher = teacher_for(source, batch)
+        sums += torch.stack(agreement(teacher, quantized, quantized.hidden_states(batch), batch)).cpu()
+    means = Agreement(*sums / tokens)
+    return Fidelity(
+        source_perplexity=float(means.teacher_cross_entropy.exp()),
+        perplexity=float(means.cross_entropy.exp()),
+        kl=float(means.kl),
+        top1_agreement=float(means.same_top1),
+        tokens=tokens,
+    )
 
 
 def decoding_speeds(engines: Sequence[InferenceEngine]) -> list[float]:

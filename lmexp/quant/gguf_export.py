@@ -10,11 +10,10 @@ from torch import Tensor
 from lmexp.checks import UserError
 from lmexp.data.tokenizer import Tokenizer
 from lmexp.models.base import LanguageModel
+from lmexp.models.formats.compressed_tensors import narrowed
 from lmexp.models.grids import Fp8Grid, Grid, Int4Grid, QuantizedWeight
-from lmexp.models.llama import Llama
-from lmexp.models.llama_format import stored_name
+from lmexp.models.llama.transformers_format import stored_name
 from lmexp.models.quantized import quantized_layers
-from lmexp.models.quantized_format import narrowed
 from lmexp.models.rotary import rotary_frequencies
 from lmexp.quant.gguf_tokenizer import add_tokenizer, check_tokenizer
 
@@ -72,7 +71,7 @@ def write_gguf(model: LanguageModel, tokenizer: Tokenizer, file: Path) -> None:
 
 
 def _obstacle(model: LanguageModel, grids: dict[str, Grid]) -> str | None:
-    if type(model) is not Llama:
+    if not model.architecture.is_standard:
         return f"a {type(model).__name__}: llama.cpp has no such architecture"
     for name, grid in grids.items():
         if isinstance(grid, Fp8Grid):
@@ -80,7 +79,7 @@ def _obstacle(model: LanguageModel, grids: dict[str, Grid]) -> str | None:
         if (width := model.get_parameter(f"{name}.weight").shape[1]) % BLOCK:
             return f"{name}, whose width of {width} is no multiple of {BLOCK}"
     config, scaling = model.config, model.config["rope_scaling"] or {}
-    if any(window and window < config["max_positions"] for window in model.windows):
+    if any(window and window < config["max_positions"] for window in config["windows"] or ()):
         return "this family's sliding window"
     if config["family"] in ("qwen2", "qwen3") and (
         config["attention_bias"] or scaling.get("rope_type") == "llama3"

@@ -3,8 +3,8 @@
 import torch
 from torch import Tensor
 
+from lmexp.kernels.matmul import linear
 from lmexp.models.grids import Int4Grid, QuantizedWeight
-from lmexp.models.matmul import linear
 
 DAMPING = 0.01  # of the Hessian's mean diagonal
 BLOCK_COLUMNS = 128  # their errors reach the columns behind them in one product

@@ -14,7 +14,6 @@ from lmexp.models.base import LanguageModel
 from lmexp.models.grids import Grid, Int4Grid, QuantizedWeight
 from lmexp.models.quantized import INPUT_LEVELS, QuantizedLinear, build_layer, install_layer
 from lmexp.quant.calibration import BlockInputs, InputStatistics, batches_of, observe, watching
-from lmexp.quant.folds import folds_of
 from lmexp.quant.gptq import gptq
 from lmexp.quant.scaling import awq_scales, smoothing_scales
 from lmexp.quant.scheme import NEED_DATA, Plan, Scheme
@@ -102,7 +101,7 @@ class Quantizer:
             if not param.isfinite().all():
                 raise UserError(f"{name} holds values that are not finite. Use an earlier model.")
         if self._folds:
-            folds_of(self.source.blocks[0])
+            self.source.architecture.folds(self.source.blocks[0])
         widest = max(self.source.get_parameter(f"{name}.weight").shape[1] for name in grids)
         if 0 < tokens < widest:
             console.warn(
@@ -117,7 +116,7 @@ class Quantizer:
     def _fold_scales(
         self, block: nn.Module, layers: dict[str, Any], statistics: list[InputStatistics]
     ) -> None:
-        for fold in folds_of(block):
+        for fold in self.source.architecture.folds(block):
             for inputs in (each for each in statistics if layers[each.layers[0]] in fold.readers):
                 weight, grid = _stacked(layers, inputs.layers), self.plan.grids[inputs.layers[0]]
                 if isinstance(grid, Int4Grid):

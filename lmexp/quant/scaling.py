@@ -3,10 +3,10 @@
 import torch
 from torch import Tensor
 
+from lmexp.kernels.matmul import linear
+from lmexp.models.folds import Fold
 from lmexp.models.grids import Int4Grid
-from lmexp.models.matmul import linear
 from lmexp.quant.calibration import InputStatistics
-from lmexp.quant.folds import Fold
 
 AWQ_EXPONENTS = tuple(step / 10 for step in range(11))
 FLOOR = 1e-4  # of the mean, so that a dead channel gets no extreme scale

@@ -12,8 +12,7 @@ from lmexp.checks import UserError
 from lmexp.models.base import LanguageModel
 from lmexp.models.grids import GROUP_SIZES, Fp8Grid, Grid, Int4Grid, Int8Grid, fitting_group
 from lmexp.models.quantized import COMPUTE_DTYPES, quantized_layers
-from lmexp.models.weights import file_name
-from lmexp.models.xonelm_attention import LatentAttention
+from lmexp.models.xonelm.attention import LatentAttention
 
 TYPES = ("int4_gptq", "int4_awq", "int4_rtn", "int8_dynamic", "int8_static", "fp8")
 NEED_DATA = ("int4_gptq", "int4_awq", "int8_static")
@@ -120,7 +119,7 @@ class Scheme:
             found = {
                 name
                 for name in names
-                for spelling in (name, file_name(model, name))
+                for spelling in (name, model.architecture.stored_name(name))
                 if fnmatchcase(f".{spelling}.", f"*.{pattern}.*")
             }
             if not found:

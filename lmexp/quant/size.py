@@ -1,8 +1,8 @@
 """How large a model's weights will be on disk."""
 
 from lmexp.models.base import LanguageModel
-from lmexp.models.quantized_format import narrowed
-from lmexp.models.weights import distinct_weights
+from lmexp.models.formats.compressed_tensors import narrowed
+from lmexp.models.formats.weights import distinct_weights
 from lmexp.quant.scheme import Scheme
 
 GIGABYTE = 1e9

@@ -1,12 +1,13 @@
 """Files and folders that appear whole or not at all."""
 
+import filecmp
 import hashlib
 import json
 import math
 import os
 import shutil
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -101,6 +102,22 @@ def discard(folder: Path) -> None:
     """Delete a folder without ever leaving half of it under its name."""
     shutil.rmtree(stage_of(folder), ignore_errors=True)
     shutil.rmtree(folder.rename(stage_of(folder)))
+
+
+def share_bytes(file: Path, twin: Path) -> None:
+    """If the two are equal, make `file` a hard link to `twin`. Neither may then be changed in place."""
+    if file.samefile(twin) or not filecmp.cmp(file, twin, shallow=False):
+        return
+    link = stage_of(file)
+    with suppress(OSError):  # not every file system has links
+        link.hardlink_to(twin)
+        link.replace(file)
+
+
+def disk_usage(*places: Path) -> int:
+    """The bytes in these files and folders. Links to one file count once."""
+    files = (file for place in places for file in (place, *place.rglob("*")) if file.is_file())
+    return sum({(stat.st_dev, stat.st_ino): stat.st_size for stat in map(Path.lstat, files)}.values())
 
 
 def recover(parent: Path) -> None:

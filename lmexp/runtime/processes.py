@@ -50,6 +50,16 @@ def total(values: torch.Tensor) -> torch.Tensor:
     return values
 
 
+def total_by_key(values: dict[str, float]) -> dict[str, float]:
+    """The sums over all processes. One that had no data may lack some keys."""
+    if count() == 1:
+        return values
+    everyone: list[Any] = [None] * count()
+    dist.all_gather_object(everyone, values)
+    keys = dict.fromkeys(key for each in everyone for key in each)
+    return {key: sum(each.get(key, 0.0) for each in everyone) for key in keys}
+
+
 def anywhere(flag: bool) -> bool:
     return bool(total(torch.tensor(int(flag))))
 

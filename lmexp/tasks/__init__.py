@@ -1,29 +1,39 @@
-"""One module for each `task=`. These names are the `_target_`s."""
+"""One module for each `task=`. These names are the `_target_`s, and what a task of your own builds on."""
 
-from lmexp.tasks.compare import Compare
-from lmexp.tasks.dashboard import Dashboard
-from lmexp.tasks.distill import Distill
-from lmexp.tasks.draft import Draft
-from lmexp.tasks.generate import Generate
-from lmexp.tasks.loss import Loss
-from lmexp.tasks.prepare import Prepare
-from lmexp.tasks.pretrain import Pretrain
-from lmexp.tasks.push import Push
-from lmexp.tasks.quantize import Quantize
-from lmexp.tasks.score import Score
-from lmexp.tasks.sft import FineTune
+from lmexp.tasks.evaluate.clean import Clean
+from lmexp.tasks.evaluate.compare import Compare
+from lmexp.tasks.evaluate.dashboard import Dashboard
+from lmexp.tasks.evaluate.draft import Draft
+from lmexp.tasks.evaluate.generate import Generate
+from lmexp.tasks.evaluate.loss import Loss
+from lmexp.tasks.evaluate.push import Push
+from lmexp.tasks.evaluate.runs import Runs
+from lmexp.tasks.evaluate.score import Score
+from lmexp.tasks.job import Job
+from lmexp.tasks.quantize.task import Quantize
+from lmexp.tasks.task import Task
+from lmexp.tasks.train.base import TrainingTask
+from lmexp.tasks.train.distill import Distill
+from lmexp.tasks.train.prepare import Prepare
+from lmexp.tasks.train.pretrain import Pretrain
+from lmexp.tasks.train.sft import FineTune
 
 __all__ = [
+    "Clean",
     "Compare",
     "Dashboard",
     "Distill",
     "Draft",
     "FineTune",
     "Generate",
+    "Job",
     "Loss",
     "Prepare",
     "Pretrain",
     "Push",
     "Quantize",
+    "Runs",
     "Score",
+    "Task",
+    "TrainingTask",
 ]

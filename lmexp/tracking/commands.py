@@ -6,6 +6,7 @@ import shutil
 import sys
 from pathlib import Path
 
+SCRIPT_FILES = ("train.py", "evaluate.py", "quantize.py")
 PLAIN_VALUE = re.compile(r"[A-Za-z0-9_./@-]+")
 
 
@@ -22,7 +23,7 @@ def override(key: str, value: str) -> str:
 def command(script: str, overrides: dict[str, str]) -> str:
     """Spelled as this job was started: from a checkout, with or without its environment active, or installed."""
     started = Path(sys.argv[0]).absolute()
-    if started.name.startswith("lmexp-"):
+    if started.name not in SCRIPT_FILES:
         program = [f"lmexp-{script}"]
     else:
         python = "python" if shutil.which("python") == sys.executable else short_path(Path(sys.executable))

@@ -22,7 +22,11 @@ LOG_WIDTH = 160  # of tables that go to a file
 PLAIN_INTERVAL = 30  # seconds between progress lines that go to a file
 
 _console = Console(
-    markup=False, emoji=False, highlight=False, width=None if sys.stdout.isatty() else LOG_WIDTH
+    markup=False,
+    emoji=False,
+    highlight=False,
+    force_jupyter=False,
+    width=None if sys.stdout.isatty() else LOG_WIDTH,
 )
 
 
@@ -76,14 +80,10 @@ def table(title: str, columns: Sequence[str], rows: Iterable[Sequence[Any]]) -> 
 
 
 def cell(value: Any) -> str:
+    if isinstance(value, float) and abs(value) >= 1000:
+        return f"{value:,.0f}"
     if isinstance(value, float):
-        return (
-            f"{value:,.0f}"
-            if abs(value) >= 1000
-            else f"{value:.4f}"
-            if abs(value) >= 0.01
-            else f"{value:.3g}"
-        )
+        return f"{value:.4f}" if abs(value) >= 0.01 else f"{value:.3g}"
     if isinstance(value, int) and not isinstance(value, bool):
         return f"{value:,}"
     return "-" if value is None else str(value)

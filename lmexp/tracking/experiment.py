@@ -3,8 +3,10 @@
 from collections.abc import Iterator
 from typing import Any
 
+from lmexp.tracking.older_runs import ADDED_KEYS
+
 # These change where, how fast or how visibly a job runs, but not its result.
-CIRCUMSTANCES = (
+RUNTIME_KEYS = (
     "hardware", "compile", "wandb", "hub", "resume", "plugins",
     "log_interval", "previews", "save_interval", "keep_checkpoints",
 )  # fmt: skip
@@ -24,18 +26,18 @@ def flatten(config: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any
 
 
 def experiment_of(config: dict[str, Any]) -> dict[str, Any]:
-    """Dotted keys and their values."""
-    kept = {key: value for key, value in config.items() if key not in CIRCUMSTANCES}
-    return {key: bool(value) if key in LOCATIONS else value for key, value in flatten(kept)}
+    """Dotted keys and their values. One that is missing has the value that it had before it was added."""
+    kept = {key: value for key, value in config.items() if key not in RUNTIME_KEYS}
+    values = ADDED_KEYS | dict(flatten(kept))
+    return {
+        key: bool(value) if key in LOCATIONS else value for key, value in values.items() if value is not None
+    }
 
 
-def differences(
-    saved: dict[str, Any], config: dict[str, Any], typed: list[str]
-) -> dict[str, tuple[Any, Any]]:
-    """The saved and the new value of each differing key. A key that a later release added is no difference."""
+def differences(saved: dict[str, Any], config: dict[str, Any]) -> dict[str, tuple[Any, Any]]:
+    """The saved and the new value of each key on which two experiments differ."""
     old, new = experiment_of(saved), experiment_of(config)
-    keys = [*old, *(key for key in typed if key in new)]
-    return {key: (old.get(key), new.get(key)) for key in keys if old.get(key) != new.get(key)}
+    return {key: (old.get(key), new.get(key)) for key in old | new if old.get(key) != new.get(key)}
 
 
 def override_key(override: str) -> str:

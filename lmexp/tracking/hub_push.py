@@ -1,7 +1,6 @@
 """Pushing a model folder to the Hugging Face Hub. The client finds the token; lmexp never holds it."""
 
 from dataclasses import dataclass
-from fnmatch import fnmatch
 from pathlib import Path
 from typing import Any
 
@@ -10,13 +9,7 @@ from lmexp.runtime.files import read_json, to_json
 from lmexp.tracking import console
 from lmexp.tracking.commands import command, short_path
 from lmexp.tracking.model_card import model_card, without_local_paths
-
-# Nothing else in a folder is sent, and nothing else in a repository is removed.
-MODEL_FILES = (
-    "config.json", "generation_config.json", "lmexp.json", "tokenizer.json", "tokenizer_config.json",
-    "special_tokens_map.json", "chat_template.jinja", "model*.safetensors", "model.safetensors.index.json",
-    "model.gguf",
-)  # fmt: skip
+from lmexp.tracking.runs import is_model_file
 
 
 @dataclass(frozen=True)
@@ -58,7 +51,7 @@ def push_model(folder: Path, hub: HubSettings) -> str:
 
     api, name = HfApi(), str(hub.repo_id)
     files: dict[str, Path | bytes] = {
-        file.name: file for file in folder.iterdir() if _is_model_file(file.name)
+        file.name: file for file in folder.iterdir() if is_model_file(file.name)
     }
     if "lmexp.json" in files:
         files["lmexp.json"] = to_json(
@@ -68,7 +61,7 @@ def push_model(folder: Path, hub: HubSettings) -> str:
     console.say(f"\nPushing {short_path(folder)} to {name}")
     try:
         # An earlier model's chat template or shards would be loaded with this one.
-        stale = [path for path in api.list_repo_files(name) if _is_model_file(path) and path not in files]
+        stale = [path for path in api.list_repo_files(name) if is_model_file(path) and path not in files]
         operations: list[Any] = [
             *(CommitOperationAdd(path, content) for path, content in sorted(files.items())),
             *map(CommitOperationDelete, stale),
@@ -82,10 +75,6 @@ def push_model(folder: Path, hub: HubSettings) -> str:
         ) from None
     console.say(f"Pushed: {api.endpoint}/{name}")
     return f"{api.endpoint}/{name}"
-
-
-def _is_model_file(path: str) -> bool:
-    return "/" not in path and any(fnmatch(path, pattern) for pattern in MODEL_FILES)
 
 
 def _reason(error: Exception) -> str:

@@ -14,6 +14,7 @@ from lmexp.tracking.console import cell, printable
 from lmexp.tracking.experiment import flatten
 
 PRIVATE_KEYS = ("wandb", "hub", "resume")
+NOT_MEASURES = ("format_version", "headline", "metric")
 TRANSFORMERS_TYPES = ("llama", "mistral", "qwen2", "qwen3")
 HUB_ID = re.compile(r"\w[\w.-]*/[\w.-]+(@[\w./-]+)?")
 MARKUP = re.compile(r"[\\`*\[\]<>|&~]|(?<![^\W_])_|_(?![^\W_])")
@@ -47,10 +48,9 @@ def model_card(folder: Path, repo_id: str) -> str:
         ),
     ]
     for title, values in (("This model", origin), ("Its run, at the end", result)):
-        numbers = {key: value for key, value in flatten(values) if isinstance(value, int | float)}
-        if rows := [
-            f"| {_text(key)} | {cell(value)} |" for key, value in numbers.items() if key != "format_version"
-        ]:
+        measured = {key: value for key, value in values.items() if key not in NOT_MEASURES}
+        numbers = {key: value for key, value in flatten(measured) if isinstance(value, int | float)}
+        if rows := [f"| {_text(key)} | {cell(value)} |" for key, value in numbers.items()]:
             parts += ["## Metrics"] * ("## Metrics" not in parts)
             parts += [f"### {title}", "\n".join(["| name | value |", "|---|---|", *rows])]
     if config:

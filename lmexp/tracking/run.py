@@ -6,13 +6,13 @@ import platform
 import secrets
 import subprocess
 from contextlib import suppress
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any, Self
 
 import torch
 import yaml
-from filelock import FileLock, Timeout
+from filelock import Timeout
 
 from lmexp import __version__
 from lmexp.checks import UserError
@@ -20,48 +20,47 @@ from lmexp.runtime import processes
 from lmexp.runtime.files import recover, to_json, write_json, write_text
 from lmexp.tracking import console, runs
 from lmexp.tracking.commands import override, short_path
-from lmexp.tracking.experiment import LENGTH_KEYS, differences, override_key
+from lmexp.tracking.experiment import LENGTH_KEYS, differences
+from lmexp.tracking.launch import Launch
+from lmexp.tracking.metric import Metric
 from lmexp.tracking.wandb_run import WandbRun, WandbSettings
 
 OWN_NAMES = ("metrics.jsonl", "best", "final", "model", "checkpoints", "predictions.jsonl", "sweep.json")
 SHOWN_DIFFERENCES = 8
 
 
-@dataclass(frozen=True)
-class Launch:
-    """How the job was started."""
-
-    script: str
-    overrides: list[str] = field(default_factory=list)
-    choices: dict[str, str | None] = field(default_factory=dict)  # the option of each config group
-    sweep: str | None = None  # its folder's name
-
-
 class AlreadyFinished(Exception):
-    """Ends a job that a repeated sweep has done before, with the same inputs."""
+    """Ends a job whose folder holds its result, from the same settings, inputs and code."""
 
 
 class Run:
     """Entering claims the folder. It is written to only from `start` on, so a refused job changes nothing."""
 
-    def __init__(self, folder: Path, config: dict[str, Any], launch: Launch, wandb: WandbSettings) -> None:
+    def __init__(
+        self, folder: Path, config: dict[str, Any], launch: Launch, wandb: WandbSettings, code: dict[str, str]
+    ) -> None:
         self.folder, self.config, self.launch = folder, config, launch
+        self.code = code  # a fingerprint of each of the user's files that the job runs
+        self.headline: Metric | None = None
+        self.is_ranked = True  # whether comparisons take it in
         self.wandb = WandbRun(wandb)
         self.record: dict[str, Any] = {}  # run.json
         self.so_far: dict[str, Any] = {}  # the result, should the job end early
         self.data_source: str | None = None  # the data's fingerprint before it is tokenized
-        self._lock = FileLock(folder / ".lock", blocking=False)
-        self._started = False
+        self._lock = runs.lock_of(folder)
+        self.is_started = False
 
     def __enter__(self) -> Self:
         self.record = processes.on_main(self._claim)
         return self
 
     def __exit__(self, kind: Any, error: BaseException | None, traceback: Any) -> None:
-        if error is not None and self._started and processes.is_main():
+        if error is not None and self.is_started and processes.is_main():
             status = "interrupted" if isinstance(error, KeyboardInterrupt) else "failed"
             with suppress(OSError):  # the error may be a full disk
-                write_failure(self.folder, self.config, error, self.so_far | {"status": status})
+                write_failure(
+                    self.folder, self.config, error, self.headline_entry() | self.so_far | {"status": status}
+                )
             self.wandb.finish({"status": status}, succeeded=False)
         if self._lock.is_locked and not self.record:
             (self.folder / ".lock").unlink(missing_ok=True)
@@ -72,16 +71,17 @@ class Run:
         """The folder as a user would type it."""
         return short_path(self.folder)
 
-    def finished(self, fingerprints: dict[str, str], steps: int | None = None) -> dict[str, Any] | None:
-        """The result, if this folder has already finished this experiment. Changed inputs are refused."""
-        return processes.on_main(lambda: self._finished(fingerprints, steps))
+    def skip_if_finished(self, fingerprints: dict[str, str], steps: int | None = None) -> None:
+        """End the job here if the folder has finished this experiment. Changed inputs are refused."""
+        if processes.on_main(lambda: self._finished(fingerprints, steps)):
+            raise AlreadyFinished
 
     def start(self, fingerprints: dict[str, str], steps: int | None = None) -> None:
         """`fingerprints` identify the inputs, such as the data; `steps` is the length of training."""
-        if self.launch.sweep and fingerprints and self.finished(fingerprints, steps):
-            raise AlreadyFinished
+        if self.launch.sweep and fingerprints:
+            self.skip_if_finished(fingerprints, steps)
         self.record = processes.on_main(lambda: self._start(fingerprints, steps))
-        self._started = True
+        self.is_started = True
 
     def rewind(self, step: int) -> None:
         """Forget the metrics after `step`, and a line that a kill cut short."""
@@ -106,12 +106,15 @@ class Run:
                 os.fsync(file.fileno())
 
     def finish(self, result: dict[str, Any]) -> dict[str, Any]:
-        result = {"status": "finished", **_provenance(self.config), **result}
+        result = {"status": "finished", **_provenance(self.config), **self.headline_entry(), **result}
         if processes.is_main():
             write_json(self.folder / "result.json", result)
             self.wandb.finish(result, succeeded=True)
-        self._started = False
+        self.is_started = False
         return result
+
+    def headline_entry(self) -> dict[str, Any]:
+        return {"headline": asdict(self.headline)} if self.headline else {}
 
     def _claim(self) -> dict[str, Any]:
         self._check_config()
@@ -134,8 +137,7 @@ class Run:
                 )
             return {}
         record = runs.read_record(self.folder)
-        typed = [override_key(word) for word in self.launch.overrides]
-        changed = differences(runs.read_config(self.folder), self.config, typed)
+        changed = differences(runs.read_config(self.folder), self.config)
         grown = {key: changed.pop(key) for key in LENGTH_KEYS if key in changed}
         if changed or (grown and not self.config.get("resume")):
             items = [f"{key} ({old} there, {new} here)" for key, (old, new) in (changed or grown).items()]
@@ -148,30 +150,28 @@ class Run:
             raise UserError(
                 f"{self.path} holds another experiment: {', '.join(items[:SHOWN_DIFFERENCES])}{more}. {fix}."
             )
+        if edited := edited_files(record, self.code):
+            raise UserError(
+                f"{edited[0]} has changed since {self.path} was started. Restore it, or use another folder."
+            )
         return record
 
-    def _finished(self, fingerprints: dict[str, str], steps: int | None) -> dict[str, Any] | None:
+    def _finished(self, fingerprints: dict[str, str], steps: int | None) -> bool:
         if not self.record:
-            return None
-        if changed := [
-            name
-            for name, value in fingerprints.items()
-            if self.record["fingerprints"].get(name, value) != value
-        ]:
+            return False
+        if changed := _differing(self.record["fingerprints"], fingerprints):
             raise UserError(
                 f"The {changed[0]} has changed since {self.path} was started. Restore it, or use another folder."
             )
         result, before = runs.read_result(self.folder), self.record["steps"]
         finished = result.get("status") == "finished"
         if steps is None or steps == before:
-            return result if finished else None
+            return finished
         length = "/".join(LENGTH_KEYS)
-        names = (folder.name.removeprefix("step-") for folder in self.folder.glob("checkpoints/step-*"))
-        saved = [int(name) for name in names if name.isdecimal()]
-        # A growth may be taken back, as far as it has not been trained.
-        if steps < before and (
-            finished or not self.record["earlier_lengths"] or steps <= max(saved, default=0)
-        ):
+        saved = runs.checkpoints(self.folder)
+        # You can shorten an extended run, down to its newest checkpoint.
+        can_shorten = not finished and self.record["earlier_lengths"] and steps > max(saved, default=0)
+        if steps < before and not can_shorten:
             raise UserError(f"{length}: {self.path} is {before} steps long, and cannot shrink to {steps}.")
         if finished and result.get("stopped_early"):
             raise UserError(f"{length}: {self.path} stopped early, so more steps would change nothing.")
@@ -180,7 +180,7 @@ class Run:
                 f"{length}: {self.path} kept no checkpoint to grow from. "
                 f"Start from its weights with model=pretrained {override('model.path', self.path)}"
             )
-        return None
+        return False
 
     def _start(self, fingerprints: dict[str, str], steps: int | None) -> dict[str, Any]:
         self._finished(fingerprints, steps)
@@ -193,7 +193,9 @@ class Run:
             "wandb_id": secrets.token_hex(6),
             "steps": steps,
             "earlier_lengths": [],
+            "ranked": self.is_ranked,
         }
+        record |= {"code": record.get("code", {}) | self.code}
         if steps != record["steps"]:
             record |= {"steps": steps, "earlier_lengths": [*record["earlier_lengths"], record["steps"]]}
         # In this order: a kill in between must leave neither a stale result nor a run without its config.
@@ -204,6 +206,15 @@ class Run:
         console.say(f"Run folder: {self.path}")
         self.wandb.start(self.folder, record["wandb_id"], config, self.folder.name, record["sweep"])
         return record
+
+
+def edited_files(record: dict[str, Any], code: dict[str, str]) -> list[str]:
+    """The user's files that differ from those that the run was made with."""
+    return _differing(record.get("code", {}), code)
+
+
+def _differing(saved: dict[str, str], now: dict[str, str]) -> list[str]:
+    return [name for name, value in now.items() if saved.get(name, value) != value]
 
 
 def write_failure(folder: Path, config: dict[str, Any], error: BaseException, known: dict[str, Any]) -> None:

@@ -1,20 +1,47 @@
 """Reading run folders, and finding the run that a user means."""
 
 import math
+from fnmatch import fnmatch
 from pathlib import Path
 from typing import Any
 
 import yaml
+from filelock import FileLock, Timeout
 
 from lmexp.checks import UserError
-from lmexp.runtime.files import check_format, read_json
+from lmexp.runtime.files import check_format, read_json, share_bytes
+from lmexp.tracking import older_runs
+from lmexp.tracking.metric import Metric
 
 FORMAT_VERSION = 1
 SAFE_LOADER = getattr(yaml, "CSafeLoader", yaml.SafeLoader)  # sweeps read hundreds of configs
+# Nothing else in a folder is pushed to the Hub, and nothing else in a folder or repository is replaced.
+MODEL_FILES = (
+    "config.json", "generation_config.json", "lmexp.json", "tokenizer.json", "tokenizer_config.json",
+    "special_tokens_map.json", "chat_template.jinja", "model*.safetensors", "model.safetensors.index.json",
+    "model.gguf",
+)  # fmt: skip
 
 
 def is_run(folder: Path) -> bool:
     return (folder / "run.json").is_file()
+
+
+def lock_of(run: Path) -> FileLock:
+    """Held by the job that works in the folder. Acquiring it raises `Timeout` at once if it is taken."""
+    return FileLock(run / ".lock", blocking=False)
+
+
+def is_running(run: Path) -> bool:
+    if not (run / ".lock").exists():
+        return False
+    try:
+        with lock_of(run):
+            return False
+    except Timeout:
+        return True
+    except OSError:  # someone else's folder
+        return False
 
 
 def read_record(run: Path) -> dict[str, Any]:
@@ -32,12 +59,35 @@ def read_config(run: Path) -> dict[str, Any]:
         config = None
     if not isinstance(config, dict):
         raise UserError(f"{run / 'config.yaml'} is missing or damaged. Restore it, or use another folder.")
-    return config
+    return older_runs.upgrade_config(config)
 
 
 def read_result(run: Path) -> dict[str, Any]:
     """Empty while the run goes on, and after it was killed."""
     return read_json(run / "result.json") if (run / "result.json").exists() else {}
+
+
+def headline_of(result: dict[str, Any]) -> Metric | None:
+    if isinstance(result.get("headline"), dict):
+        return Metric(**result["headline"])
+    return older_runs.HEADLINES.get(str(result.get("task")))
+
+
+def checkpoints(run: Path) -> dict[int, Path]:
+    """The folders by their step, newest first."""
+    folders = (folder for folder in run.glob("checkpoints/step-*") if folder.name[5:].isdecimal())
+    return dict(sorted(((int(folder.name[5:]), folder) for folder in folders), reverse=True))
+
+
+def share_equal_files(run: Path) -> None:
+    """The last model is often the best one, and then its weights need to be on disk only once."""
+    final, best = run / "final" / "model.safetensors", run / "best" / "model.safetensors"
+    if final.exists() and best.exists():
+        share_bytes(final, best)
+
+
+def is_model_file(path: str) -> bool:
+    return "/" not in path and any(fnmatch(path, pattern) for pattern in MODEL_FILES)
 
 
 def model_of(run: Path) -> Path | None:
@@ -47,13 +97,15 @@ def model_of(run: Path) -> Path | None:
 
 
 def best_run(sweep: Path) -> Path | None:
-    """The finished job with the best model: by KL if distilled, else by bits per byte, for any tokenizer."""
+    """The finished job with the best model: by its objective's metric, and a loss per byte, for any tokenizer."""
     saved = list(sweep.glob("*/best/lmexp.json"))
 
     def rank(file: Path) -> tuple[bool, float]:
         unfinished = read_result(file.parents[1]).get("status") != "finished"
-        measured = read_json(file)
-        return unfinished, measured.get("val_kl", measured.get("val_bits_per_byte") or math.inf)
+        origin = read_json(file)
+        metric = older_runs.metric_of_model(origin)
+        value = origin.get("val_bits_per_byte" if metric.name == "val_loss" else metric.name)
+        return unfinished, math.inf if value is None else metric.cost(value)
 
     return min(sorted(saved), key=rank).parents[1] if saved and not is_run(sweep) else None
 

@@ -1,5 +1,6 @@
 """A sweep's folder: which keys it sweeps, and which of its runs already holds a job's experiment."""
 
+import itertools
 import shutil
 from collections.abc import Sequence
 from contextlib import suppress
@@ -9,10 +10,11 @@ from typing import Any
 from lmexp.checks import UserError
 from lmexp.runtime.files import check_format, read_json, write_json, write_text
 from lmexp.tracking import runs
-from lmexp.tracking.experiment import CIRCUMSTANCES, LOCATIONS, experiment_of, flatten, override_key
+from lmexp.tracking.experiment import LOCATIONS, RUNTIME_KEYS, experiment_of, flatten, override_key
 
 FORMAT_VERSION = 1
 REFUSALS = ".refusals"  # of the latest launch: jobs that failed where their folder could not say so
+STALE = ".stale"  # jobs that were made with an earlier version of the user's code
 
 
 def begin(sweep: Path, swept: Sequence[str]) -> None:
@@ -53,8 +55,8 @@ def folder_for(job: Path, config: dict[str, Any]) -> Path:
     experiment, values = experiment_of(config), dict(flatten(config))
     # Two files are one experiment only if their contents agree, which is not known yet. And a sweep over
     # the hardware wants each of its jobs run.
-    circumstances = [key for key in swept_keys(job.parent) if key.split(".")[0] in CIRCUMSTANCES]
-    strict = [key for key in values if key in LOCATIONS or {key, key.split(".")[0]} & set(circumstances)]
+    runtime_keys = [key for key in swept_keys(job.parent) if key.split(".")[0] in RUNTIME_KEYS]
+    strict = [key for key in values if key in LOCATIONS or {key, key.split(".")[0]} & set(runtime_keys)]
     for record in sorted(job.parent.glob("*/run.json")):
         with suppress(UserError):  # a damaged neighbour is not this job's concern
             saved = runs.read_config(record.parent)
@@ -63,6 +65,14 @@ def folder_for(job: Path, config: dict[str, Any]) -> Path:
                 (job / "result.json").unlink(missing_ok=True)  # of an attempt that failed before it began
                 return record.parent
     return job
+
+
+def set_aside(job: Path) -> Path:
+    """Move a job out of its sweep's sight, and keep it. Gives its new place."""
+    places = (job.parent / STALE / f"{job.name}.{number}" for number in itertools.count(1))
+    place = next(place for place in places if not place.exists())
+    place.parent.mkdir(exist_ok=True)
+    return job.rename(place)
 
 
 def note_refusal(run: Path, error: Exception) -> None:

@@ -1,23 +1,24 @@
 """Each step's micro-batches, built one step ahead on another thread."""
 
+from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import NamedTuple
 
 from lmexp.data.batch import Batch
-from lmexp.data.sampler import Sampler, own_batches
-from lmexp.data.store import is_supervised
+from lmexp.data.sampler import Sampler, rank_micro_batches
+from lmexp.data.spans import Spans
 from lmexp.runtime.hardware import Hardware
 
 
 class StepData(NamedTuple):
     batches: list[Batch]  # this process's
-    lengths: list[int]  # of all processes' documents
-    targets: int  # supervised tokens of all processes
+    spans: Spans  # of all processes
+    divisor: int  # what the loss is divided by, over all processes
 
 
 class Feed:
-    def __init__(self, sampler: Sampler, hardware: Hardware) -> None:
-        self.sampler, self.hardware = sampler, hardware
+    def __init__(self, sampler: Sampler, hardware: Hardware, count: Callable[[Batch], int]) -> None:
+        self.sampler, self.hardware, self.count = sampler, hardware, count
         self._worker = ThreadPoolExecutor(max_workers=1, initializer=hardware.make_current)
         self._ahead: dict[tuple[int, int], Future[StepData]] = {}
 
@@ -28,11 +29,10 @@ class Feed:
         return current.result()
 
     def _build(self, step: int, micro_batch_tokens: int) -> StepData:
-        split, pieces = self.sampler.split, self.sampler.pieces(step)
-        batches = list(own_batches(split, pieces, micro_batch_tokens, self.hardware.sharded))
+        split, spans = self.sampler.split, self.sampler.spans(step)
+        batches = list(rank_micro_batches(split, spans, micro_batch_tokens, self.hardware.sharded))
         if self.hardware.device.type == "cuda":
             batches = [batch.pin_memory() for batch in batches]
-        targets = sum(
-            int(is_supervised(split.labels[start + 1 : start + 1 + n]).sum()) for start, n, _ in pieces
-        )
-        return StepData(batches, pieces[:, 1].tolist(), targets)
+        # Every process counts the whole step, so none has to wait for another before its backward pass.
+        count = self.count(Batch.from_spans(split, spans))
+        return StepData(batches, spans, max(count, 1))

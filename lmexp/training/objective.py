@@ -1,58 +1,69 @@
-"""What a training step minimizes, and the noise that NEFTune adds on the way."""
+"""What training minimizes, how that is validated, and which number picks the best model."""
 
-import math
-from collections.abc import Iterator
-from contextlib import contextmanager
-from typing import Any, NamedTuple
+from collections import defaultdict
 
-import torch
 from torch import Tensor
 
 from lmexp.data.batch import Batch
-from lmexp.models.base import LanguageModel
-from lmexp.runtime.seeds import derive_seed
+from lmexp.evaluation.loss import Validation, evaluate_loss
+from lmexp.models.base import LanguageModel, head_loss
+from lmexp.models.loss import LossWeights
+from lmexp.runtime import processes
+from lmexp.tracking.metric import Metric
 
 
-class Sums(NamedTuple):
-    """Over a micro-batch's supervised tokens. The step divides by the count in the whole batch."""
+class Objective:
+    """A subclass has `loss`, and changes the rest where it needs to.
 
-    objective: Tensor  # what is differentiated
-    cross_entropy: Tensor
-    z: Tensor
-
-
-class NextToken:
-    """Cross-entropy and z-loss."""
-
-    def __init__(self, z_loss_weight: float) -> None:
-        self.z_loss_weight = z_loss_weight
-
-    def __call__(self, model: LanguageModel, hidden: Tensor, batch: Batch) -> Sums:
-        objective, z = model.summed_loss(hidden, batch, self.z_loss_weight)
-        return Sums(objective, (objective - self.z_loss_weight * z).detach(), z.detach())
-
-
-@contextmanager
-def neftune(model: LanguageModel, batch: Batch, alpha: float, seed: int, step: int) -> Iterator[None]:
-    """Within the block, embeddings get Uniform(−1, 1)·α/sqrt(L·d), where L is each document's length.
-
-    The noise is seeded by document, so it does not depend on the micro-batch or the process.
+    `loss` and `measure` give sums over a micro-batch. They are divided by the `count` of the whole step or
+    validation, so the result does not depend on how that was cut into micro-batches and processes.
     """
 
-    def add_noise(module: Any, inputs: Any, embedded: Tensor) -> Tensor:
-        noise = torch.empty(embedded.shape)  # on the CPU, whose generator is the same on every machine
-        for part, origin in zip(noise.split(batch.lengths), batch.origins, strict=True):
-            bound = alpha / math.sqrt(part.numel())
-            part.uniform_(
-                -bound,
-                bound,
-                generator=torch.Generator().manual_seed(derive_seed(seed, "neftune", step, origin)),
-            )
-        return embedded + noise.to(embedded)
+    metric = Metric("val_loss", higher_is_better=False)  # picks best/, and decides early stopping
 
-    handle = model.embedding.register_forward_hook(add_noise) if alpha else None
-    try:
-        yield
-    finally:
-        if handle:
-            handle.remove()
+    def loss(self, model: LanguageModel, hidden: Tensor, batch: Batch) -> dict[str, Tensor]:
+        """The sum to minimize, under "objective", and any others to log. `hidden` is (tokens, dim).
+
+        The objective is logged as "train_loss", unless another sum has that name.
+        """
+        raise NotImplementedError
+
+    def count(self, batch: Batch) -> int:
+        """What the sums are divided by: here, the supervised tokens."""
+        return batch.num_targets
+
+    def measure(self, model: LanguageModel, hidden: Tensor, batch: Batch) -> dict[str, Tensor]:
+        """Sums over held-out data, under names that start with "val_"."""
+        return {}
+
+    def validate(self, model: LanguageModel, validation: Validation) -> dict[str, float | dict[str, float]]:
+        """The next-token loss, and the mean of each measure. Every process calls it."""
+        sums: dict[str, float] = defaultdict(float)
+
+        def add_measures(model: LanguageModel, hidden: Tensor, batch: Batch) -> None:
+            measures = self.measure(model, hidden, batch)
+            if not batch.is_filler:
+                for name, value in (measures | {"count": self.count(batch)}).items():
+                    sums[name] += float(value)
+
+        report = evaluate_loss(model, validation, add_measures)
+        totals = processes.total_by_key(dict(sums))
+        count = max(totals.pop("count"), 1)
+        return {
+            "val_loss": report.loss,
+            "val_perplexity": report.perplexity,
+            "val_bits_per_byte": report.bits_per_byte,
+            "domain_loss": report.domain_loss,
+            **{name: total / count for name, total in totals.items()},
+        }
+
+
+class NextToken(Objective):
+    """Cross-entropy, and z-loss."""
+
+    def __init__(self, z_loss_weight: float) -> None:
+        self.weights = LossWeights(z=z_loss_weight)
+
+    def loss(self, model: LanguageModel, hidden: Tensor, batch: Batch) -> dict[str, Tensor]:
+        total, cross_entropy, z = head_loss(model, hidden, batch, self.weights)
+        return {"objective": total, "train_loss": cross_entropy, "z_loss": z}

@@ -8,15 +8,15 @@ import torch.distributed as dist
 from torch import Tensor
 
 from lmexp.models.base import LanguageModel
-from lmexp.models.folder import build_empty
-from lmexp.models.weights import distinct_weights
+from lmexp.models.formats.folder import build_empty
+from lmexp.models.formats.weights import distinct_weights
 from lmexp.runtime import processes
 from lmexp.runtime.hardware import Hardware
 
 BUCKET_ELEMENTS = 1 << 24
 
 
-class Replicas:
+class DataParallel:
     """Data parallelism with one sum of the gradients per step; alone, it does nothing.
 
     torch's DistributedDataParallel communicates during the backward pass, so a process that runs out of
@@ -55,7 +55,7 @@ class Replicas:
         return self.model
 
 
-class Shards:
+class FullySharded:
     """FSDP2. It averages gradients as they are made, so the loss is scaled to turn that into a sum."""
 
     def __init__(self, model: LanguageModel, hardware: Hardware) -> None:

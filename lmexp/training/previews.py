@@ -20,7 +20,7 @@ COLUMNS = ("step", "label", "prompt", "text")
 
 
 def show_previews(
-    model: LanguageModel, tokenizer: Tokenizer, corpus: Corpus, settings: Settings, run: Run, step: int
+    tokenizer: Tokenizer, corpus: Corpus, settings: Settings, run: Run, model: LanguageModel, step: int
 ) -> None:
     try:
         if rows := _generate(InferenceEngine(model, tokenizer), corpus, settings, step):

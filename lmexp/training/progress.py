@@ -14,7 +14,7 @@ class Progress:
     skipped_steps: int = 0
     skipped_in_a_row: int = 0
     validation: dict[str, Any] = field(default_factory=dict)  # the latest
-    best_loss: float | None = None
+    best_loss: float | None = None  # of the objective's metric, negated if higher is better
     evaluations_since_best: int = 0
 
     def record_step(self, metrics: dict[str, Any], seconds: float) -> None:
@@ -34,3 +34,13 @@ class Progress:
         if improved:
             self.best_loss = loss
         return improved
+
+    def totals(self) -> dict[str, Any]:
+        """As metrics.jsonl and result.json have them."""
+        return {
+            "tokens": self.tokens,
+            "seconds": self.seconds,
+            "tokens_per_second": self.tokens / self.seconds,
+            "peak_memory_bytes": self.peak_memory_bytes,
+            "skipped_steps": self.skipped_steps,
+        }

@@ -1,10 +1,13 @@
-"""The flat keys of conf/train.yaml, where each is explained, and the schedule that follows from them."""
+"""The flat keys, which conf/train.yaml explains, and the schedule that follows from them."""
 
 import math
 from dataclasses import dataclass, field
 
 from lmexp.checks import Count, NonNegative, Positive, Rate, Share, UserError, Whole
 from lmexp.data.sampler import Sampler
+
+EVALUATIONS = 5  # in a run, unless they would be further apart than this:
+LONGEST_EVAL_INTERVAL = 500
 
 
 @dataclass(frozen=True)
@@ -57,10 +60,17 @@ class Settings:
             return sampler.steps_for(self.max_tokens)
         return math.ceil(round(self.epochs * sampler.steps_per_epoch, 6)) if self.epochs else None
 
+    def steps_between_evaluations(self, steps: int) -> int:
+        return self.eval_interval or min(math.ceil(steps / EVALUATIONS), LONGEST_EVAL_INTERVAL)
+
+    def steps_between_checkpoints(self, steps: int) -> int:
+        return self.save_interval or self.steps_between_evaluations(steps)
+
     def learning_rate(self, step: int, steps: int) -> float:
         """Linear warm-up, then a cosine that reaches min_lr at the last step. `step` counts from 1."""
         warmup = min(max(round(self.warmup_ratio * steps), self.min_warmup_steps, 1), steps)
         if step <= warmup:
             return self.lr * step / warmup
         floor = self.lr / 10 if self.min_lr is None else self.min_lr
-        return floor + (self.lr - floor) * (1 + math.cos(math.pi * (step - warmup) / (steps - warmup))) / 2
+        angle = math.pi * (step - warmup) / (steps - warmup)
+        return floor + (self.lr - floor) * (1 + math.cos(angle)) / 2

@@ -10,22 +10,24 @@ from torch import Tensor
 
 from lmexp.checks import ProcessError, UserError
 from lmexp.data.batch import Batch
-from lmexp.data.sampler import Sampler
+from lmexp.data.sampler import Sampler, evaluation_spans
+from lmexp.data.store import Corpus
+from lmexp.data.tokenizer import Tokenizer
+from lmexp.evaluation.loss import Validation
 from lmexp.models.base import LanguageModel
 from lmexp.models.layers import Block
-from lmexp.optim.groups import parameter_groups
+from lmexp.optim.roles import OptimizerFactory, build_optimizer, relative_rates
 from lmexp.runtime import processes
 from lmexp.runtime.hardware import Hardware, is_out_of_memory
 from lmexp.runtime.seeds import seeded
 from lmexp.tracking import console
 from lmexp.training.feed import Feed, StepData
-from lmexp.training.objective import Sums, neftune
-from lmexp.training.parallel import Replicas, Shards
+from lmexp.training.neftune import neftune
+from lmexp.training.objective import Objective
+from lmexp.training.parallel import DataParallel, FullySharded
 from lmexp.training.settings import Settings
 
 T = TypeVar("T")
-Objective = Callable[[LanguageModel, Tensor, Batch], Sums]
-OptimizerFactory = Callable[[list[dict[str, Any]]], torch.optim.Optimizer]
 
 
 class Trainer:
@@ -38,40 +40,60 @@ class Trainer:
         settings: Settings,
         hardware: Hardware,
     ) -> None:
-        self.model, self.objective, self.settings, self.hardware = model, objective, settings, hardware
-        self.sampler, self.feed = sampler, Feed(sampler, hardware)
-        shape = model.embedding.embedding_dim, len(model.blocks)
-        self.micro_batch_tokens = self.planned_micro_batch_tokens = hardware.micro_batch_tokens(*shape)
-        self._sequence_tokens = 1  # the longest sequence of the step, which no halving can shorten
-        self.recompute = hardware.activation_checkpointing(*shape)
+        self.model = model
+        self.objective = objective
+        self.sampler = sampler
+        self.settings = settings
+        self.hardware = hardware
+        self.feed = Feed(sampler, hardware, objective.count)
+
+        width, layers = model.embedding.embedding_dim, len(model.blocks)
+        self.planned_micro_batch_tokens = hardware.micro_batch_tokens(width, layers)
+        self.micro_batch_tokens = self.planned_micro_batch_tokens  # halved when memory runs out
+        self._longest_example = 1  # of the step, which no halving can shorten
+        self.recompute = hardware.activation_checkpointing(width, layers)
         _configure_blocks(model, self.recompute, settings.compile)
-        self.parallel = (Shards if hardware.sharded else Replicas)(model, hardware)
-        self.optimizer = optimizer(parameter_groups(model))
+
+        self.parallel = (FullySharded if hardware.sharded else DataParallel)(model, hardware)
+        self.optimizer = build_optimizer(optimizer, model)
+        self.relative_rates = relative_rates(self.optimizer, settings.lr)
         self.scaler = torch.amp.GradScaler(hardware.device.type, enabled=hardware.precision == "fp16")
 
     def step(self, step: int, lr: float) -> dict[str, Any]:
         """Train on the batch of `step`. If its loss or gradient is not finite, change nothing."""
-        data, sums = self.fitting(lambda: self._accumulate(step))
+        data, sums = self.retry_on_oom(lambda: self._forward_backward(step))
         self.parallel.sum_gradients()
-        self.scaler.unscale_(self.optimizer)
-        norm: Any = torch.nn.utils.clip_grad_norm_(
-            self.model.parameters(), self.settings.grad_clip or math.inf
-        )
-        grad_norm = float(norm.full_tensor() if self.hardware.sharded else norm)
-        loss, z_loss = (processes.total(sums) / max(data.targets, 1)).tolist()
+        grad_norm = self._clip_gradients()
 
-        skipped = not math.isfinite(loss + grad_norm)
+        means = {name: total / data.divisor for name, total in processes.total_by_key(sums).items()}
+        objective = means.pop("objective")
+        skipped = not math.isfinite(objective + grad_norm)
         if not skipped:
-            for group in self.optimizer.param_groups:
-                group["lr"] = lr
-            self._update()
+            self._update_weights(lr)
         self.scaler.update()
         self.optimizer.zero_grad()
         self.hardware.synchronize()
-        metrics = {"train_loss": loss, "z_loss": z_loss, "lr": lr, "grad_norm": grad_norm, "skipped": skipped}
-        return metrics | self.model.describe_use(data.lengths) | {"step_tokens": sum(data.lengths)}
+        return {
+            "train_loss": objective,
+            **means,
+            "lr": lr,
+            "grad_norm": grad_norm,
+            "skipped": skipped,
+            **self.model.describe_use(data.spans.lengths.tolist()),
+            "step_tokens": data.spans.num_tokens,
+        }
 
-    def fitting(self, work: Callable[[], T]) -> T:
+    def validate(self, corpus: Corpus, tokenizer: Tokenizer) -> dict[str, Any]:
+        """The objective's numbers on the validation split, or on a fixed sample of it."""
+        spans = evaluation_spans(corpus.val, self.sampler.seq_len, self.settings.eval_max_tokens)
+
+        def attempt() -> dict[str, Any]:
+            validation = Validation(corpus, tokenizer, spans, self.hardware, self.micro_batch_tokens)
+            return self.objective.validate(self.model, validation)
+
+        return self.retry_on_oom(attempt)
+
+    def retry_on_oom(self, work: Callable[[], T]) -> T:
         """Do `work`, halving the micro-batch and starting again for as long as memory runs out."""
         while True:
             try:
@@ -90,27 +112,51 @@ class Trainer:
         shards = (getattr(param, "_local_tensor", param) for param in self.model.parameters())
         return not processes.anywhere(not all(bool(shard.isfinite().all()) for shard in shards))
 
-    def _accumulate(self, step: int) -> tuple[StepData, Tensor]:
-        """Gradients of this process's share, and its sums of cross-entropy and z."""
+    def _forward_backward(self, step: int) -> tuple[StepData, dict[str, float]]:
+        """Add up the gradients of this process's micro-batches. Gives the objective's sums over them."""
         settings, device = self.settings, self.hardware.device
         data = self.feed.get(step, self.micro_batch_tokens)
-        weight = self.parallel.gradient_scale / max(data.targets, 1)
-        totals = torch.zeros(2, device=device)
+        self._longest_example = int(data.spans.example_lengths().max())
+        sums: dict[str, Tensor] = {}
         self.model.train()
-        self._sequence_tokens = max(data.lengths)
         with seeded(device, settings.seed, "dropout", step, processes.rank()):
             for batch in data.batches:
-                with (
-                    self.hardware.autocast(),
-                    neftune(self.model, batch, settings.neftune_alpha, settings.seed, step),
-                ):
-                    sums = self.model(batch.to(device), readout=self.objective)
-                self.scaler.scale(sums.objective * weight).backward()
-                totals += torch.stack([sums.cross_entropy, sums.z])
-        self.scaler.scale(totals)  # starts the scaler in a process that had no document
-        return data, totals
+                noise = neftune(self.model, batch, settings.neftune_alpha, settings.seed, step)
+                with self.hardware.autocast(), noise:
+                    losses = self.model(batch.to(device), readout=self._losses)
+                weight = 0.0 if batch.is_filler else self.parallel.gradient_scale / data.divisor
+                self.scaler.scale(losses["objective"] * weight).backward()
+                if not batch.is_filler:
+                    sums = {
+                        name: sums.get(name, 0) + value.detach().float() for name, value in losses.items()
+                    }
+        if not data.batches:
+            self.scaler.scale(torch.zeros((), device=device))  # fp16's scaler starts at its first call
+        totals = torch.stack(list(sums.values())).tolist() if sums else []  # one wait for the device
+        return data, dict(zip(sums, totals, strict=True))
 
-    def _update(self) -> None:
+    def _losses(self, model: LanguageModel, hidden: Tensor, batch: Batch) -> dict[str, Tensor]:
+        losses: Any = self.objective.loss(model, hidden, batch)
+        shapes = (
+            {getattr(value, "shape", None) for value in losses.values()} if isinstance(losses, dict) else None
+        )
+        if shapes != {()} or "objective" not in losses:
+            raise UserError(
+                f'{type(self.objective).__name__}.loss should give {{"objective": tensor}}, '
+                "in which each tensor is one number: a sum over the micro-batch."
+            )
+        return {name: value.clone() for name, value in losses.items()}  # FSDP warns of outputs that are views
+
+    def _clip_gradients(self) -> float:
+        """Gives their norm before clipping."""
+        self.scaler.unscale_(self.optimizer)
+        limit = self.settings.grad_clip or math.inf
+        norm: Any = torch.nn.utils.clip_grad_norm_(self.model.parameters(), limit)
+        return float(norm.full_tensor() if self.hardware.sharded else norm)
+
+    def _update_weights(self, lr: float) -> None:
+        for group, relative_rate in zip(self.optimizer.param_groups, self.relative_rates, strict=True):
+            group["lr"] = lr * relative_rate
         try:
             self.scaler.step(self.optimizer)
         except Exception as error:
@@ -130,7 +176,7 @@ class Trainer:
                 f"Out of memory inside a sharded step. Lower hardware.micro_batch_tokens from {tokens}, "
                 f"{recompute}or add GPUs, and continue with resume=."
             )
-        if tokens <= self._sequence_tokens:
+        if tokens <= self._longest_example:
             raise ProcessError(
                 f"Out of memory with a single sequence. Lower seq_len, {recompute}or use a smaller size."
             )

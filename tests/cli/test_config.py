@@ -8,11 +8,11 @@ import yaml
 from hydra import compose, initialize_config_dir
 from omegaconf import OmegaConf
 
-from lmexp.cli.build import factory
+from lmexp.cli.app import CONF
 from lmexp.cli.folders import fresh_name
-from lmexp.cli.main import CONF
+from lmexp.components import factory
 from lmexp.data import DataSource
-from lmexp.models.folder import build_empty
+from lmexp.models.formats.folder import build_empty
 from tests.samples import ROOT, stories, write_stories
 
 

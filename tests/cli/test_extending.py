@@ -1,51 +1,105 @@
 """docs/extending.md, as it stands on the page."""
 
+import json
 import re
 import shlex
-import sys
+import signal
 from pathlib import Path
 
 import pytest
 import torch
 
 from lmexp import load_model, load_tokenizer
-from lmexp.models.base import MODEL_TYPES
+from tests.plugins import forget_plugins, stop_at_step
 from tests.samples import ROOT
+from tests.training.test_parallel import torchrun
 
 PAGE = (ROOT / "docs/extending.md").read_text()
-
-
-def forget_the_example():
-    """As a new process would not know it."""
-    MODEL_TYPES.pop("conv_lm", None)
-    for module in ("my_model", "my_optimizer"):
-        sys.modules.pop(module, None)
 
 
 @pytest.fixture
 def commands():
     files = re.findall(r"^`([\w/.]+)`\n\n```\w+\n(.*?)^```", PAGE, re.M | re.S)
-    assert len(files) == 4
+    assert len(files) == 8
     for name, content in files:
         Path(name).parent.mkdir(parents=True, exist_ok=True)
         Path(name).write_text(content)
     [lines] = re.findall(r"^```sh\n(.*?)^```", PAGE, re.M | re.S)
-    yield [shlex.split(line.removeprefix("lmexp-")) for line in lines.splitlines()]
-    forget_the_example()
+    return [shlex.split(line.removeprefix("lmexp-")) for line in lines.splitlines()]
 
 
-def test_the_example_trains_evaluates_and_generates(commands, script, text_args):
-    train, evaluate, generate = commands
+def test_the_model_and_optimizer_train_evaluate_and_generate(commands, script, text_args):
+    train, evaluate, generate = commands[:3]
     trained = script(*train, *text_args, "max_steps=30", "lr=1e-2", folder="outputs/mine")
     assert trained.result["best_val_loss"] < trained.metrics[0]["val_loss"] - 2
     assert script(*train, *text_args, "optimizer.beta=high").refused("optimizer.beta=high")
 
-    forget_the_example()
+    forget_plugins()
     assert script("evaluate").refused("conv_lm", "plugins=")
     assert script(*evaluate).result["loss"] == pytest.approx(trained.result["best_val_loss"], abs=1e-5)
 
-    forget_the_example()
+    forget_plugins()
     [generation] = script(*generate, "task.temperature=0", "task.max_new_tokens=12").result["generations"]
     prompt, new = load_tokenizer(trained.folder).encode("The"), generation["token_ids"]
     logits = load_model(trained.folder)(torch.tensor([prompt + new[:-1]])).logits[0, len(prompt) - 1 :]
     assert len(new) > 7 and logits.argmax(1).tolist() == new  # past the reach, so the cache is cut
+
+
+@pytest.fixture
+def jobs(commands, text_args, trained):
+    """The page's objective and its task, each with the headline that it should have."""
+    short = [*text_args, "max_steps=12", "eval_interval=4", "lr=1e-2"]
+    return {
+        "best_val_accuracy": [*commands[3][1:], *short],
+        "generalization_gap": [*commands[4][1:], *short, f"model.path={trained('llama')}"],
+    }
+
+
+@pytest.mark.parametrize(("headline", "higher"), [("best_val_accuracy", True), ("generalization_gap", False)])
+def test_the_objective_and_the_task_resume_and_are_judged_by_their_own_metric(headline, higher, jobs, script):
+    straight = script("train", *jobs[headline])
+    assert straight.result["headline"] == {"name": headline, "higher_is_better": higher}
+    with stop_at_step(6):
+        assert script("train", *jobs[headline], folder="r").code == 128 + signal.SIGTERM
+    forget_plugins()
+    resumed = script("train", "resume=r", folder="r")
+    assert "Continuing from step 6" in resumed.out and resumed.result[headline] == straight.result[headline]
+    assert (
+        Path("r/final/model.safetensors").read_bytes()
+        == (straight.folder / "final/model.safetensors").read_bytes()
+    )
+
+    sweep = script("train", "-m", *jobs[headline], "lr=1e-5,1e-2,3e-2")
+    scores = {
+        str(file.parent): json.loads(file.read_text())[headline]
+        for file in sweep.folder.glob("*/result.json")
+    }
+    ranking = script("evaluate", "task=compare", f"task.runs={sweep.folder}").result
+    assert len(set(scores.values())) == 3 and ranking["metric"] == headline
+    assert ranking["winner"] == (max if higher else min)(scores, key=scores.get)
+    assert re.search(rf"winner +\S*{re.escape(Path(ranking['winner']).name)}", sweep.out)
+
+
+def test_the_objectives_metric_picks_the_best_model(jobs, script):
+    outcome = script("train", *jobs["best_val_accuracy"], "eval_interval=1", "lr=0.3")
+    rows = outcome.metrics
+    most_accurate = max(rows, key=lambda row: row["val_accuracy"])["step"]
+    assert outcome.result["best_step"] == most_accurate != min(rows, key=lambda row: row["val_loss"])["step"]
+
+
+def test_the_task_trains_only_what_its_transform_leaves(jobs, script, trained):
+    before = load_model(trained("llama")).state_dict()
+    after = load_model(script("train", *jobs["generalization_gap"]).folder / "final").state_dict()
+    changed = {name for name in before if not torch.equal(before[name], after[name])}
+    assert changed == {name for name in before if name.startswith("blocks.1.")}
+
+
+@pytest.mark.parametrize("headline", ["best_val_accuracy", "generalization_gap"])
+def test_two_processes_give_the_result_of_one(headline, jobs, script):
+    alone = script("train", *jobs[headline]).result
+    grid = "hardware.parallel=ddp,fsdp", "hardware.micro_batch_tokens=100"
+    codes, log = torchrun("-m", *jobs[headline], *grid, "hydra.sweep.dir=two")
+    results = [json.loads(file.read_text()) for file in Path("two").glob("*/result.json")]
+    assert codes == [0] and len(results) == 2, log
+    for key in (headline, "val_loss", "train_loss"):
+        assert [result[key] for result in results] == pytest.approx([alone[key]] * 2, abs=5e-3)

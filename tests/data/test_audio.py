@@ -3,7 +3,7 @@ import pytest
 import soundfile
 
 from lmexp.checks import UserError
-from lmexp.data.audio import read_audio
+from lmexp.data.readers.audio import read_audio
 
 
 def tone(rate):

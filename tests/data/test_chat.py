@@ -8,7 +8,8 @@ import pyarrow.parquet
 import pytest
 
 from lmexp.checks import UserError
-from lmexp.data import ChatData, Turn, files, tables
+from lmexp.data import ChatData, Turn
+from lmexp.data.readers import files, tables
 from tests.samples import conversations, write_jsonl
 
 PAIRS = [

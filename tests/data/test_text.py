@@ -9,7 +9,8 @@ import pytest
 import tokenizers
 
 from lmexp.checks import UserError
-from lmexp.data import StdlibChat, StdlibText, TextData, text
+from lmexp.data import StdlibChat, StdlibText, TextData
+from lmexp.data.readers import text
 from lmexp.data.tokenizer import Tokenizer
 from tests.samples import stories, write_jsonl, write_stories
 

@@ -8,9 +8,16 @@ import torch
 import torch.nn.functional as F
 from scipy.stats import binomtest
 
-from lmexp.evaluation import agreement, speedup
-from lmexp.evaluation.agreement import Comparison, Pair, Timed, agreement_interval, compare, word_error_rate
-from lmexp.evaluation.coherence import judge
+from lmexp.evaluation.drafts import agreement, speedup
+from lmexp.evaluation.drafts.agreement import (
+    Comparison,
+    Pair,
+    Timed,
+    agreement_interval,
+    compare,
+    word_error_rate,
+)
+from lmexp.evaluation.drafts.coherence import judge
 from lmexp.inference.decoder import TextDecoder
 from lmexp.inference.engine import Generation, Request
 from lmexp.inference.sampling import Sampling

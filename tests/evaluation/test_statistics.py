@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 from scipy import stats
 
-from lmexp.evaluation.compare.comparison import compare_runs
-from lmexp.evaluation.compare.statistics import gap, mean_interval, t_critical
+from lmexp.comparison.comparison import compare_runs
+from lmexp.comparison.statistics import gap, mean_interval, t_critical
 from tests.made_up_runs import made_up
 
 TRIALS = 400

@@ -7,9 +7,9 @@ import torch
 
 from lmexp import quantize_model
 from lmexp.data.batch import Batch
-from lmexp.inference import graphed_step
-from lmexp.inference.cpu_step import CpuStep
-from lmexp.inference.graphed_step import GraphedStep
+from lmexp.models.llama import graphed_step
+from lmexp.models.llama.cpu_step import CpuStep
+from lmexp.models.llama.graphed_step import GraphedStep
 from tests.samples import small_model
 
 VARIANTS = [

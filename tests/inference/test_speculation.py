@@ -14,7 +14,7 @@ from lmexp.inference import engine as loop
 from lmexp.inference import speculation
 from lmexp.inference.engine import Request, acceptance_rate
 from lmexp.inference.sampling import Sampling, draw
-from lmexp.models.folder import save_model
+from lmexp.models.formats.folder import save_model
 from tests.samples import small_model, stories
 
 GREEDY = Sampling(temperature=0)
@@ -198,7 +198,7 @@ def test_padded_vocabularies_are_accepted_and_their_spare_ids_never_appear(sampl
 
 def test_a_draft_may_lack_tokens_that_were_added_for_the_target(tokenizer, tmp_path):
     chat = tokenizer.for_chat()
-    save_model(small_model("llama", 320), tokenizer, tmp_path / "draft", {})
+    save_model(small_model("llama", 320), tokenizer, tmp_path / "draft")
     target, draft = small_model("llama", len(chat)), load_draft(tmp_path / "draft", chat)
     answer = InferenceEngine(target, chat, draft=draft).generate("Hi", 12, temperature=0, chat=True)
     assert answer == InferenceEngine(target, chat).generate("Hi", 12, temperature=0, chat=True)
@@ -207,7 +207,7 @@ def test_a_draft_may_lack_tokens_that_were_added_for_the_target(tokenizer, tmp_p
 @pytest.mark.parametrize(("texts", "size"), [(stories(120, seed=5), 320), (stories(120), 300)])
 def test_a_draft_whose_tokenizer_gives_other_ids_is_refused(texts, size, tokenizer, tmp_path):
     """The smaller one is the start of the target's: no id differs, but it never saw the longer tokens."""
-    save_model(small_model("llama", 320), Tokenizer.train(texts, size), tmp_path / "draft", {})
+    save_model(small_model("llama", 320), Tokenizer.train(texts, size), tmp_path / "draft")
     with pytest.raises(UserError, match="gives other ids than the target's: .* task=distill"):
         load_draft(tmp_path / "draft", tokenizer)
 

@@ -6,7 +6,8 @@ import torch.nn.functional as F
 
 from lmexp.checks import UserError
 from lmexp.data.batch import Batch
-from lmexp.models import loss, matmul
+from lmexp.kernels import matmul
+from lmexp.models import loss
 from tests.samples import small_model
 
 pytestmark = pytest.mark.parametrize("name", ["xonelm", "llama"])

@@ -14,8 +14,8 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from lmexp import InferenceEngine, load_model, load_tokenizer
 from lmexp.checks import UserError
-from lmexp.models.folder import save_model
-from lmexp.models.growth import grow_embeddings
+from lmexp.models.formats.folder import save_model
+from lmexp.models.transforms import grow_embeddings
 from tests.samples import ROOT, small_model
 
 SIZES = {
@@ -86,7 +86,7 @@ def test_families_match_transformers_both_ways(variant, tokenizer):
     assert_same_logits_and_greedy_tokens(
         "theirs", theirs, "The cat went to the river and sang a song. " * 3, 1e-4
     )
-    save_model(load_model("theirs"), tokenizer, Path("ours"), {})
+    save_model(load_model("theirs"), tokenizer, Path("ours"))
     x = torch.randint(320, (2, 60))
     torch.testing.assert_close(AutoModelForCausalLM.from_pretrained("ours")(x).logits, theirs(x).logits)
 
@@ -108,7 +108,7 @@ def test_a_llama_trained_here_loads_in_transformers(trained):
 @pytest.mark.parametrize("name", ["xonelm", "llama"])
 def test_round_trip_is_exact_and_keeps_weights_tied(name, tokenizer):
     model, x = small_model(name, 320), torch.randint(320, (1, 30))
-    save_model(model, tokenizer, Path("a é=1"), {})
+    save_model(model, tokenizer, Path("a é=1"))
     state = torch.get_rng_state()
     loaded = load_model("a é=1")
     assert torch.equal(state, torch.get_rng_state())
@@ -139,7 +139,7 @@ def test_configs_are_refused_by_name(changes, message, tokenizer):
 
 
 def test_damaged_pickled_and_future_folders(tokenizer):
-    save_model(small_model("llama", 320), tokenizer, Path("m"), {})
+    save_model(small_model("llama", 320), tokenizer, Path("m"))
     weights = Path("m/model.safetensors")
     weights.write_bytes(weights.read_bytes()[:-100])
     with pytest.raises(UserError, match="model.safetensors is damaged or cut off"):

@@ -2,7 +2,8 @@ import pytest
 import torch
 from compressed_tensors.compressors.pack_quantized.helpers import pack_to_int32
 
-from lmexp.models.grids import Fp8Grid, Int4Grid, Int8Grid, QuantizedWeight, pack_nibbles, unpack_nibbles
+from lmexp.kernels.packed import pack_nibbles, unpack_nibbles
+from lmexp.models.grids import Fp8Grid, Int4Grid, Int8Grid, QuantizedWeight
 
 INT4_GRIDS = [Int4Grid(32, symmetric, double) for symmetric in (True, False) for double in (False, True)]
 GRIDS = [*INT4_GRIDS, Int8Grid(), Fp8Grid()]

@@ -9,7 +9,8 @@ from torch import nn
 
 from lmexp import Int4Linear
 from lmexp.checks import UserError
-from lmexp.models import kernels, quantized
+from lmexp.kernels import packed
+from lmexp.models import quantized
 from lmexp.models.grids import Fp8Grid, Int4Grid, Int8Grid
 from lmexp.models.quantized import QuantizedEmbedding, build_layer
 from tests.samples import ROOT
@@ -45,9 +46,9 @@ def error(found, expected):
 
 @pytest.fixture
 def no_kernels(monkeypatch):
-    monkeypatch.setattr(kernels, "int4_layout", lambda device: kernels.Nibbles())
-    monkeypatch.setattr(kernels, "int8_product", lambda weight: None)
-    monkeypatch.setattr(kernels, "has_int8_weight_kernel", lambda weight: False)
+    monkeypatch.setattr(packed, "int4_layout", lambda device: packed.Nibbles())
+    monkeypatch.setattr(packed, "int8_product", lambda weight: None)
+    monkeypatch.setattr(packed, "has_int8_weight_kernel", lambda weight: False)
     monkeypatch.setitem(quantized.SLICE_WEIGHTS, "cpu", 64 * 128)  # several slices
 
 

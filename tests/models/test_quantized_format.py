@@ -7,7 +7,7 @@ from transformers import AutoModelForCausalLM
 
 from lmexp import estimate_model_size, load_model, quantize_model
 from lmexp.checks import UserError
-from lmexp.models.folder import save_model
+from lmexp.models.formats.folder import save_model
 from lmexp.models.quantized import quantized_layers
 from lmexp.quant.scheme import TYPES
 from tests.samples import small_model
@@ -27,7 +27,7 @@ IDS = torch.randint(323, (6, 48), generator=torch.Generator().manual_seed(0))
 def saved(tokenizer, tmp_path):
     def save(source, quant_type, **options):
         model = quantize_model(source, quant_type, calibration_data=IDS, **options)
-        save_model(model, tokenizer, tmp_path / "model", {})
+        save_model(model, tokenizer, tmp_path / "model")
         return model, tmp_path / "model"
 
     return save

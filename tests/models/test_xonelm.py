@@ -6,7 +6,7 @@ import torch.nn.functional as F
 
 from lmexp import LuminaV, XoneLM
 from lmexp.data.batch import Batch
-from lmexp.models import xonelm_attention
+from lmexp.models.xonelm import attention as xonelm_attention
 from tests.samples import small_model
 
 ABLATIONS = [{}, {"use_window": False}, {"use_hub": False}, {"use_memory": False}, {"use_positions": False}]

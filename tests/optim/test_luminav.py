@@ -9,8 +9,8 @@ import torch
 
 from lmexp import LuminaV
 from lmexp.checks import UserError
-from lmexp.optim import luminav_cpu
-from lmexp.optim.groups import parameter_groups
+from lmexp.kernels import luminav_cpu
+from lmexp.optim.roles import parameter_groups
 from tests.samples import ROOT, small_model
 
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
@@ -159,7 +159,8 @@ def test_norms_and_biases_do_not_decay():
 
 INTERPRETED = """
 import torch
-from lmexp.optim import luminav, luminav_cuda
+from lmexp.optim import luminav
+from lmexp.kernels import luminav_cuda
 from tests.optim.test_luminav import distance, trajectory
 
 for dtype, buffer in [(torch.float32, 1), (torch.float32, 2), (torch.float16, 2), (torch.bfloat16, 2)]:
@@ -172,7 +173,7 @@ for dtype, buffer in [(torch.float32, 1), (torch.float32, 2), (torch.float16, 2)
 COMPILED = """
 import triton
 from triton.backends.compiler import GPUTarget
-from lmexp.optim.luminav_cuda import _update
+from lmexp.kernels.luminav_cuda import _update
 
 for capability, weights in [(75, "*fp32"), (80, "*bf16"), (90, "*fp16")]:
     flags = dict(TWO_BUFFERS=True, CAUTIOUS=True, BOUND=True, ROUND=weights != "*fp32", SIZE=2048)

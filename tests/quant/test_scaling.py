@@ -2,9 +2,9 @@ import pytest
 import torch
 from torch import nn
 
+from lmexp.models.folds import Fold
 from lmexp.models.grids import Int4Grid
 from lmexp.quant.calibration import InputStatistics
-from lmexp.quant.folds import Fold, folds_of
 from lmexp.quant.scaling import awq_scales, smoothing_scales
 from tests.samples import small_model
 
@@ -33,7 +33,7 @@ def statistics(x):
 def test_folding_leaves_the_logits_alone_also_under_grouped_queries(name, options):
     model, ids = small_model(name, **options), torch.randint(64, (2, 30))
     before = model(ids).logits
-    for fold in (fold for block in model.blocks for fold in folds_of(block)):
+    for fold in (fold for block in model.blocks for fold in model.architecture.folds(block)):
         old = fold.readers[0].weight.clone()
         scales = fold.shared(torch.randn(len(fold.rows)).exp(), "mean")
         fold.apply(scales)

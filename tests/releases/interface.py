@@ -2,11 +2,15 @@
 
 import importlib
 import inspect
+from pathlib import Path
 
 from hydra import compose, initialize_config_dir
 from omegaconf import OmegaConf
 
+import lmexp.cli
+
 PUBLIC_MODULES = ("lmexp", "lmexp.cli", "lmexp.data", "lmexp.tasks")
+CONF = Path(lmexp.__file__).parents[1] / "conf"
 SCRIPTS = ("train", "evaluate", "quantize")
 
 
@@ -43,8 +47,6 @@ def dotted(values, prefix=""):
 
 def config_values(command):
     """The dotted keys of a command such as "train model=llama", with their values."""
-    from lmexp.cli.main import CONF
-
     script, *overrides = command.split()
     with initialize_config_dir(str(CONF), version_base="1.3"):
         return dict(dotted(OmegaConf.to_container(compose(script, overrides), resolve=True)))
@@ -52,8 +54,6 @@ def config_values(command):
 
 def commands():
     """Each script alone, and with each option of the config groups that it has."""
-    from lmexp.cli.main import CONF
-
     for script in SCRIPTS:
         yield script
         defaults = OmegaConf.load(CONF / f"{script}.yaml").defaults

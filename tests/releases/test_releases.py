@@ -2,19 +2,20 @@
 
 import json
 import shutil
-import sys
 import tarfile
 from pathlib import Path
 
 import pytest
 
+from lmexp.tracking.experiment import RUNTIME_KEYS
+from lmexp.tracking.older_runs import ADDED_KEYS
 from tests.releases import interface
 from tests.releases.record import PATH_FILES, PLACEHOLDER
 
 RELEASES = sorted(file.parent for file in Path(__file__).parent.glob("*/expected.json"))
 # Their values depend on the machine or the moment. Their keys must still be there.
 UNSTEADY = ("second", "memory", "versions", "git_commit", "speed", "store", "winner", "run", "cost", "bytes")
-TIMED_VERDICTS = ("predictions", "measured", "recommended", "verdict", "draft_length")
+TIMED_VERDICTS = ("predictions", "recommended", "draft_length", "best_draft_length")
 
 
 def entries(file, section):
@@ -125,8 +126,12 @@ def test_every_released_key_keeps_its_default(release):
         assert not changed, command
 
 
-@pytest.fixture(autouse=True)
-def forget_plugins():
-    yield
-    for module in ("my_model", "my_optimizer", "my_scorer"):
-        sys.modules.pop(module, None)
+@pytest.mark.parametrize("release", RELEASES, ids=lambda release: release.name)
+def test_a_key_that_was_added_since_changes_no_released_experiment(release):
+    """Or a released run would be refused as another experiment. ADDED_KEYS has such keys' defaults."""
+    for command, released in json.loads((release / "interface.json").read_text())["configs"].items():
+        now = interface.config_values(command)
+        added = {
+            key: now[key] for key in now.keys() - released.keys() if key.split(".")[0] not in RUNTIME_KEYS
+        }
+        assert added == {key: ADDED_KEYS.get(key) for key in added}, command

@@ -8,7 +8,7 @@ from xml.etree import ElementTree
 
 import pytest
 
-from lmexp.evaluation.compare.comparison import compare_runs
+from lmexp.comparison.comparison import compare_runs
 from tests.made_up_runs import falling, made_up, save
 
 NOISE = (0.0, 0.02, -0.02)
@@ -186,3 +186,25 @@ def test_a_sweep_of_quantize_shows_quality_against_size(script, trained):
     sweep = script("quantize", "-m", *options, "quant.embeddings=false,true")
     assert sweep.code == 0 and re.search(r"winner +\S+/model\n", sweep.out), sweep.err
     assert {"float", "quant.embeddings=true", "perplexity"} <= Report(sweep.folder).charts["size"]
+
+
+@pytest.mark.parametrize(
+    ("metric", "higher", "is_known"),
+    [
+        ("glossary", True, True),
+        ("domain_scores.loss.glossary", True, True),
+        ("domain_loss.accuracy", False, True),
+        ("val_mine", False, True),
+        ("terror", True, False),
+    ],
+)
+def test_a_metrics_direction_is_declared_not_guessed(metric, higher, is_known):
+    def run(value):
+        result = dict.fromkeys(["glossary", "val_mine", "best_val_mine", "terror"], value)
+        result |= {"domain_scores": {"loss": {"glossary": value}}, "domain_loss": {"accuracy": value}}
+        result["headline"] = {"name": "best_val_mine", "higher_is_better": False}
+        return made_up(1.0, {"lr": value}, result=result, defaults={"scorers": ["mine.glossary"]})
+
+    comparison = compare_runs([run(1.0), run(2.0)], metric)
+    assert comparison.winner.config["lr"] == (2.0 if higher else 1.0)
+    assert any("task.higher_is_better" in each for each in comparison.warnings) != is_known

@@ -7,10 +7,11 @@ import pytest
 import torch
 
 from lmexp import load_model
+from lmexp.comparison.comparison import compare_runs
+from lmexp.comparison.saved_runs import find_runs
 from lmexp.data.tokenizer import Tokenizer
-from lmexp.evaluation.compare.comparison import compare_runs
-from lmexp.evaluation.compare.saved_runs import find_runs
-from lmexp.models.folder import load_tokenizer, save_model
+from lmexp.models.formats.folder import load_tokenizer, save_model
+from lmexp.training.distillation import Distillation
 from lmexp.training.trainer import Trainer
 from tests.samples import ROOT, small_model, stories
 
@@ -136,10 +137,26 @@ def test_two_processes_give_what_one_does(parallel, script, distill_args):
     ],
 )
 def test_what_cannot_work_is_refused(arguments, words, script, distill_args, tmp_path):
-    save_model(small_model("llama", 320), Tokenizer.train(stories(50, seed=5), 320), tmp_path / "other", {})
+    save_model(small_model("llama", 320), Tokenizer.train(stories(50, seed=5), 320), tmp_path / "other")
     run = script("train", *distill_args, *arguments)
     assert run.refused(*words) and not (run.folder / "config.yaml").exists()
 
 
 def test_chat_data_needs_a_chat_target(script, distill_args, chat_file):
     assert script("train", *distill_args, "data=chat", f"data.path={chat_file}").refused("no chat template")
+
+
+def test_validation_is_repeated_when_memory_runs_out(script, text_args, trained, monkeypatch):
+    job = [*text_args, "task=distill", f"task.target={trained('llama')}", "max_steps=2"]
+    expected, measure = script("train", *job).result, Distillation.measure
+
+    def short_of_memory(self, model, hidden, batch):
+        if len(hidden) > 100:
+            raise torch.OutOfMemoryError("CUDA out of memory")
+        return measure(self, model, hidden, batch)
+
+    monkeypatch.setattr(Distillation, "measure", short_of_memory)
+    outcome = script("train", *job)
+    assert "Out of memory" in outcome.err and outcome.result["val_kl"] == pytest.approx(
+        expected["val_kl"], rel=1e-4
+    )

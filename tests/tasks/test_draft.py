@@ -7,8 +7,8 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from lmexp import Llama, load_tokenizer
 from lmexp.data.tokenizer import Tokenizer
-from lmexp.evaluation import speedup
-from lmexp.models.folder import save_model
+from lmexp.evaluation.drafts import speedup
+from lmexp.models.formats.folder import save_model
 from lmexp.tracking.wandb_run import WandbRun
 from tests.samples import small_model, stories
 
@@ -94,7 +94,7 @@ def test_a_model_against_itself(name, report, trained):
 def test_a_random_draft_is_incoherent_and_fails_the_gate(tied, report, trained, tmp_path):
     """With tied embeddings it repeats one token; without, it babbles."""
     draft = Llama(320, dim=32, num_layers=1, num_heads=2, tie_embeddings=tied)
-    save_model(draft, load_tokenizer(trained("llama")), tmp_path / "random", {})
+    save_model(draft, load_tokenizer(trained("llama")), tmp_path / "random")
     run = report("random", "task.min_agreement=0.9")
     assert run.refused("below task.min_agreement=0.9") and "incoherent" in run.out
     result = json.loads((run.folder / "result.json").read_text())
@@ -125,7 +125,7 @@ def test_a_draft_without_a_tokenizer_takes_the_targets(report, trained):
 
 def test_outputs_end_with_the_shorter_context(report, trained, tmp_path):
     tokenizer = load_tokenizer(trained("llama"))
-    save_model(small_model("llama", 320, max_positions=14), tokenizer, tmp_path / "short", {})
+    save_model(small_model("llama", 320, max_positions=14), tokenizer, tmp_path / "short")
     lengths = [case["positions"] for case in report("short").result["cases"]]
     assert lengths == [14 - len(tokenizer.encode(prompt)) for prompt in PROMPTS]
     assert report("short", f'task.prompts=["{"The cat " * 9}"]').refused("draft's context of 14")
@@ -136,14 +136,14 @@ def test_outputs_end_with_the_shorter_context(report, trained, tmp_path):
     [
         (["task.draft=null"], ["needs task.draft="]),
         (["task.draft=./nowhere"], ["no folder ./nowhere"]),
-        ([], ["tokenizer of the draft other gives other ids"]),
+        ([], ["tokenizer of the draft", "other gives other ids"]),
         (["task.min_agreement=80"], ["task.min_agreement"]),
         (["task.audio=clip.wav"], ["task.audio", "task.prompts"]),
         (["task.audio=clip.wav", "task.prompts=null"], ["needs a Whisper or Voxtral model"]),
     ],
 )
 def test_what_cannot_work_is_refused(arguments, words, report, tmp_path):
-    save_model(small_model("llama", 320), Tokenizer.train(stories(50, seed=5), 320), tmp_path / "other", {})
+    save_model(small_model("llama", 320), Tokenizer.train(stories(50, seed=5), 320), tmp_path / "other")
     run = report("other", *arguments)
     assert run.refused(*words) and not (run.folder / "config.yaml").exists()
 

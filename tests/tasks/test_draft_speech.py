@@ -9,9 +9,10 @@ import torch
 import transformers
 from tokenizers.pre_tokenizers import ByteLevel
 
-from lmexp.evaluation import speedup
-from lmexp.inference import engine, speech_pair
-from lmexp.tasks import draft as draft_task
+from lmexp.evaluation.drafts import speedup
+from lmexp.inference import engine
+from lmexp.inference.speech import pair as speech_pair
+from lmexp.tasks.evaluate import draft as draft_task
 from tests.speech_models import save_voxtral, save_whisper, write_clip
 
 NEW_TOKENS = 12

@@ -5,7 +5,8 @@ import torch.nn.functional as F
 from lmexp.checks import UserError
 from lmexp.data.batch import Batch
 from lmexp.models import loss
-from lmexp.training.distillation import Distillation, chosen_layers, with_layers
+from lmexp.models.transforms import chosen_layers, keep_layers
+from lmexp.training.distillation import Distillation
 from lmexp.training.objective import NextToken
 from tests.samples import small_model
 
@@ -33,50 +34,53 @@ def test_the_sliced_loss_and_its_gradient_are_autograds(names, label_weight, z_w
     teacher = supervised_logits(target, batch)[:, :IDS].softmax(1).detach()
     objective, rows = Distillation(target.train(), IDS, label_weight, z_weight), []
     target.head.register_forward_hook(lambda _, inputs, logits: rows.append(len(logits)))
-    sums = draft(batch, readout=objective)
+    sums = draft(batch, readout=objective.loss)
     assert max(rows) == 8 and sum(rows) == len(batch.targets)
 
     logits = supervised_logits(draft, batch)
     kl = F.kl_div(logits.log_softmax(1)[:, :IDS], teacher, reduction="sum")
-    entropy, z = F.cross_entropy(logits, batch.targets, reduction="sum"), logits.logsumexp(1).square().sum()
-    expected = (1 - label_weight) * kl + label_weight * entropy + z_weight * z
-    torch.testing.assert_close(tuple(sums), (expected, entropy, z))
-    torch.testing.assert_close(
-        gradients(draft, 3 * sums.objective), gradients(draft, 3 * expected), atol=2e-4, rtol=1e-4
+    cross_entropy, z = (
+        F.cross_entropy(logits, batch.targets, reduction="sum"),
+        logits.logsumexp(1).square().sum(),
     )
-    agreeing = (logits[:, :IDS].argmax(1) == teacher.argmax(1)).float().mean()
-    measured = {"val_kl": kl.item() / len(logits), "val_top1_agreement": agreeing.item()}
-    assert objective.measure(draft, [batch, batch]) == pytest.approx(measured, rel=1e-5)
+    expected = (1 - label_weight) * kl + label_weight * cross_entropy + z_weight * z
+    torch.testing.assert_close(tuple(sums.values()), (expected, cross_entropy, z))
+    torch.testing.assert_close(
+        gradients(draft, 3 * sums["objective"]), gradients(draft, 3 * expected), atol=2e-4, rtol=1e-4
+    )
+    agreeing = (logits[:, :IDS].argmax(1) == teacher.argmax(1)).float().sum()
+    measured = {"val_kl": kl.detach(), "val_top1_agreement": agreeing}
+    torch.testing.assert_close(draft(batch, readout=objective.measure), measured)
 
 
 def test_labels_alone_are_the_pretraining_objective():
     draft, batch = small_model("llama"), some_batch()
     objectives = Distillation(small_model("llama"), IDS, 1.0, 0.01), NextToken(0.01)
-    ours, theirs = (gradients(draft, draft(batch, readout=each).objective) for each in objectives)
+    ours, theirs = (gradients(draft, draft(batch, readout=each.loss)["objective"]) for each in objectives)
     torch.testing.assert_close(ours, theirs, atol=1e-4, rtol=1e-4)
 
 
 def test_a_batch_without_targets_gives_zero_gradients():
     draft, nothing = small_model("llama"), torch.zeros(0, dtype=torch.long)
     batch = Batch(torch.zeros(1, dtype=torch.long), (1,), nothing, nothing)
-    sums = draft(batch, readout=Distillation(small_model("llama"), IDS, 0.0, 0.0))
-    assert sums.objective == 0 and not gradients(draft, sums.objective).any()
+    sums = draft(batch, readout=Distillation(small_model("llama"), IDS, 0.0, 0.0).loss)
+    assert sums["objective"] == 0 and not gradients(draft, sums["objective"]).any()
 
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def test_mixed_precision_points_the_same_way(device):
     target, draft = small_model("llama").to(device), small_model("llama").to(device)
     batch = some_batch().to(torch.device(device))
-    exact = gradients(draft, draft(batch, readout=Distillation(target, IDS, 0.0, 0.0)).objective)
+    exact = gradients(draft, draft(batch, readout=Distillation(target, IDS, 0.0, 0.0).loss)["objective"])
     with torch.autocast(device, torch.bfloat16):
-        sums = draft(batch, readout=Distillation(target.bfloat16(), IDS, 0.0, 0.0))
-    assert F.cosine_similarity(gradients(draft, sums.objective), exact, dim=0) > 0.99
+        sums = draft(batch, readout=Distillation(target.bfloat16(), IDS, 0.0, 0.0).loss)
+    assert F.cosine_similarity(gradients(draft, sums["objective"]), exact, dim=0) > 0.99
 
 
 @pytest.mark.parametrize(("name", "options"), [("llama", {"windows": [None, 2, 5]}), ("xonelm", {})])
 def test_a_draft_of_some_layers_is_the_target_with_the_others_silenced(name, options):
     target, tokens = small_model(name, num_layers=3, **options), torch.randint(64, (2, 20))
-    draft = with_layers(target, [0, 2], dropout=0.25)
+    draft = keep_layers(target, [0, 2], dropout=0.25)
     assert [block.dropout for block in draft.blocks] == [0.25, 0.25]
     assert draft.head.weight is draft.embedding.weight is not target.embedding.weight
     with torch.no_grad():

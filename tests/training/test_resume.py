@@ -147,7 +147,7 @@ def test_a_growth_can_be_taken_back_as_far_as_it_was_trained(script, quick, befo
 def test_a_signal_during_the_last_save_ends_a_sweep(script, quick, monkeypatch):
     finish = Loop._finish
     monkeypatch.setattr(
-        Loop, "_finish", lambda loop, saved: send(signal.SIGTERM)(None) or finish(loop, saved)
+        Loop, "_finish", lambda loop, **known: send(signal.SIGTERM)(None) or finish(loop, **known)
     )
     sweep = script("train", "-m", *quick, "seed=0,1")
     statuses = [json.loads(file.read_text())["status"] for file in sweep.folder.glob("*/result.json")]
@@ -272,3 +272,19 @@ def test_previews_change_nothing_and_cannot_end_the_run(script, job, monkeypatch
     monkeypatch.setattr("lmexp.training.previews.InferenceEngine", None)
     failing = script("train", *job, "previews=null")
     assert "previews failed" in failing.err and weights(failing.folder) == expected
+
+
+@pytest.mark.parametrize(
+    ("first", "then"),
+    [
+        ([], ["data.fields={text:body}"]),
+        (["data.fields={text:body}"], []),
+        (["data.fields={text:body}"], ["data.fields={text:body,domain:kind}"]),
+        ([], ["+optimizer.seed=3"]),
+    ],
+)
+def test_a_changed_dict_or_an_added_key_is_another_experiment(first, then, script, quick):
+    job = [*quick, "optimizer=luminav"]
+    script("train", *job, *first, folder="r")
+    assert script("train", *job, *then, folder="r").refused("another experiment")
+    assert not then or script("train", "resume=r", *then, folder="r").refused()

@@ -11,11 +11,11 @@ from lmexp import AdamW, LuminaV, load_model, load_tokenizer
 from lmexp.checks import UserError
 from lmexp.data import ChatData, TextData
 from lmexp.data.batch import Batch
-from lmexp.data.sampler import Sampler, evaluation_pieces
-from lmexp.evaluation.loss import evaluate_loss
-from lmexp.models.weights import file_name
+from lmexp.data.sampler import Sampler, evaluation_spans
+from lmexp.evaluation.loss import Validation, evaluate_loss
 from lmexp.runtime.hardware import Hardware
-from lmexp.training.objective import NextToken, neftune
+from lmexp.training.neftune import neftune
+from lmexp.training.objective import NextToken
 from lmexp.training.settings import Settings
 from lmexp.training.trainer import Trainer
 from tests.samples import small_model
@@ -56,11 +56,11 @@ def step_gradient(model, corpus, step=1, **options):
     return trainer.step(step, lr=1.0)["train_loss"], flat(model) - flat(trainer.model)
 
 
-def plain_gradient(model, split, pieces):
+def plain_gradient(model, split, spans):
     logits = [
-        model(torch.tensor([split.tokens[start : start + n].tolist()])).logits[0] for start, n, _ in pieces
+        model(torch.tensor([split.tokens[start : start + n].tolist()])).logits[0] for start, n, *_ in spans
     ]
-    targets = [label for start, n, _ in pieces for label in split.labels[start + 1 : start + n + 1].tolist()]
+    targets = [label for start, n, *_ in spans for label in split.labels[start + 1 : start + n + 1].tolist()]
     loss = F.cross_entropy(torch.cat(logits), torch.tensor(targets))
     return loss.item(), torch.cat(
         [grad.flatten() for grad in torch.autograd.grad(loss, list(model.parameters()))]
@@ -79,8 +79,8 @@ def test_any_micro_batch_gives_the_plain_gradient(name, kind, last, request):
     corpus, model = request.getfixturevalue(kind), small_model(name, 324)
     sampler = trainer_for(model, corpus).sampler
     step = sampler.steps_per_epoch if last else 1
-    assert not last or sampler.pieces(step)[:, 1].sum() < sampler.pieces(1)[:, 1].sum()
-    expected = plain_gradient(model, corpus.train, sampler.pieces(step))
+    assert not last or sampler.spans(step).num_tokens < sampler.spans(1).num_tokens
+    expected = plain_gradient(model, corpus.train, sampler.spans(step))
     for tokens in (1, 70, 4096):
         assert_same_step(
             step_gradient(model, corpus, step, hardware={"micro_batch_tokens": tokens}), expected
@@ -94,16 +94,18 @@ def test_clipping(texts):
 
 @MODELS
 def test_validation_is_the_same_for_any_micro_batch(name, chats, tokenizer):
-    model, pieces = small_model(name, 324, dropout=0.5), evaluation_pieces(chats.val, 64)
-    loss, _ = plain_gradient(model, chats.val, pieces)
+    model, spans = small_model(name, 324, dropout=0.5), evaluation_spans(chats.val, 64)
+    loss, _ = plain_gradient(model, chats.val, spans)
     for tokens in (1, 100, 4096):
-        report = evaluate_loss(model.train(), tokenizer.for_chat(), chats, pieces, Hardware("cpu"), tokens)
+        report = evaluate_loss(
+            model.train(), Validation(chats, tokenizer.for_chat(), spans, Hardware("cpu"), tokens)
+        )
         assert report.loss == pytest.approx(loss, rel=1e-5) and report.perplexity == pytest.approx(
             math.exp(loss), rel=1e-4
         )
     for domain, label in chats.domain_names.items():
         assert report.domain_loss[label] == pytest.approx(
-            plain_gradient(model, chats.val, pieces[pieces[:, 2] == domain])[0], rel=1e-5
+            plain_gradient(model, chats.val, spans[spans.domains == domain])[0], rel=1e-5
         )
     answers = tokenizer.for_chat().decode(chats.val.labels[chats.val.labels >= 0].tolist())
     assert report.bits_per_byte == pytest.approx(
@@ -236,7 +238,7 @@ def test_first_step_equals_a_padded_transformers_computation(chat_file):
 
     def padded(array, filler):
         rows = [
-            torch.tensor(array[start : start + n + 1].tolist()) for start, n, _ in trainer.sampler.pieces(1)
+            torch.tensor(array[start : start + n + 1].tolist()) for start, n, *_ in trainer.sampler.spans(1)
         ]
         return torch.nn.utils.rnn.pad_sequence(rows, batch_first=True, padding_value=filler)
 
@@ -247,5 +249,5 @@ def test_first_step_equals_a_padded_transformers_computation(chat_file):
     expected.backward()
     assert loss == pytest.approx(expected.item(), rel=1e-5)
     for key, gradient in gradients.items():
-        reference = theirs.get_parameter(file_name(model, key)).grad
+        reference = theirs.get_parameter(model.architecture.stored_name(key)).grad
         assert (gradient - reference).norm() < 1e-3 * reference.norm(), key

@@ -1,0 +1,2 @@
+# XoneLM, unless the task brings its own model.
+defaults: [xonelm]

@@ -1,0 +1,118 @@
+"""Hydra, driven from a list of words. Nothing of it outlives the call.
+
+Hydra's public entry points read sys.argv, print their own errors and exit, so this uses the class beneath
+them. That class does not change within Hydra 1.3, which is the version that lmexp requires.
+"""
+
+import argparse
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager, redirect_stderr
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, NoReturn, TextIO
+
+from hydra import version
+from hydra._internal.hydra import Hydra
+from hydra._internal.utils import create_config_search_path, get_args_parser
+from hydra.core.config_search_path import SearchPathQuery
+from hydra.core.global_hydra import GlobalHydra
+from hydra.core.hydra_config import HydraConfig
+from hydra.core.singleton import Singleton
+from hydra.core.utils import JobRuntime
+from hydra.types import RunMode
+from omegaconf import DictConfig
+
+from lmexp.checks import UserError
+from lmexp.cli import folders  # noqa: F401  (registers the resolvers that name run folders)
+from lmexp.cli.messages import explain_config_error, explain_flag, is_config_error
+from lmexp.cli.resume import loosen_overrides
+
+PACKAGE = Path(__file__).parents[1]
+CONF = PACKAGE / "conf" if (PACKAGE / "conf" / "train.yaml").exists() else PACKAGE.parent / "conf"
+HYDRA_STATE: tuple[type, ...] = (GlobalHydra, HydraConfig, JobRuntime, version.VersionBase)
+
+
+@dataclass(frozen=True)
+class CommandLine:
+    script: str
+    words: list[str]
+    flags: argparse.Namespace
+    overrides: list[str]
+
+    @classmethod
+    def parse(cls, script: str, words: list[str]) -> "CommandLine":
+        parser = get_args_parser()
+        parser.error = _refuse  # type: ignore[method-assign]
+        flags, unknown = parser.parse_known_intermixed_args(words)
+        if unknown:
+            raise UserError(explain_flag(unknown[0], words))
+        return cls(script, words, flags, loosen_overrides(flags.overrides, CONF))
+
+    @property
+    def config_name(self) -> str:
+        return self.flags.config_name or self.script
+
+    @property
+    def configures_logging(self) -> bool:
+        """A run's saved config says nothing of logging, and Hydra's default would show every library's."""
+        return not (self.flags.config_path and Path(self.flags.config_path, "run.json").exists())
+
+
+@contextmanager
+def hydra_app(line: CommandLine) -> Iterator[Hydra]:
+    """Hydra's errors inside become `UserError`s. A program's own Hydra, if it has one, is put back after."""
+    instances = Singleton._instances
+    outer = {kind: instances.pop(kind) for kind in HYDRA_STATE if kind in instances}
+    try:
+        version.setbase("1.3")
+        search_path = create_config_search_path(
+            _location(line.flags.config_path or str(CONF), "--config-path")
+        )
+        if line.flags.config_dir:
+            place = _location(line.flags.config_dir, "--config-dir")
+            search_path.prepend("command-line", place, anchor=SearchPathQuery(provider="schema"))
+        with redirect_stderr(_WithoutHydraNotice(sys.stderr)):
+            yield Hydra.create_main_hydra2(line.script, search_path)
+    except Exception as error:
+        if not is_config_error(error):
+            raise
+        raise UserError(explain_config_error(error, CONF, line.script, line.overrides)) from None
+    finally:
+        for kind in HYDRA_STATE:
+            instances.pop(kind, None)
+        instances.update(outer)
+
+
+def compose_sweep(hydra: Hydra, line: CommandLine) -> DictConfig | None:
+    """The config without its swept keys, if -m or an experiment's file asks for a sweep."""
+    config = hydra.compose_config(
+        line.config_name, line.overrides, RunMode.MULTIRUN, validate_sweep_overrides=False
+    )
+    return config if line.flags.multirun or config.hydra.mode == RunMode.MULTIRUN else None
+
+
+class _WithoutHydraNotice:
+    """Hydra adds a line of its own to every job's error, and has no setting against that."""
+
+    def __init__(self, stream: TextIO) -> None:
+        self.stream = stream
+
+    def write(self, text: str) -> int:
+        return len(text) if text.startswith("Error executing job with overrides") else self.stream.write(text)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.stream, name)
+
+
+def _location(path: str, flag: str) -> str:
+    if "://" in path:
+        return path
+    folder = Path(path).expanduser().absolute()
+    if not folder.is_dir():
+        raise UserError(f"{flag}: there is no folder {path}. Check the path.")
+    return f"file://{folder}"
+
+
+def _refuse(message: str) -> NoReturn:
+    raise UserError(f"{message}. See --help.")

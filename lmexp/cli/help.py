@@ -1,0 +1,50 @@
+"""`--help` of each script, on one screen."""
+
+FLAGS = """\
+  -m lr=1e-3,3e-3   run every combination of the values, and rank them
+  --cfg job         show every key of a command, with its value
+  --config-dir DIR  add your own YAML files      --version"""
+
+HELP = {
+    "train": f"""\
+Train a model. Settings are key=value, as in: model=llama optimizer=adamw lr=3e-3
+
+  task=        pretrain, sft, distill, prepare
+  model=       xonelm, llama, pretrained (with model.path=)
+  size=        tiny, small, base, 500m
+  optimizer=   luminav, adamw
+  data=        text, chat, tokens (each with data.path=); or one of
+               stdlib, stdlib_chat, tinystories, dolly
+  hardware=    auto, cpu, mps, budget, entry, pro, high, ultra
+  experiment=  study, sft_500m, xonelm_tinystories
+
+  lr=  batch_size=  seq_len=  seed=    the settings that are changed most often
+  max_steps=  max_tokens=  epochs=     the length of training
+  resume=FOLDER                        continue a run, or make it longer
+  hydra.run.dir=FOLDER                 name the run's folder
+
+{FLAGS}""",
+    "evaluate": f"""\
+Measure or use a saved model. Settings are key=value, as in: task=generate
+
+  task=loss       held-out loss          task=score    answers against references
+  task=generate   continue or chat       task=draft    is a draft model worth it?
+  task=compare    rank runs              task=runs     list runs
+  task=clean      free disk space        task=push     upload a model to the Hub
+  task=dashboard  save a wandb workspace
+
+  model.path=     a folder, run, sweep or Hub id; by default the newest training
+  data.path=      a file, folder or glob; by default the data it was trained on
+  task.prompts=   a [list] or a file     task.chat=true  use the chat template
+
+{FLAGS}""",
+    "quantize": f"""\
+Quantize a saved model. Settings are key=value, as in: quant=int8_dynamic
+
+  quant=       int4_gptq, int4_awq, int4_rtn, int8_dynamic, int8_static, fp8
+  model.path=  a folder, run, sweep or Hub id; by default the newest training
+  data.path=   text to calibrate and measure on; by default the training data
+  export=gguf  also write a file for llama.cpp
+
+{FLAGS}""",
+}

@@ -1,0 +1,81 @@
+"""What evaluate.py and quantize.py find for themselves: the model, and the data that goes with it."""
+
+import sys
+from pathlib import Path
+from typing import Any
+
+from lmexp.checks import UserError
+from lmexp.components import section
+from lmexp.data.readers.detect import detect_kind
+from lmexp.data.source import DataSource
+from lmexp.models.formats.locate import locate
+from lmexp.tasks import Task
+from lmexp.tracking import console, runs
+from lmexp.tracking.commands import short_path
+from lmexp.tracking.experiment import override_key
+from lmexp.tracking.launch import Launch
+
+OUTPUTS = Path("outputs")
+FILE_SOURCES = {
+    "text": "lmexp.data.TextData",
+    "chat": "lmexp.data.ChatData",
+    "tokens": "lmexp.data.TokenData",
+}
+DEFAULT_SOURCES = {"text": "lmexp.data.StdlibText", "chat": "lmexp.data.StdlibChat"}
+
+
+def settle_saved_model(config: dict[str, Any], launch: Launch, task: Task) -> None:
+    model = section(config, "model")
+    if model.get("_target_") != "lmexp.Pretrained":
+        raise UserError(
+            f"{launch.script}.py works on a saved model. Drop model=…, and name one with model.path=."
+        )
+    if model.get("path") is None:
+        model["path"] = str(runs.newest_training(OUTPUTS))
+        console.say(f"Using the best model of the newest training: {model['path']}")
+    origin = _run_of(str(model["path"]))
+    trained = runs.read_config(origin) if origin else {}
+    config["seq_len"] = config.get("seq_len") or trained.get("seq_len")
+
+    data = section(config, "data")
+    # A file that is named only to be evaluated needs no part held out. A data set that has an option of its
+    # own, such as data=dolly, keeps the split that it trains with.
+    is_own_file = launch.choices.get("data") in ("auto", *FILE_SOURCES) or "data.path" in map(
+        override_key, launch.overrides
+    )
+    is_read_whole = launch.script == "evaluate" and data.get("path") and is_own_file
+    if "_target_" not in data:
+        given = {key: value for key, value in data.items() if value is not None}
+        if path := given.get("path"):
+            data = {"_target_": FILE_SOURCES[detect_kind(str(path), given)], **given}
+        elif origin and "data" in trained and task.reads_data:
+            data = _saved_data(trained["data"]) | given
+            if config.get("eval_max_tokens") == "auto":
+                config["eval_max_tokens"] = trained.get("eval_max_tokens")
+            console.say(f"Using the data of {short_path(origin)}.")
+        else:
+            data = {"_target_": DEFAULT_SOURCES["chat" if task.reads_data == "chat" else "text"], **given}
+    has_split = data["_target_"] == FILE_SOURCES["tokens"] or data.get("val_path")
+    if is_read_whole and not has_split and data.get("val_fraction") is None:
+        data["val_fraction"] = 1.0
+    config["data"] = data
+
+
+def _run_of(path: str) -> Path | None:
+    """The run that made the model, if it is still in one."""
+    if not Path(path).expanduser().is_dir():
+        return None
+    folder = locate(path).absolute().parent
+    return folder if runs.is_run(folder) else None
+
+
+def _saved_data(node: dict[str, Any]) -> dict[str, Any]:
+    """A run may come from someone else, so its config must not make lmexp import or call what it likes."""
+    module, _, name = str(node.get("_target_")).rpartition(".")
+    found = getattr(sys.modules.get(module), name, None)
+    nested = any(isinstance(value, dict) and "_target_" in value for value in node.values())
+    if isinstance(found, type) and issubclass(found, DataSource) and not nested:
+        return node
+    raise UserError(
+        f"The run's data came from {node.get('_target_')}. Add plugins=[{module}], or choose data=…."
+    )

@@ -1,0 +1,100 @@
+"""From what Hydra composed to the config that is run and saved.
+
+This is the last place that knows what was typed. After it the config is the whole truth, so a saved one
+repeats its job.
+"""
+
+import os
+from dataclasses import fields
+from pathlib import Path
+from typing import Any
+
+import yaml
+from omegaconf import DictConfig, OmegaConf
+from omegaconf.errors import OmegaConfBaseException
+
+from lmexp.checks import UserError
+from lmexp.cli.app import CONF
+from lmexp.cli.resume import resumed_config
+from lmexp.cli.saved_model import settle_saved_model
+from lmexp.components import section
+from lmexp.experiments.run import build_task
+from lmexp.tracking import console
+from lmexp.tracking.experiment import LENGTH_KEYS, LOCATIONS, override_key
+from lmexp.tracking.launch import Launch
+from lmexp.training.settings import Settings
+
+EVAL_MAX_TOKENS = {"quantize": 32768}  # for eval_max_tokens=auto, where the data is not a run's
+
+
+def settle(composed: DictConfig, launch: Launch) -> dict[str, Any]:
+    config = _resolved(composed, launch)
+    if config.get("resume"):
+        config = resumed_config(config, launch)
+    task = build_task(config)
+    if task.script != launch.script:
+        raise UserError(f"task={config['task']['name']} belongs to {task.script}.py, not {launch.script}.py.")
+
+    changes = task.settle(config, {"model"} if config.get("resume") else _unset(composed, launch))
+    if "lr" in changes:
+        composed.lr = changes["lr"]
+        config = _resolved(composed, launch)  # again, for all that is written as ${lr}
+    config |= changes
+
+    if launch.script != "train":
+        config.pop("lr", None)  # model=pretrained brings one for fine-tuning
+    if task.needs_model:
+        settle_saved_model(config, launch, task)
+    if config.get("eval_max_tokens") == "auto":
+        config["eval_max_tokens"] = EVAL_MAX_TOKENS.get(launch.script)
+    _make_paths_absolute(config)
+    _warn_of_unused_keys(config, launch)
+    return config
+
+
+def _resolved(composed: DictConfig, launch: Launch) -> dict[str, Any]:
+    try:
+        config: Any = OmegaConf.to_container(composed, resolve=True, throw_on_missing=True)
+    except OmegaConfBaseException as error:
+        reason = str(error).splitlines()[0]
+        raise UserError(f"{error.full_key}: {reason}. Write a literal ${{ as \\${{.") from None
+    config["task"] = {"name": launch.choices.get("task") or launch.script} | section(config, "task")
+    typed = {override_key(word) for word in launch.overrides}
+    if any(config.get(key) for key in typed.intersection(LENGTH_KEYS)):  # it outranks a recipe's length
+        config |= {key: None for key in LENGTH_KEYS if key not in typed}
+    return config
+
+
+def _unset(composed: DictConfig, launch: Launch) -> set[str]:
+    """Which of lr and the model nobody chose, in a file or on the command line."""
+    written: Any = OmegaConf.to_container(composed, resolve=False)
+    default_model = yaml.safe_load((CONF / "model" / "xonelm.yaml").read_bytes())
+    is_saved_config = "model" not in launch.choices
+    unset = set()
+    if str(written.get("lr")).startswith("${size.lr."):
+        unset.add("lr")
+    if is_saved_config or (launch.choices["model"] == "auto" and written.get("model") == default_model):
+        unset.add("model")
+    return unset
+
+
+def _make_paths_absolute(config: dict[str, Any]) -> None:
+    for key in LOCATIONS:
+        group, _, name = key.rpartition(".")
+        node = config.get(group) if group else config
+        if not isinstance(node, dict) or not node.get(name):
+            continue
+        value = os.path.expanduser(str(node[name]))  # noqa: PTH111  (Path would break hf://)
+        is_local = os.path.exists(value) or (group == "data" and "://" not in value)  # noqa: PTH110
+        node[name] = str(Path(value).absolute()) if is_local else value
+
+
+def _warn_of_unused_keys(config: dict[str, Any], launch: Launch) -> None:
+    known = {each.name for each in fields(Settings)} | {*launch.choices, "resume", "plugins"}
+    for word in launch.overrides:
+        key = override_key(word)
+        if word.startswith("+") and "." not in key and key not in known:
+            console.warn(f"lmexp itself does not read {key}.")
+    lengths = [key for key in LENGTH_KEYS if config.get(key)]
+    for key in lengths[1:]:
+        console.warn(f"{key} is not used, since {lengths[0]} sets the length.")

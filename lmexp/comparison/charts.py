@@ -1,0 +1,213 @@
+"""The report's charts. Each is a matplotlib figure, or None where the runs have nothing to draw."""
+
+import textwrap
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from matplotlib import colormaps
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+
+from lmexp.comparison.comparison import Comparison
+from lmexp.comparison.groups import Group, spelled
+from lmexp.comparison.saved_runs import is_number
+from lmexp.tracking.console import cell, printable
+
+STYLE: Any = {
+    "svg.fonttype": "none",  # the browser draws the text, in whatever script it is
+    "text.parse_math": False,  # a $ in a user's value is a $
+    "font.size": 9,
+    "axes.spines.top": False,
+    "axes.spines.right": False,
+    "axes.grid": True,
+    "axes.axisbelow": True,
+    "grid.color": "#e8e8e8",
+    "legend.frameon": False,
+}
+WIDTH = 11  # inches
+MOST_LINES = 8
+MOST_DOMAINS = 16
+LOG_RANGE = 8  # values that span this factor get a logarithmic axis
+
+
+def loss_curves(groups: Sequence[Group], curve: str) -> Figure | None:
+    """The mean over seeds, in a band from the lowest seed to the highest."""
+    panels = [("tokens", curve), ("seconds", curve), ("tokens", "train_loss")]
+    panels = [(x, y) for x, y in panels if any(run.curve(x, y) for group in groups for run in group.runs)]
+    if not panels:
+        return None
+    figure, axes = _figure(len(panels), 3.3 + 0.1 * len(groups))
+    lines = {}
+    for ax, (x, y) in zip(axes, panels, strict=True):
+        later = []
+        for index, group in enumerate(groups):
+            if curves := [np.array(points).T for run in group.runs if (points := run.curve(x, y))]:
+                # Seeds log at the same steps, though not after the same seconds.
+                shortest = min(points.shape[1] for points in curves)
+                xs, ys = np.stack([points[:, :shortest] for points in curves], axis=1)
+                (lines[group.label],) = ax.plot(xs.mean(0), ys.mean(0), color=f"C{index}", linewidth=1.3)
+                ax.fill_between(xs.mean(0), ys.min(0), ys.max(0), color=f"C{index}", alpha=0.2, linewidth=0)
+                later += list(ys[:, max(shortest // 10, min(shortest - 1, 1)) :].ravel())
+        # The first fall is the steepest, and would flatten all that follows.
+        if margin := 0.05 * (max(later) - min(later)):
+            ax.set_ylim(min(later) - margin, max(later) + margin)
+        ax.set(xlabel=f"{x} of training", title=y)
+        ax.locator_params("x", nbins=4)
+        ax.xaxis.set_major_formatter(lambda value, _: _short(value))
+    _legend(figure, lines)
+    return figure
+
+
+def against_keys(comparison: Comparison) -> Figure | None:
+    """For each value of a key, the best of the other numbers, with a line for each kind of setting."""
+    keys = [key for key in comparison.varied if len(_values(comparison.groups, key)) > 1]
+    if not keys or not comparison.metric:
+        return None
+    kinds = [key for key in keys if not _is_numeric(comparison.groups, key)]
+    figure, axes = _figure(len(keys), 3.2)
+    for ax, key in zip(axes, keys, strict=True):
+        values, numeric = _values(comparison.groups, key), key not in kinds
+        series: dict[str, dict[int, Group]] = {}
+        for group in comparison.groups:  # best first
+            if key in group.settings:
+                name = " ".join(spelled(group.settings.get(kind, "-")) for kind in kinds if kind != key)
+                series.setdefault(name, {}).setdefault(values.index(group.settings[key]), group)
+        lines = {}
+        for index, (name, best) in enumerate(list(series.items())[:MOST_LINES]):
+            places, groups = zip(*sorted(best.items()), strict=True)
+            xs, style = [values[place] if numeric else place for place in places], "o-" if numeric else "o:"
+            (lines[name],) = ax.plot(xs, [g.mean for g in groups], style, color=f"C{index}", markersize=4)
+            ax.vlines(xs, [min(g.scores) for g in groups], [max(g.scores) for g in groups], f"C{index}")
+        if numeric and values[0] > 0 and values[-1] >= LOG_RANGE * values[0]:
+            ax.set_xscale("log")
+            ax.minorticks_off()
+        ticks = range(0, len(values), 1 + (len(values) - 1) // 6 if numeric else 1)
+        ax.set_xticks([values[i] if numeric else i for i in ticks], [_text(values[i], 16) for i in ticks])
+        ax.set(xlabel=_text(key), ylabel=_text(comparison.metric.name))
+        ax.margins(x=0.06 if numeric else 0.3)
+        ax.yaxis.set_major_formatter("{x:,.5g}")
+        if len(lines) > 1:
+            ax.legend(lines.values(), map(_text, lines), fontsize=8)
+    return figure
+
+
+def heat_map(comparison: Comparison) -> Figure | None:
+    """Of the two keys with the most values, numbers first. A cell has the best of all other settings."""
+    groups, metric = comparison.groups, comparison.metric
+    keys = [key for key in comparison.varied if len(_values(groups, key)) > 1]
+    if len(keys) < 2 or not metric:
+        return None
+    across, down = sorted(keys, key=lambda key: (not _is_numeric(groups, key), -len(_values(groups, key))))[
+        :2
+    ]
+    columns, rows = _values(groups, across), _values(groups, down)
+    grid = np.full((len(rows), len(columns)), np.nan)
+    for group in reversed(groups):
+        if across in group.settings and down in group.settings:
+            grid[rows.index(group.settings[down]), columns.index(group.settings[across])] = group.mean
+    figure, (ax,) = _figure(1, 1.3 + 0.4 * len(rows))
+    colours = colormaps["viridis" if metric.higher_is_better else "viridis_r"]
+    mesh = ax.pcolormesh(np.ma.masked_invalid(grid), cmap=colours, edgecolors="white", linewidth=1)
+    for (row, column), value in np.ndenumerate(grid if len(columns) <= 14 else grid[:0]):
+        if not np.isnan(value):
+            ink = "black" if colours(mesh.norm(value))[1] > 0.6 else "white"
+            ax.text(column + 0.5, row + 0.5, cell(float(value)), ha="center", va="center", color=ink)
+    ax.set_xticks(np.arange(len(columns)) + 0.5, [_text(value, 16) for value in columns])
+    ax.set_yticks(np.arange(len(rows)) + 0.5, [_text(value) for value in rows])
+    ax.set(xlabel=_text(across), ylabel=_text(down), title=_text(f"{metric.name}; brighter is better", 80))
+    ax.grid(False)
+    return figure
+
+
+def domain_losses(groups: Sequence[Group]) -> Figure | None:
+    keys = sorted(
+        {key for group in groups for key in group.runs[0].numbers if key.startswith("domain_loss.")}
+    )
+    if len(keys) < 2:
+        return None
+    # Where there are too many, those on which the settings differ most.
+    losses = np.array([[group.average(key) for key in keys] for group in groups], dtype=float)
+    shown = np.sort(np.argsort(np.nanmin(losses, 0) - np.nanmax(losses, 0), kind="stable")[:MOST_DOMAINS])
+    figure, (ax,) = _figure(1, 1.2 + 0.3 * len(shown) + 0.1 * len(groups))
+    lines = {}
+    for index, (group, row) in enumerate(zip(groups, losses, strict=True)):
+        (lines[group.label],) = ax.plot(row[shown], range(len(shown)), "o", color=f"C{index}", alpha=0.8)
+    ax.set_yticks(range(len(shown)), [_text(keys[index].partition(".")[2]) for index in shown])
+    ax.set(xlabel="validation loss", ylim=(len(shown) - 0.5, -0.5))
+    _legend(figure, lines)
+    return figure
+
+
+def speed_and_memory(groups: Sequence[Group]) -> Figure | None:
+    panels = {"tokens_per_second": ("tokens/s", 1), "peak_memory_bytes": ("peak memory, MB", 1e6)}
+    panels = {key: unit for key, unit in panels.items() if any(group.average(key) for group in groups)}
+    if not panels:
+        return None
+    figure, axes = _figure(len(panels), 0.8 + 0.3 * len(groups))
+    places = range(len(groups))
+    for ax, (key, (name, scale)) in zip(axes, panels.items(), strict=True):
+        ax.barh(
+            places, [(group.average(key) or 0) / scale for group in groups], color=[f"C{i}" for i in places]
+        )
+        ax.set_yticks(places, [_text(group.label, 56) if ax is axes[0] else "" for group in groups])
+        ax.set(xlabel=name, ylim=(len(groups) - 0.5, -0.5))
+    return figure
+
+
+def quality_against_size(groups: Sequence[Group]) -> Figure | None:
+    points: dict[tuple[float, float], str] = {}
+    for stage in ("before", "after"):
+        for group in groups:
+            size, perplexity = group.average(f"{stage}.bytes"), group.average(f"{stage}.perplexity")
+            if size and perplexity:
+                place = size / 1e6, perplexity
+                name = "float" if stage == "before" else group.label if group.settings else "quantized"
+                points[place] = f"{points[place]}; {name}" if points.get(place, name) != name else name
+    if not points:
+        return None
+    figure, (ax,) = _figure(1, 4)
+    for (size, perplexity), name in points.items():
+        ax.plot(
+            size,
+            perplexity,
+            *(("s",) if name == "float" else ("o",)),
+            color="grey" if name == "float" else "C0",
+        )
+        ax.annotate(_text(name, 60), (size, perplexity), xytext=(6, 3), textcoords="offset points")
+    ax.set(xlabel="size on disk, MB", ylabel="perplexity", xlim=(0, 1.15 * max(size for size, _ in points)))
+    ax.margins(y=0.15)
+    ax.yaxis.set_major_formatter("{x:,.6g}")
+    return figure
+
+
+def _figure(panels: int, height: float) -> tuple[Figure, list[Axes]]:
+    columns = min(panels, 3)
+    rows = -(-panels // columns)
+    figure = Figure((WIDTH, height * rows), layout="constrained")
+    return figure, [figure.add_subplot(rows, columns, index + 1) for index in range(panels)]
+
+
+def _legend(figure: Figure, lines: dict[str, Any]) -> None:
+    labels = [_text(label, 80) for label in lines]
+    figure.legend(list(lines.values()), labels, loc="outside lower center", ncols=2)
+
+
+def _values(groups: Sequence[Group], key: str) -> list[Any]:
+    found = {spelled(group.settings[key]): group.settings[key] for group in groups if key in group.settings}
+    return sorted(found.values(), key=lambda value: (0, value) if is_number(value) else (1, spelled(value)))
+
+
+def _is_numeric(groups: Sequence[Group], key: str) -> bool:
+    return all(map(is_number, _values(groups, key)))
+
+
+def _text(value: Any, width: int = 40) -> str:
+    return textwrap.fill(printable(spelled(value)), width, max_lines=3, placeholder="…")
+
+
+def _short(number: float) -> str:
+    scale, suffix = next(
+        (pair for pair in ((1e9, "B"), (1e6, "M"), (1e3, "k")) if number >= pair[0]), (1, "")
+    )
+    return f"{number / scale:g}{suffix}"

@@ -1,0 +1,169 @@
+"""The ranking of a set of runs, with all that its reader should know before trusting it."""
+
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+from lmexp.checks import UserError
+from lmexp.comparison.contest import Contest, hold_contest
+from lmexp.comparison.groups import Group, group_runs, is_setting, name_groups, spelled
+from lmexp.comparison.metric import choose_metric, comparability_warnings, known_direction, tokenizers_differ
+from lmexp.comparison.saved_runs import SavedRun, is_number, tell_versions_apart
+from lmexp.comparison.statistics import Gap, gap, mean_interval, spread
+from lmexp.tracking.commands import short_path
+from lmexp.tracking.experiment import LENGTH_KEYS
+from lmexp.tracking.metric import Metric
+
+
+@dataclass(frozen=True)
+class LeftOut:
+    folder: Path
+    name: str
+    reason: str
+
+
+@dataclass(frozen=True)
+class Comparison:
+    metric: Metric | None  # None, with no groups, if no run has finished
+    confidence: float
+    groups: list[Group]  # best first
+    varied: list[str]  # the keys of their settings
+    lead: Gap | None  # of the best over the next
+    contest: Contest | None
+    curve: str  # the validation metric that is comparable along the way
+    left_out: list[LeftOut]
+    warnings: list[str]
+
+    @property
+    def winner(self) -> SavedRun:
+        return self.groups[0].runs[0]
+
+    def result(self) -> dict[str, Any]:
+        """The keys of result.json."""
+        assert self.metric
+        return {
+            "metric": self.metric.name,
+            "higher_is_better": self.metric.higher_is_better,
+            "confidence": self.confidence,
+            "best_mean": self.groups[0].mean,
+            "winner": str(self.winner.folder),
+            "groups": [self._group(group) for group in self.groups],
+            "lead": _gap(self.lead),
+            "by": self.contest and self._contest(self.contest),
+            "left_out": [{"run": str(each.folder), "reason": each.reason} for each in self.left_out],
+            "warnings": self.warnings,
+        }
+
+    def _group(self, group: Group) -> dict[str, Any]:
+        return {
+            "overrides": group.overrides,
+            "runs": [str(run.folder) for run in group.runs],
+            "seeds": [run.seed for run in group.runs],
+            "mean": group.mean,
+            "std": spread(group.scores),
+            "interval": mean_interval(group.scores, self.confidence),
+        }
+
+    def _contest(self, contest: Contest) -> dict[str, Any]:
+        values = [
+            {"value": entrant.name, **self._group(entrant.group), "behind": _gap(entrant.behind)}
+            | {"tokens_to_target": entrant.tokens_to_target, "seconds_to_target": entrant.seconds_to_target}
+            for entrant in contest.entrants
+        ]
+        return {
+            "keys": contest.keys,
+            "values": values,
+            "corrected_for": contest.corrected_for,
+            "target": {contest.curve: contest.target},
+            "other_defaults": contest.other_defaults,
+        }
+
+
+def compare_runs(
+    runs: Sequence[SavedRun],
+    metric_name: str | None = None,
+    by: Sequence[str] = (),
+    confidence: float = 0.95,
+    higher_is_better: bool | None = None,
+) -> Comparison:
+    reasons = {run: run.problem for run in runs if run.problem}
+    finished = [run for run in runs if not run.problem]
+    if not any(run.numbers for run in finished):
+        reasons |= dict.fromkeys(finished, "finished, with no number to rank by")
+        return Comparison(None, confidence, [], [], None, None, "val_loss", _left_out(reasons, runs), [])
+    metric = choose_metric([run for run in finished if run.numbers], metric_name, higher_is_better)
+    ranked = [run for run in finished if metric.name in run.numbers]
+    reasons |= {run: f"its result has no {metric.name}" for run in finished if metric.name not in run.numbers}
+
+    edited = tell_versions_apart(ranked)
+    groups, repeats = group_runs(ranked, metric, apart=[key for key in by if is_setting(key)])
+    reasons |= dict.fromkeys(repeats, "it repeats the settings and the seed of another run")
+    failed = [run for run in runs if run.problem]
+    for key in by:
+        if not is_setting(key) or not any(key in run.values for run in ranked):
+            choices = ", ".join(name_groups(groups, [])) or "none"
+            raise UserError(f"task.by: {key} is not a setting to compare by. Those that vary: {choices}.")
+    varied = name_groups(groups, failed, by)
+    curve = "val_bits_per_byte" if tokenizers_differ(ranked) or "bits_per_byte" in metric.name else "val_loss"
+    contest = hold_contest(groups, list(by), confidence, curve) if by else None
+
+    warnings = comparability_warnings(ranked, metric, varied)
+    warnings += [f"The runs were made with different versions of {file}." for file in edited]
+    if higher_is_better is None and known_direction(ranked, metric.name) is None:
+        warnings.append(
+            f"Nothing says which way {metric.name} is better, so higher is taken. "
+            "If that is wrong, add task.higher_is_better=false."
+        )
+    for best in [entrant.group for entrant in contest.entrants] if contest else groups[:1]:
+        warnings += _edge_warnings(best, [*ranked, *(run for run in failed if _diverged(run))], by)
+    lead = gap(groups[0].costs, groups[1].costs, confidence) if len(groups) > 1 else None
+    return Comparison(
+        metric, confidence, groups, varied, lead, contest, curve, _left_out(reasons, runs), warnings
+    )
+
+
+def _diverged(run: SavedRun) -> bool:
+    """Whether it began and then failed, which shows a limit of the range as a bad result does."""
+    return bool(run.config) and run.result.get("status") == "failed"
+
+
+def _edge_warnings(best: Group, tried: Sequence[SavedRun], by: Sequence[str]) -> list[str]:
+    """For each number of `best` that no run of its kind has tried on both sides."""
+    first = best.runs[0]
+    tuned = [key for key, value in best.settings.items() if is_number(value) and key not in by]
+    kind = [key for key in best.settings if key not in tuned]
+    peers = [run for run in tried if all(run.values.get(key) == first.values.get(key) for key in kind)]
+    warnings = []
+    for key in tuned:
+        value, values = (
+            first.values[key],
+            {run.values[key] for run in peers if is_number(run.values.get(key))},
+        )
+        whose = " for " + " ".join(f"{key}={spelled(best.settings[key])}" for key in kind) if kind else ""
+        if key in LENGTH_KEYS or value == min(values) == 0:  # longer is better, and nothing lies below "off"
+            continue
+        if len(values) == 1 and by:
+            warnings.append(f"Only {key}={value} was tried{whose}, so it may not be at its best.")
+        elif len(values) > 1 and value in (min(values), max(values)):
+            end, beyond = ("lowest", "lower") if value == min(values) else ("highest", "higher")
+            warnings.append(
+                f"The best {key}{whose}, {value}, is at the edge of the swept range: the {end} that was "
+                f"tried. Try {beyond} values."
+            )
+    return warnings
+
+
+def _left_out(reasons: dict[SavedRun, str], runs: Sequence[SavedRun]) -> list[LeftOut]:
+    """Each is named by the overrides that not every run has, or by its folder if it is in no sweep."""
+    common = set.intersection(*(set(run.typed.values()) for run in runs)) if runs else set()
+    one_sweep = len({run.folder.parent for run in runs}) == 1
+    names = {run: " ".join(word for word in run.typed.values() if word not in common) for run in reasons}
+    return [
+        LeftOut(run.folder, names[run] if one_sweep and names[run] else short_path(run.folder), reason)
+        for run, reason in reasons.items()
+    ]
+
+
+def _gap(found: Gap | None) -> dict[str, Any] | None:
+    return asdict(found) | {"distinguishable": found.distinguishable} if found else None

@@ -1,0 +1,140 @@
+"""Runs that differ only in their seed, and the shortest way to tell such groups apart."""
+
+import json
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from statistics import fmean
+from typing import Any
+
+from lmexp.comparison.saved_runs import SavedRun
+from lmexp.tracking.commands import short_path
+from lmexp.tracking.experiment import LOCATIONS, RUNTIME_KEYS, experiment_of
+from lmexp.tracking.metric import Metric
+
+MACHINE = ("hardware", "compile")  # no part of an experiment, but people do compare them
+
+
+@dataclass(eq=False)
+class Group:
+    runs: list[SavedRun]  # one for each seed, best first
+    metric: Metric
+    settings: dict[str, Any] = field(default_factory=dict)  # what tells it from the others
+
+    @property
+    def overrides(self) -> list[str]:
+        return [f"{key}={spelled(value)}" for key, value in self.settings.items()]
+
+    @property
+    def label(self) -> str:
+        return " ".join(self.overrides) or "the common setting"
+
+    @property
+    def scores(self) -> list[float]:
+        return [run.numbers[self.metric.name] for run in self.runs]
+
+    @property
+    def mean(self) -> float:
+        return fmean(self.scores)
+
+    @property
+    def costs(self) -> dict[int, float]:
+        """By seed. Lower is better."""
+        return {run.seed: self.metric.cost(run.numbers[self.metric.name]) for run in self.runs}
+
+    def average(self, key: str) -> float | None:
+        """Of another number of the results."""
+        found = [run.numbers[key] for run in self.runs if key in run.numbers]
+        return fmean(found) if found else None
+
+
+def spelled(value: Any) -> str:
+    """As in an override."""
+    return value if isinstance(value, str) else json.dumps(value, separators=(",", ":"), default=str)
+
+
+def is_setting(key: str) -> bool:
+    root = key.split(".")[0]
+    return key != "seed" and (root in MACHINE or root not in RUNTIME_KEYS)
+
+
+def group_runs(
+    runs: Sequence[SavedRun], metric: Metric, apart: Collection[str] = ()
+) -> tuple[list[Group], list[SavedRun]]:
+    """The groups, best first, and the runs that only repeat another. Keys in `apart` always part groups."""
+    experiments = {run: _experiment(run) for run in runs}
+    # Where one experiment was run twice with one seed, it is the machine that is being compared.
+    twins = _collect(runs, [(experiments[run], run.seed) for run in runs])
+    keys = {key for same in twins for key in varying(same) if key.split(".")[0] in MACHINE} | set(apart)
+    identities = [(experiments[run], *(spelled(run.values.get(key)) for key in keys)) for run in runs]
+
+    groups, repeats = [], []
+    for members in _collect(runs, identities):
+        by_seed = _collect(members, [run.seed for run in members])
+        repeats += [run for same in by_seed for run in same[1:]]
+        firsts = sorted((same[0] for same in by_seed), key=lambda run: metric.cost(run.numbers[metric.name]))
+        groups.append(Group(firsts, metric))
+    return sorted(groups, key=lambda group: metric.cost(group.mean)), repeats
+
+
+def name_groups(groups: Sequence[Group], others: Sequence[SavedRun], by: Sequence[str] = ()) -> list[str]:
+    """Give each group its `settings`, and return their keys: what was typed and varies, as far as that does.
+
+    `others` have no result. They count, so that a sweep's one survivor is still named by its values.
+    """
+    ranked = [run for group in groups for run in group.runs]
+    firsts = [group.runs[0] for group in groups]
+    unsteady = {key for group in groups for key in varying(group.runs)}
+    differing = varying([*firsts, *(run for run in others if run.config)])
+    if len({spelled(run.fingerprints) for run in ranked}) == 1 and ranked[0].fingerprints:
+        unsteady |= set(LOCATIONS)  # the same files in another place
+    differing += [
+        key
+        for run in others
+        for key, word in run.typed.items()
+        if not run.config and word != firsts[0].typed.get(key)
+    ]
+    typed = dict.fromkeys(key for run in (*ranked, *others) for key in run.typed)
+    usable = [key for key in differing if is_setting(key) and key not in unsteady]
+    keys = list(dict.fromkeys([*by, *(key for key in typed if key in usable)]))
+
+    def distinct(keys: Iterable[str]) -> int:
+        return len({tuple(spelled(run.values.get(key)) for key in keys) for run in firsts})
+
+    # An edited YAML file or a continued run changes values that nobody typed.
+    for key in sorted(
+        usable, key=lambda key: (key.count("."), key not in firsts[0].record.get("choices", {}))
+    ):
+        if distinct([*keys, key]) > distinct(keys):
+            keys.append(key)
+    inputs = [] if distinct(keys) == len(groups) else list(firsts[0].fingerprints)
+    inputs = [name for name in inputs if len({run.fingerprints.get(name) for run in firsts}) > 1]
+    for group, run in zip(groups, firsts, strict=True):
+        group.settings = {key: shown_value(run, key) for key in keys if key in run.values}
+        group.settings |= {f"{name} fingerprint": run.fingerprints.get(name, "")[:8] for name in inputs}
+    return keys + [f"{name} fingerprint" for name in inputs]
+
+
+def shown_value(run: SavedRun, key: str) -> Any:
+    value = run.values.get(key)
+    return short_path(Path(value)) if key in LOCATIONS and str(value).startswith("/") else value  # type: ignore[arg-type]
+
+
+def varying(runs: Sequence[SavedRun]) -> list[str]:
+    """The keys on whose values `runs` do not agree."""
+    keys = dict.fromkeys(key for run in runs for key in run.values)
+    return [key for key in keys if any(run.values.get(key) != runs[0].values.get(key) for run in runs[1:])]
+
+
+def _experiment(run: SavedRun) -> str:
+    settings = {key: value for key, value in experiment_of(run.config).items() if key != "seed"}
+    inputs = run.fingerprints or [run.values.get(key) for key in LOCATIONS]
+    return json.dumps([settings, inputs], sort_keys=True, default=str)
+
+
+def _collect(runs: Sequence[SavedRun], identities: Sequence[Any]) -> list[list[SavedRun]]:
+    collected = defaultdict(list)
+    for run, identity in zip(runs, identities, strict=True):
+        collected[identity].append(run)
+    return list(collected.values())

@@ -1,0 +1,155 @@
+"""Run folders as a comparison reads them. One that is damaged is reported, and stops nothing."""
+
+import glob
+import json
+import math
+import re
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from lmexp.checks import UserError
+from lmexp.tracking import older_runs, runs
+from lmexp.tracking.experiment import flatten, override_key
+from lmexp.tracking.metric import Metric
+
+DEEPEST = 2  # outputs/ holds sweeps, and they hold runs
+
+
+@dataclass(eq=False)
+class SavedRun:
+    folder: Path
+    config: dict[str, Any] = field(default_factory=dict)  # empty if the job failed before it began
+    result: dict[str, Any] = field(default_factory=dict)
+    record: dict[str, Any] = field(default_factory=dict)
+    problem: str | None = None  # why it has no result to rank
+    versions: dict[str, str] = field(default_factory=dict)  # of the user's files that differ among the runs
+
+    @classmethod
+    def read(cls, folder: Path) -> "SavedRun":
+        run = cls(folder)
+        try:
+            run.record = runs.read_record(folder) if runs.is_run(folder) else {}
+            run.result = runs.read_result(folder)
+            status = run.result.get("status")
+            if run.record or status == "finished":
+                run.config = runs.read_config(folder)
+        except (UserError, OSError) as error:
+            run.problem = f"unreadable: {error}"
+            return run
+        if status == "failed":
+            run.problem = f"failed: {run.result.get('error')}"
+        elif status == "interrupted":
+            run.problem = "interrupted" + (f" at step {run.result['step']}" if "step" in run.result else "")
+        elif status != "finished":
+            run.problem = "unfinished: it is still running, or was killed"
+        return run
+
+    @property
+    def task(self) -> str:
+        return str(self.result.get("task") or self.values.get("task.name"))
+
+    @property
+    def seed(self) -> int:
+        return self.config.get("seed", 0)
+
+    @property
+    def fingerprints(self) -> dict[str, str]:
+        return self.record.get("fingerprints", {}) | self.versions
+
+    @property
+    def code(self) -> dict[str, str]:
+        return self.record.get("code", {})
+
+    @property
+    def headline(self) -> Metric | None:
+        return runs.headline_of(self.result)
+
+    @property
+    def is_ranked(self) -> bool:
+        return self.record.get("ranked", self.task not in older_runs.UNRANKED_TASKS)
+
+    @property
+    def scorer_names(self) -> list[str]:
+        return [re.split("[.:]", str(name))[-1] for name in self.config.get("scorers") or []]
+
+    @cached_property
+    def typed(self) -> dict[str, str]:
+        """The overrides that the job was started with, by their keys."""
+        words = self.record.get("overrides") or self.result.get("overrides") or []
+        return {override_key(word): word for word in words}
+
+    @cached_property
+    def values(self) -> dict[str, Any]:
+        """All that an override can name: config groups with their options, and dotted keys."""
+        flat = dict(flatten(self.config))
+        classes = {
+            key.removesuffix("._target_"): str(name).rpartition(".")[2].lower()
+            for key, name in flat.items()
+            if key.endswith("._target_")
+        }
+        return classes | self.record.get("choices", {}) | flat
+
+    @cached_property
+    def numbers(self) -> dict[str, float]:
+        """The result's finite numbers under dotted keys, such as domain_loss.code."""
+        return {key: value for key, value in flatten(self.result) if is_number(value)}
+
+    @cached_property
+    def history(self) -> list[dict[str, Any]]:
+        rows = []
+        with suppress(OSError):
+            for line in (self.folder / "metrics.jsonl").read_bytes().splitlines():
+                with suppress(ValueError):  # a kill can cut a line short
+                    rows.append(json.loads(line))
+        return [row for row in rows if isinstance(row, dict)]
+
+    def curve(self, x: str, y: str) -> list[tuple[float, float]]:
+        return [(row[x], row[y]) for row in self.history if is_number(row.get(x)) and is_number(row.get(y))]
+
+    def previews(self) -> list[dict[str, Any]]:
+        """Those of training's last evaluation, or what task=generate wrote."""
+        with suppress(OSError, ValueError):
+            return json.loads((self.folder / "previews.json").read_bytes())
+        return self.result.get("generations", [])
+
+
+def is_number(value: Any) -> bool:
+    return isinstance(value, int | float) and not isinstance(value, bool) and math.isfinite(value)
+
+
+def tell_versions_apart(found: Sequence[SavedRun]) -> list[str]:
+    """The user's files of which these runs had several versions. Each then counts as one of a run's inputs."""
+    versions = {(file, version) for run in found for file, version in run.code.items()}
+    edited = sorted(file for file, count in Counter(file for file, _ in versions).items() if count > 1)
+    for run in found:
+        run.versions = {file: run.code[file] for file in edited if file in run.code}
+    return edited
+
+
+def find_runs(places: Sequence[str]) -> list[SavedRun]:
+    """The runs of each place: a run, a sweep, a folder of them, or a glob."""
+    folders: dict[Path, Path] = {}
+    for place in places:
+        path = Path(place).expanduser()
+        matches = [path] if path.exists() else sorted(map(Path, glob.glob(str(path))))  # noqa: PTH207
+        if not matches:
+            raise UserError(f"task.runs: there is no folder {place}. Check the path.")
+        found = [folder for match in matches for folder in run_folders(match)]
+        if not found:
+            raise UserError(f"task.runs: {place} holds no run. Give the folder of a run or a sweep.")
+        folders |= {folder.resolve(): folder.absolute() for folder in found}
+    return [run for run in map(SavedRun.read, folders.values()) if run.is_ranked]
+
+
+def run_folders(folder: Path, depth: int = DEEPEST) -> Iterator[Path]:
+    if runs.is_run(folder) or (folder / "result.json").is_file():
+        yield folder
+    elif depth and folder.is_dir():
+        for child in sorted(folder.iterdir()):
+            if not child.name.startswith("."):
+                yield from run_folders(child, depth - 1)

@@ -1,0 +1,97 @@
+"""From a config node to a component, with each value checked against the constructor's annotation."""
+
+import inspect
+import typing
+from collections.abc import Callable
+from functools import partial
+from typing import Any, TypeVar
+
+from hydra.errors import InstantiationException
+from hydra.utils import instantiate
+from pydantic import ConfigDict, PydanticUserError, TypeAdapter, ValidationError
+
+from lmexp.checks import UserError, suggestion
+
+T = TypeVar("T")
+LENIENT = ConfigDict(arbitrary_types_allowed=True, coerce_numbers_to_str=True)
+
+
+def section(config: dict[str, Any], key: str) -> dict[str, Any]:
+    node = config.get(key)
+    if not isinstance(node, dict):
+        raise UserError(
+            f"{key} is a group of settings, and cannot be removed or given one value. Set {key}.<name>=…."
+        )
+    return node
+
+
+def build(node: Any, key: str) -> Any:
+    """An instance of the node's `_target_`."""
+    return _call(factory(node, key), f"{key}.")
+
+
+def build_settings(kind: Callable[..., T], config: dict[str, Any], key: str) -> T:
+    """An instance of `kind`, from a section that has no `_target_`."""
+    return _call(bind(kind, section(config, key), f"{key}."), f"{key}.")
+
+
+def factory(node: Any, key: str) -> partial[Any]:
+    """The node's `_target_` with its arguments bound."""
+    if not isinstance(node, dict) or "_target_" not in node:
+        raise UserError(
+            f"{key} needs a _target_. Choose an option with {key}=…, or add one to your YAML file."
+        )
+    try:
+        # The values are bound apart, or Hydra would interpolate a user's text a second time.
+        target = instantiate({"_target_": node["_target_"], "_partial_": True}).func
+        values = {
+            name: instantiate(value, _convert_="all")
+            if isinstance(value, dict) and "_target_" in value
+            else value
+            for name, value in node.items()
+            if not name.startswith("_")
+        }
+    except InstantiationException as error:
+        cause = str(error.__cause__ or error).strip().splitlines()
+        raise UserError(
+            f"{key}._target_: {node['_target_']} cannot be built ({' '.join(cause[:2])})"
+        ) from None
+    return bind(target, values, f"{key}.")
+
+
+def bind(target: Callable[..., Any], values: dict[str, Any], prefix: str = "") -> partial[Any]:
+    function = target.__init__ if inspect.isclass(target) else target
+    parameters = inspect.signature(function).parameters
+    open_ended = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values())
+    try:
+        hints = typing.get_type_hints(function, include_extras=True)
+    except NameError:  # a plugin's annotations may name what only its type checker imports
+        hints = {}
+    for name in values:
+        if name not in parameters and not open_ended:
+            known = [prefix + parameter for parameter in parameters]
+            raise UserError(f"{prefix}{name} is not a setting.{suggestion(prefix + name, known)}")
+    checked = {name: _checked(value, hints.get(name, Any), prefix + name) for name, value in values.items()}
+    return partial(target, **checked)
+
+
+def _call(bound: partial[T], prefix: str) -> T:
+    for name, parameter in inspect.signature(bound).parameters.items():
+        is_variadic = parameter.kind in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD)
+        if parameter.default is parameter.empty and not is_variadic:
+            raise UserError(f"{prefix}{name} is missing. Give it a value.")
+    return bound()
+
+
+def _checked(value: Any, hint: Any, key: str) -> Any:
+    try:
+        # In a tuple, because a dataclass on its own accepts no config.
+        return TypeAdapter(tuple[hint], config=LENIENT).validate_python((value,))[0]
+    except PydanticUserError:
+        return value
+    except ValidationError as error:
+        problem = error.errors()[0]
+        place = "".join(f" ({part})" for part in problem["loc"][2:] if isinstance(part, str))
+        raise UserError(
+            f"{key}={value} is not valid{place}: {problem['msg'].replace('Input', 'it', 1)}."
+        ) from None

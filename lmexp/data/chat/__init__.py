@@ -1,0 +1,1 @@
+"""Conversations: their shapes in files, and their way through a chat template."""

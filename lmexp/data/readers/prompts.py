@@ -1,0 +1,48 @@
+"""Prompts from a file: one on each line of a text, or in the prompt column of a table."""
+
+import os
+from pathlib import Path
+
+from lmexp.checks import UserError
+from lmexp.data.chat.source import PARTS
+from lmexp.data.readers.file_source import found_fields
+from lmexp.data.readers.files import open_text, suffix_of
+from lmexp.data.readers.tables import TABLE_SUFFIXES, Row, cell_text, field_name, read_rows
+from lmexp.data.records import BadRow, Rejected
+
+PROMPT_FIELDS = (*PARTS["prompt"], "text")
+
+
+def read_prompts(path: str, encoding: str) -> list[str]:
+    file = Path(path).expanduser()
+    if not os.path.isfile(file):  # noqa: PTH113  (Path.is_file raises if this is a long prompt)
+        raise UserError(
+            f"task.prompts: there is no file {path[:80]}. For a prompt itself, write 'task.prompts=[\"…\"]'."
+        )
+    if suffix_of(file) in TABLE_SUFFIXES:
+        prompts = [_prompt_of(row) for row in read_rows(file, encoding, _check_fields)]
+    else:
+        with open_text(file, encoding) as lines:
+            prompts = [line.rstrip("\n") for line in lines]
+    if prompts := [prompt for prompt in prompts if prompt.strip()]:
+        return prompts
+    raise UserError(f"task.prompts: {path} holds no prompt.")
+
+
+def _check_fields(names: list[str]) -> str | None:
+    if any(field_name(name) in PROMPT_FIELDS for name in names):
+        return None
+    return f"a prompt goes in a field named {' or '.join(PROMPT_FIELDS)}, but {found_fields(names)}"
+
+
+def _prompt_of(row: Row | Rejected) -> str:
+    if isinstance(row, Rejected):
+        raise UserError(f"{row.where}: {row.reason}.")
+    where, fields = row[0], {field_name(name): value for name, value in row[1].items()}
+    try:
+        if problem := _check_fields(list(fields)):
+            raise BadRow(problem)
+        names = next(name for name in PROMPT_FIELDS if name in fields), *PARTS["context"]
+        return "\n\n".join(filter(None, (cell_text(fields.get(name), name) for name in names)))
+    except BadRow as error:
+        raise UserError(f"{where}: {error}.") from None

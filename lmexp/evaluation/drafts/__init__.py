@@ -1,0 +1,1 @@
+"""Judging a draft model against its target."""

@@ -1,0 +1,1 @@
+"""Running a resolved config: one job, or the jobs of a sweep."""

@@ -1,0 +1,140 @@
+"""The user's own Python files that a job runs. They are part of its identity, as its settings are."""
+
+import ast
+import importlib
+import importlib.util
+import inspect
+import pkgutil
+import sys
+from collections.abc import Iterator
+from contextlib import suppress
+from importlib.machinery import ModuleSpec, PathFinder
+from pathlib import Path
+from typing import Any
+
+from lmexp.checks import UserError
+from lmexp.runtime.files import digest
+from lmexp.tracking import console
+
+# Upgrading these changes no experiment, as far as a run's identity goes.
+TRUSTED_PACKAGES = {"lmexp", "torch", *sys.stdlib_module_names}
+
+# Each file as it was when this process first ran it. A module that is loaded again has a new spec.
+_first_seen: dict[str, tuple[ModuleSpec, str]] = {}
+
+
+def import_plugins(config: dict[str, Any]) -> None:
+    for module in _listed(config.get("plugins")):
+        try:
+            importlib.import_module(module)
+        except ModuleNotFoundError as error:
+            raise UserError(
+                f"plugins: {error}. Give module names, found from {Path.cwd()} or PYTHONPATH."
+            ) from None
+
+
+def code_fingerprints(config: dict[str, Any], in_sweep: bool) -> dict[str, str]:
+    """By file: of the plugins, `_target_`s and scorers, and of the user's modules that those import."""
+    named = [*_listed(config.get("plugins")), *_listed(config.get("scorers")), *_targets(config)]
+    fingerprints = {}
+    waiting = []
+    for name in named:
+        if name.partition(".")[0] in TRUSTED_PACKAGES:
+            continue
+        with suppress(ImportError, AttributeError, ValueError):  # whoever uses it says what is wrong
+            item = pkgutil.resolve_name(name)
+            if name.startswith("__main__"):
+                fingerprints[name] = digest(_definition(item))
+            else:
+                waiting += _with_parents(name.replace(":", "."))
+
+    named_modules, seen = set(waiting), set()
+    while waiting:
+        name = waiting.pop()
+        spec = None if name in seen else _find_source(name)
+        seen.add(name)
+        if spec is None or (_is_installed(spec) and name not in named_modules):
+            continue
+        source = importlib.util.decode_source(Path(str(spec.origin)).read_bytes())
+        file = name.replace(".", "/") + ("/__init__.py" if spec.submodule_search_locations else ".py")
+        fingerprints[file] = _as_loaded(name, file, digest(source), in_sweep)
+        waiting += [module for imported in _imports(source, spec) for module in _with_parents(imported)]
+    return dict(sorted(fingerprints.items()))
+
+
+def _listed(value: Any) -> list[str]:
+    return [str(each) for each in (value if isinstance(value, list) else [value]) if each]
+
+
+def _targets(node: Any) -> Iterator[str]:
+    if isinstance(node, dict) and "_target_" in node:
+        yield str(node["_target_"])
+    for child in node.values() if isinstance(node, dict) else node if isinstance(node, list) else ():
+        yield from _targets(child)
+
+
+def _with_parents(name: str) -> list[str]:
+    """Importing a.b.c runs a and a.b too. The last part may be a class, which no file is found for."""
+    parts = name.split(".")
+    return [".".join(parts[:count]) for count in range(1, len(parts) + 1)]
+
+
+def _find_source(name: str) -> ModuleSpec | None:
+    """The module's spec if it is a Python file, found without running any of it."""
+    top, *rest = name.split(".")
+    if top in TRUSTED_PACKAGES or top in ("", "__main__"):
+        return None
+    try:
+        spec = importlib.util.find_spec(top)
+    except ValueError:  # a module that was made in memory
+        return None
+    for part in rest:
+        places = spec.submodule_search_locations if spec else None
+        spec = PathFinder.find_spec(part, list(places)) if places else None
+    if spec is None or not str(spec.origin).endswith(".py") or not Path(str(spec.origin)).is_file():
+        return None
+    return importlib.util.spec_from_file_location(name, spec.origin)
+
+
+def _is_installed(spec: ModuleSpec) -> bool:
+    """A library, unlike a package that is installed for editing. It counts only where the config names it."""
+    return bool({"site-packages", "dist-packages"} & set(Path(str(spec.origin)).parts))
+
+
+def _imports(source: str, spec: ModuleSpec) -> Iterator[str]:
+    """Every module that the source may import, inside functions too."""
+    with suppress(SyntaxError, ImportError):
+        for node in ast.walk(ast.parse(source)):
+            if isinstance(node, ast.Import):
+                yield from (alias.name for alias in node.names)
+            elif isinstance(node, ast.ImportFrom):
+                base = importlib.util.resolve_name("." * node.level + (node.module or ""), spec.parent)
+                yield from (f"{base}.{alias.name}" for alias in node.names)
+            elif isinstance(node, ast.Call) and ast.unparse(node.func).endswith("import_module"):
+                yield from (str(name.value) for name in node.args[:1] if isinstance(name, ast.Constant))
+
+
+def _as_loaded(name: str, file: str, on_disk: str, in_sweep: bool) -> str:
+    """Python does not read an edited module again, so what runs is the file as it first was."""
+    spec = getattr(sys.modules.get(name), "__spec__", None)
+    if spec is None:
+        return on_disk
+    if name not in _first_seen or _first_seen[name][0] is not spec:
+        _first_seen[name] = spec, on_disk
+    loaded = _first_seen[name][1]
+    if loaded != on_disk and not in_sweep:
+        raise UserError(f"{file} has changed since Python imported it. Restart Python, or reload the module.")
+    if loaded != on_disk:
+        console.warn(f"{file} has changed. The sweep goes on with the version that it started with.")
+    return loaded
+
+
+def _definition(item: Any) -> list[str]:
+    """The source of a function, or of a class's methods, in a notebook or in the running script."""
+    owners = [each for each in getattr(item, "__mro__", ()) if each.__module__ == "__main__"]
+    members = [member for owner in owners for member in vars(owner).values()] or [item]
+    sources = []
+    for member in filter(inspect.isfunction, members):
+        with suppress(OSError):  # typed at Python's own prompt
+            sources.append(inspect.getsource(member))
+    return sources

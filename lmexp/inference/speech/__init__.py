@@ -1,0 +1,1 @@
+"""Speech models as decoders. They need the `speech` extra."""

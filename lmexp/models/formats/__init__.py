@@ -1,0 +1,1 @@
+"""Models on disk: the folder, its weights, and how a path leads to one."""

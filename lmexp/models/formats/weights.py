@@ -1,0 +1,111 @@
+"""A model's weights, to and from files. Nothing here runs a pickle's code."""
+
+import pickle
+from pathlib import Path
+
+import safetensors.torch
+import torch
+from torch import Tensor
+
+from lmexp.checks import UserError
+from lmexp.models.base import LanguageModel
+from lmexp.runtime.files import read_json
+
+WRAPPER_PREFIXES = ("module", "_orig_mod")
+
+
+def distinct_weights(model: LanguageModel) -> dict[str, Tensor]:
+    """The state dict, with a tied weight under its first name only."""
+    first: dict[int, tuple[str, Tensor]] = {}
+    for name, tensor in model.state_dict(keep_vars=True).items():
+        first.setdefault(id(tensor), (name, tensor))
+    return dict(first.values())
+
+
+def weight_files(folder: Path) -> list[Path]:
+    if (single := folder / "model.safetensors").exists():
+        return [single]
+    if (index := folder / "model.safetensors.index.json").exists():
+        files = [
+            folder / Path(name).name for name in sorted(set(read_json(index).get("weight_map", {}).values()))
+        ]
+        if missing := [file for file in files if not file.exists()]:
+            raise UserError(f"{missing[0]} is missing, though {index.name} lists it. Download it again.")
+        return files
+    pickled = [file.name for pattern in ("*.bin", "*.pt", "*.pth") for file in folder.glob(pattern)]
+    reason = (
+        f"only pickled weights ({pickled[0]}), which could run code" if pickled else "no model.safetensors"
+    )
+    raise UserError(f"{folder} has {reason}. lmexp loads safetensors: save the model in that format.")
+
+
+def read_weights(folder: Path) -> dict[str, Tensor]:
+    weights: dict[str, Tensor] = {}
+    for file in weight_files(folder):
+        try:
+            weights |= safetensors.torch.load_file(file)
+        except safetensors.SafetensorError as error:
+            raise UserError(f"{file} is damaged or cut off ({error}). Copy or download it again.") from None
+    return weights
+
+
+def write_weights(model: LanguageModel, weights: dict[str, Tensor], folder: Path) -> None:
+    weights = {
+        model.architecture.stored_name(name): t.detach().cpu().contiguous() for name, t in weights.items()
+    }
+    try:
+        safetensors.torch.save_file(weights, folder / "model.safetensors", metadata={"format": "pt"})
+    except safetensors.SafetensorError as error:
+        raise OSError(f"{error}") from None
+    # safetensors makes its file private, unlike the rest of the folder.
+    (folder / "model.safetensors").chmod(folder.stat().st_mode & 0o666)
+
+
+def read_state_dict(file: Path) -> dict[str, Tensor]:
+    """A plain .pt state dict, without the prefixes that DDP and torch.compile add."""
+    try:
+        state = torch.load(file, map_location="cpu", weights_only=True)
+    except (pickle.UnpicklingError, RuntimeError, EOFError, KeyError, IndexError, OSError):
+        state = None
+    if isinstance(state, dict):
+        state = next(
+            (state[key] for key in ("model", "state_dict", "model_state_dict") if key in state), state
+        )
+    if not isinstance(state, dict) or not all(isinstance(value, Tensor) for value in state.values()):
+        raise UserError(
+            f"init_weights: {file} is not a plain state dict. Write it with torch.save(model.state_dict())."
+        )
+    return {".".join(p for p in name.split(".") if p not in WRAPPER_PREFIXES): t for name, t in state.items()}
+
+
+@torch.no_grad()
+def copy_weights(model: LanguageModel, weights: dict[str, Tensor], source: Path) -> None:
+    """Fill the model from weights under its own names or its file's. Every weight must find its place."""
+    left = {name: tensor for name, tensor in weights.items() if not name.endswith("rotary_emb.inv_freq")}
+    filled: dict[int, str] = {}
+    state = model.state_dict(keep_vars=True)
+    for name, target in state.items():
+        tensor = left.pop(name) if name in left else left.pop(model.architecture.stored_name(name), None)
+        if tensor is None:
+            continue
+        if tensor.shape != target.shape:
+            shapes = f"{tuple(tensor.shape)}, but the model's settings give {tuple(target.shape)}"
+            raise UserError(
+                f"{source}: {model.architecture.stored_name(name)} has shape {shapes}. Make them agree."
+            )
+        if id(target) in filled and not torch.equal(target, tensor.to(target)):
+            raise UserError(
+                f"{source}: {name} differs from {filled[id(target)]}, but the settings tie them. Untie them."
+            )
+        target.copy_(tensor)
+        filled[id(target)] = name
+    missing = [
+        model.architecture.stored_name(name) for name, target in state.items() if id(target) not in filled
+    ]
+    if missing or left:
+        problem = (
+            f"lacks {missing[0]}" if missing else f"has {next(iter(left))}, which the model has no place for"
+        )
+        raise UserError(
+            f"{source} {problem}. The weights and the model's settings must describe one architecture."
+        )

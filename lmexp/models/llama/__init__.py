@@ -1,0 +1,5 @@
+"""The Llama family."""
+
+from lmexp.models.llama.model import Llama
+
+__all__ = ["Llama"]

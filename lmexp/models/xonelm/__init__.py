@@ -1,0 +1,5 @@
+"""XoneLM."""
+
+from lmexp.models.xonelm.model import XoneLM
+
+__all__ = ["XoneLM"]

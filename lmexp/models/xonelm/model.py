@@ -1,0 +1,254 @@
+"""XoneLM: this project's own model, built from the published description. See docs/models.md."""
+
+import math
+from collections.abc import Sequence
+from functools import cache
+from typing import cast
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from lmexp.checks import Count, Rate, UserError
+from lmexp.data.batch import Batch
+from lmexp.kernels.matmul import Linear
+from lmexp.models.base import LanguageModel, check_sizes
+from lmexp.models.layers import Block, RMSNorm, SwiGLU, initialize
+from lmexp.models.length_groups import LengthGroups
+from lmexp.models.xonelm.architecture import XoneLMArchitecture
+from lmexp.models.xonelm.attention import Context, LatentAttention, Window
+from lmexp.models.xonelm.memory import GATE_BIAS, Memory
+
+CHEBYSHEV_DEGREE = 180
+
+
+class LatentCache:
+    """The latents of two chunks, the current chunk's final hidden states, and the memory."""
+
+    def __init__(self, layers: int, slots: int, latent_dim: int, chunk_size: int, like: Tensor) -> None:
+        self.latents = like.new_empty(layers, 1, slots, latent_dim)
+        self.hidden = like.new_empty(1, chunk_size, len(like))
+        self.memory: Tensor | None = None
+        self.hubs: list[Tensor] = []  # each layer's latents of the hub, which change with the memory
+        self.length = 0
+        self.first = 0  # the position of latents[:, :, 0]
+        self.chunk_start = 0
+
+    def crop(self, length: int) -> None:
+        if length < self.chunk_start:
+            raise ValueError(
+                f"XoneLM's memory has absorbed {self.chunk_start} tokens and cannot return to {length}."
+            )
+        self.length = min(self.length, length)
+
+
+class XoneLM(LanguageModel):
+    """The `use_…` switches are for ablations. Without the window, attention spans the document undecayed."""
+
+    model_type = "xonelm"
+    architecture = XoneLMArchitecture()
+    calls_blocks_once = False
+
+    def __init__(
+        self,
+        vocab_size: Count = 32000,
+        dim: Count = 512,
+        num_layers: Count = 12,
+        num_heads: Count = 8,
+        kv_latent_dim: Count = 64,
+        hub_size: Count = 512,
+        num_specialized_hubs: Count = 12,
+        num_terminals: Count = 32,
+        slots_per_terminal: Count = 16,
+        chunk_size: Count = 1024,
+        dropout: Rate = 0.0,
+        use_window: bool = True,
+        use_hub: bool = True,
+        use_memory: bool = True,
+        use_positions: bool = True,
+    ) -> None:
+        super().__init__()
+        check_sizes(
+            dim,
+            num_heads,
+            vocab_size=vocab_size,
+            num_layers=num_layers,
+            kv_latent_dim=kv_latent_dim,
+            num_specialized_hubs=num_specialized_hubs,
+            num_terminals=num_terminals,
+            slots_per_terminal=slots_per_terminal,
+        )
+        if chunk_size < 2 or hub_size < 2:
+            raise UserError("model.chunk_size and model.hub_size must be at least 2.")
+        self.chunk_size, self.kv_latent_dim = chunk_size, kv_latent_dim
+        self.window = Window(num_heads, hub_size if use_hub else 0, chunk_size if use_window else None)
+        self.embedding = nn.Embedding(vocab_size, dim)
+        self.positions = Linear(CHEBYSHEV_DEGREE + 1, dim) if use_positions else None
+        self.blocks = nn.ModuleList(
+            Block(LatentAttention(dim, num_heads, kv_latent_dim), SwiGLU(dim, 3 * dim), dim, 1e-6, dropout)
+            for _ in range(num_layers)
+        )
+        self.norm = RMSNorm(dim)
+        self.head = Linear(dim, vocab_size)
+        self.head.weight = self.embedding.weight
+        # The static half, then the dynamic rows' bases. The memory acts only through those.
+        self.hub = nn.Parameter(_orthonormal_rows(hub_size, dim)) if use_hub else None
+        self.memory = (
+            Memory(dim, num_terminals, slots_per_terminal, num_specialized_hubs)
+            if use_hub and use_memory
+            else None
+        )
+        initialize(self, num_layers)
+        if self.positions:
+            nn.init.zeros_(self.positions.weight)
+        if self.memory:
+            nn.init.constant_(self.memory.gate.bias, GATE_BIAS)
+
+    def hidden_states(self, batch: Batch, cache: Sequence[LatentCache] | None = None) -> Tensor:
+        x = self.embedding(batch.tokens)
+        if self.positions:
+            places = batch.positions([each.length for each in cache or ()]) % self.chunk_size
+            basis = _chebyshev_basis(self.chunk_size).to(x.device, x.dtype)
+            # Whichever is fewer rows: the tokens, or the places in a chunk.
+            x = x + (
+                self.positions(basis[places])
+                if len(x) < len(basis)
+                else self.positions(basis).index_select(0, places)
+            )
+        if cache is not None:
+            documents = zip(x.split(batch.lengths), cache, strict=True)
+            return torch.cat([self._continue(tokens, each) for tokens, each in documents])
+        hidden = self._all_chunks(x, batch.lengths)
+        if self.memory and torch.is_grad_enabled():
+            # An idle memory gets zero gradients, not none, so that every process and step decays it alike.
+            hidden = hidden + 0 * sum(param.flatten()[0] for param in self.memory.parameters())
+        return hidden
+
+    def new_cache(self, capacity: int | None = None) -> LatentCache:
+        slots = 2 * self.chunk_size if self.window.reach else capacity
+        if slots is None:
+            raise ValueError("Without its window, XoneLM's cache needs a capacity.")
+        return LatentCache(len(self.blocks), slots, self.kv_latent_dim, self.chunk_size, self.norm.weight)
+
+    def revocable_tokens(self, length: int) -> int:
+        """Up to the chunk's edge: one more token would update the memory, which cannot be undone."""
+        return self.chunk_size - length % self.chunk_size
+
+    def describe_use(self, lengths: Sequence[int]) -> dict[str, float]:
+        return {
+            "past_first_chunk": sum(max(length - self.chunk_size, 0) for length in lengths) / sum(lengths)
+        }
+
+    def _all_chunks(self, x: Tensor, lengths: Sequence[int]) -> Tensor:
+        """Chunk k of all documents through all layers, then chunk k + 1.
+
+        Longest documents go first, so those that have another chunk are always the leading ones.
+        """
+        size = self.chunk_size
+        order, rounds = _chunk_order(lengths, size)
+        order = order.to(x.device)
+        static, memory = self._static_hub_latents(x), None
+        past = [x.new_empty(len(lengths), 0, self.kv_latent_dim)] * len(self.blocks)
+        outputs = []
+        for index, chunk in enumerate(x.index_select(0, order).split([sum(sizes) for sizes in rounds])):
+            hidden, latents = self._layers(chunk, rounds[index], self._hub_latents(static, memory), past)
+            outputs.append(hidden)
+            if index + 1 < len(rounds):
+                going_on = len(rounds[index + 1])
+                fresh = [each[: going_on * size].view(going_on, size, -1) for each in latents]
+                past = (
+                    fresh
+                    if self.window.reach
+                    else [torch.cat([old[:going_on], new], 1) for old, new in zip(past, fresh, strict=True)]
+                )
+                hidden = hidden[: going_on * size].view(going_on, size, -1)
+                memory = self._remember(hidden, None if memory is None else memory[:going_on])
+        return torch.cat(outputs).index_select(0, order.argsort())
+
+    def _continue(self, x: Tensor, cache: LatentCache) -> Tensor:
+        """More tokens of one document. A full chunk enters the memory only once another token follows it."""
+        size, outputs = self.chunk_size, []
+        while len(x):
+            if cache.length == cache.chunk_start + size:
+                cache.memory, cache.hubs = self._remember(cache.hidden, cache.memory), []
+                if self.window.reach and cache.chunk_start > cache.first:
+                    cache.latents[:, :, :size] = cache.latents[:, :, size:]
+                    cache.first = cache.chunk_start
+                cache.chunk_start = cache.length
+            cache.hubs = cache.hubs or self._hub_latents(self._static_hub_latents(x), cache.memory)
+            place, slot = cache.length - cache.chunk_start, cache.length - cache.first
+            count = min(len(x), size - place)
+            hidden, latents = self._layers(x[:count], [count], cache.hubs, list(cache.latents[:, :, :slot]))
+            cache.latents[:, 0, slot : slot + count] = torch.stack(latents)
+            cache.hidden[0, place : place + count] = hidden
+            cache.length += count
+            outputs.append(hidden)
+            x = x[count:]
+        return torch.cat(outputs)
+
+    def _layers(
+        self, x: Tensor, lengths: Sequence[int], hubs: list[Tensor], past: list[Tensor]
+    ) -> tuple[Tensor, list[Tensor]]:
+        """One chunk of each document: its final hidden states, and each layer's latents."""
+        groups, latents = LengthGroups(lengths, x.device), []
+        for block, hub, earlier in zip(self.blocks, hubs, past, strict=True):
+            x, kept = block(x, None, Context(groups, hub, earlier, self.window))
+            latents.append(kept)
+        return self.norm(x), latents
+
+    def _remember(self, hidden: Tensor, memory: Tensor | None) -> Tensor | None:
+        if self.memory is None or self.hub is None:
+            return None
+        return self.memory(hidden, memory, self.hub[len(self.hub) // 2 :])
+
+    def _project_hub(self, rows: Tensor) -> list[Tensor]:
+        return [
+            block.attention.latents(block.attention_norm(rows)) for block in cast(list[Block], self.blocks)
+        ]
+
+    def _static_hub_latents(self, like: Tensor) -> list[Tensor]:
+        """Each layer's (1, hub, latent) for an empty memory, which all documents share."""
+        return self._project_hub(like.new_empty(1, 0, like.shape[1]) if self.hub is None else self.hub[None])
+
+    def _hub_latents(self, static: list[Tensor], memory: Tensor | None) -> list[Tensor]:
+        if memory is None or self.hub is None:
+            return static
+        half = len(self.hub) // 2
+        dynamic = self._project_hub(self.hub[half:] + memory / math.sqrt(memory.shape[-1]))
+        return [
+            torch.cat([shared[:, :half].expand(len(own), -1, -1), own], dim=1)
+            for shared, own in zip(static, dynamic, strict=True)
+        ]
+
+
+def _chunk_order(lengths: Sequence[int], size: int) -> tuple[Tensor, list[list[int]]]:
+    """The token order that puts each round of chunks together, and the lengths of each round's chunks."""
+    sizes = np.array(lengths)
+    rank = np.argsort(np.argsort(-sizes, kind="stable"))
+    place = np.arange(sizes.sum()) - np.repeat(sizes.cumsum() - sizes, sizes)
+    order = np.lexsort((rank.repeat(sizes), place // size))
+    descending = sorted(lengths, reverse=True)
+    rounds = [
+        [min(n - start, size) for n in descending if n > start] for start in range(0, descending[0], size)
+    ]
+    return torch.from_numpy(order), rounds
+
+
+@cache
+def _chebyshev_basis(chunk_size: int) -> Tensor:
+    """(chunk_size, degree + 1): T_0 … T_180 at each place of a chunk, spread over [−1, 1].
+
+    Divided by their number, an Adam-like step moves a position's vector as far as it moves an embedding.
+    Divided by its square root, positions soon drown the tokens, and the memory has little to recall.
+    """
+    values = np.polynomial.chebyshev.chebvander(np.linspace(-1, 1, chunk_size), CHEBYSHEV_DEGREE)
+    with torch.inference_mode(False):  # training may use it after generation has cached it
+        return torch.from_numpy(values / (CHEBYSHEV_DEGREE + 1)).float().contiguous()
+
+
+def _orthonormal_rows(count: int, dim: int) -> Tensor:
+    """From QR; in blocks of `dim` where there are more rows than that."""
+    blocks = [
+        torch.linalg.qr(torch.randn(dim, min(dim, count - start)))[0].T for start in range(0, count, dim)
+    ]
+    return torch.cat(blocks).contiguous()

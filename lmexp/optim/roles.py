@@ -1,0 +1,55 @@
+"""What each parameter is for, and the groups in which an optimizer gets them."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any, Literal, get_args
+
+import torch
+from torch import nn
+
+Role = Literal["embedding", "head", "matrix", "adapter", "vector"]
+Group = dict[str, Any]
+OptimizerFactory = Callable[[list[Group]], torch.optim.Optimizer]
+
+
+def parameter_roles(model: nn.Module) -> dict[nn.Parameter, Role]:
+    """Of each trained parameter, in the model's order. A head that is tied to the embedding is an embedding.
+
+    A module can name the role of its own matrices in a `parameter_role` attribute.
+    """
+    tables = {module.weight for module in model.modules() if isinstance(module, nn.Embedding)}
+    roles: dict[nn.Parameter, Role] = {}
+    for name, module in model.named_modules():
+        declared: Any = getattr(module, "parameter_role", "head" if name == "head" else "matrix")
+        for param in module.parameters(recurse=False):
+            if param.requires_grad:
+                roles[param] = "vector" if param.ndim < 2 else "embedding" if param in tables else declared
+    return roles
+
+
+def parameter_groups(model: nn.Module, by_role: bool = False) -> list[Group]:
+    """The matrices, then the vectors. `by_role` gives a group for each role instead, named in its "role".
+
+    Vectors, which are norms and biases, take no weight decay.
+    """
+    roles = parameter_roles(model)
+    groups: dict[str, Group] = {role: {"params": [], "role": role} for role in get_args(Role)}
+    groups["vector"]["weight_decay"] = 0.0
+    for param, role in roles.items():
+        groups[role if by_role or role == "vector" else "matrix"]["params"].append(param)
+    if not by_role:
+        del groups["matrix"]["role"], groups["vector"]["role"]
+    return [group for group in groups.values() if group["params"]]
+
+
+def build_optimizer(factory: OptimizerFactory, model: nn.Module) -> torch.optim.Optimizer:
+    """An optimizer's class asks for a group for each role with `groups_by_role = True`."""
+    optimizer_class = factory.func if isinstance(factory, partial) else factory
+    return factory(parameter_groups(model, getattr(optimizer_class, "groups_by_role", False)))
+
+
+def relative_rates(optimizer: torch.optim.Optimizer, lr: float) -> list[float]:
+    """Each group's own rate as a multiple of the optimizer's, which the schedule then scales."""
+    common = optimizer.defaults.get("lr")
+    own_rates: list[Any] = [group.get("lr", common) for group in optimizer.param_groups]
+    return [1.0 if own == common else float(own) / float(common or lr) for own in own_rates]

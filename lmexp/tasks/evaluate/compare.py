@@ -1,0 +1,61 @@
+"""`task=compare`: which of these runs' settings is best, and is that more than luck?"""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated, Any
+
+from pydantic import Field
+
+from lmexp.checks import UserError
+from lmexp.comparison import findings
+from lmexp.comparison.comparison import compare_runs
+from lmexp.comparison.saved_runs import find_runs
+from lmexp.tasks.job import Job
+from lmexp.tasks.task import Task
+from lmexp.tracking import console
+from lmexp.tracking.commands import short_path
+from lmexp.tracking.metric import Metric
+from lmexp.tracking.sweeps import newest_sweep
+
+
+@dataclass(frozen=True)
+class Compare(Task):
+    runs: str | list[str] | None
+    metric: str | None
+    higher_is_better: bool | None
+    by: str | list[str] | None
+    confidence: Annotated[float, Field(ge=0.5, lt=1)]
+
+    needs_model = False
+    is_ranked = False
+
+    def run(self, job: Job) -> dict[str, Any]:
+        from lmexp.comparison.report import write_report  # matplotlib is slow to import
+
+        places = _listed(self.runs)
+        if not places:
+            places = [str(newest_sweep(Path("outputs")))]
+            console.say(f"Comparing the newest sweep: {places[0]}")
+        runs = find_runs(places)
+        comparison = compare_runs(runs, self.metric, _listed(self.by), self.confidence, self.higher_is_better)
+        if not comparison.groups:
+            first = "".join(f" ({each.name}: {each.reason[:300]})" for each in comparison.left_out[:1])
+            raise UserError(f"task.runs: no run there has a result to rank{first}. Name runs that finished.")
+
+        assert comparison.metric
+        job.run.headline = Metric("best_mean", comparison.metric.higher_is_better)
+        job.run.start({})
+        findings.show(comparison)
+        ranking = findings.ranking(comparison)
+        job.run.wandb.table("compare/ranking", ranking.columns, ranking.rows, None)
+        names = [Path(place).absolute().name for place in places]
+        title = ", ".join(names) if len(names) <= 3 else f"{len(runs)} runs"
+        report = write_report(comparison, title, job.run.folder)
+        console.facts(
+            "Result", {"winner": short_path(comparison.winner.folder), "report": short_path(report)}
+        )
+        return comparison.result()
+
+
+def _listed(value: str | list[str] | None) -> list[str]:
+    return [value] if isinstance(value, str) else list(dict.fromkeys(value or []))

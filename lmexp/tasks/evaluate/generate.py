@@ -1,0 +1,165 @@
+"""`task=generate`: continue prompts, or talk to the model."""
+
+import itertools
+import sys
+import time
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any
+
+from lmexp.checks import Count, UserError
+from lmexp.data.readers.prompts import read_prompts
+from lmexp.data.records import Turn
+from lmexp.inference.drafts import load_draft
+from lmexp.inference.engine import Generation, InferenceEngine, Request, acceptance_rate
+from lmexp.inference.sampling import Sampling
+from lmexp.models.sources import Pretrained
+from lmexp.runtime.files import digest
+from lmexp.tasks.job import Job
+from lmexp.tasks.task import Task
+from lmexp.tracking import console
+from lmexp.tracking.metric import Metric
+
+WARM_UP_TOKENS = 3  # loading the kernels is no part of the speed
+DEFAULT_PROMPTS = {False: "The", True: "What can you do?"}  # by `chat`, when nobody is there to type one
+HELP = {
+    "/reset": "start a new conversation, as an empty line does",
+    "/exit": "leave, as Ctrl-D does",
+    "Ctrl-C": "stop the answer",
+    "↑ and ↓": "earlier prompts",
+}
+ENDINGS = {"length": " […]", "context": " [the context is full]"}
+
+
+@dataclass(frozen=True)
+class Generate(Task):
+    prompts: list[str] | str | None
+    chat: bool
+    max_new_tokens: Count
+    temperature: float
+    top_p: float | None
+    top_k: int | None
+    stop: list[str] | str
+    draft: str | None = None
+    draft_length: Count = 3
+
+    headline = Metric("tokens_per_second", higher_is_better=True)
+    reads_data = None
+
+    def run(self, job: Job) -> dict[str, Any]:
+        sampling = Sampling(self.temperature, 1.0 if self.top_p is None else self.top_p, self.top_k or 0)
+        stop = [self.stop] if isinstance(self.stop, str) else self.stop
+        encoding = job.config["data"].get("encoding") or "utf-8"
+        prompts = read_prompts(self.prompts, encoding) if isinstance(self.prompts, str) else self.prompts
+        if not prompts and not sys.stdin.isatty():
+            prompts = [DEFAULT_PROMPTS[self.chat]]
+            console.say(
+                "No task.prompts were given and there is no terminal to ask at, so this prompt is a default."
+            )
+        engine = self._engine(job)
+
+        def request(tokens: list[int], seed: int = job.settings.seed) -> Request:
+            return Request(tokens, self.max_new_tokens, sampling, seed, stop)
+
+        requests = [request(engine.encode(prompt, self.chat)) for prompt in prompts or [""]]
+        stream = engine.decode(requests)  # refuses a prompt that is too long, before the run starts
+        fingerprints = {"model": job.model.fingerprint, "input": digest([each.prompt for each in requests])}
+        job.run.start(fingerprints | ({"draft": Pretrained(self.draft).fingerprint} if self.draft else {}))
+        longest = min(max(len(each.prompt) for each in requests) + self.max_new_tokens, engine.target.context)
+        if engine.draft and engine.draft.context < longest:
+            console.warn(
+                f"The draft's context is {engine.draft.context} tokens. Past that it proposes nothing."
+            )
+        engine.complete([Request(requests[0].prompt[:1], WARM_UP_TOKENS, sampling)])
+
+        if prompts:
+            started = time.perf_counter()
+            pairs = list(zip(prompts, self._show(prompts, stream), strict=True))
+            seconds = time.perf_counter() - started
+        else:
+            pairs, seconds = self._converse(engine, request, job.settings.seed)
+
+        generations = [
+            {
+                "prompt": prompt,
+                "text": each.text,
+                "token_ids": each.token_ids,
+                "finish_reason": each.finish_reason,
+            }
+            for prompt, each in pairs
+        ]
+        speed = sum(len(generation.token_ids) for _, generation in pairs) / seconds if pairs else 0.0
+        rate = acceptance_rate([generation for _, generation in pairs])
+        accepted = "" if rate is None else f", {rate:.0%} of the draft's tokens accepted"
+        console.say(f"\n{speed:,.1f} tokens/s{accepted}", "dim")
+        columns = ("prompt", "text", "finish_reason")
+        job.run.wandb.table(
+            "previews/generations", columns, [[row[key] for key in columns] for row in generations], None
+        )
+        drafted = {"acceptance_rate": rate} if self.draft else {}
+        return {"generations": generations, "tokens_per_second": speed, **drafted}
+
+    def _engine(self, job: Job) -> InferenceEngine:
+        device, dtype = job.hardware.device, job.hardware.inference_dtype
+        model = job.load_model(dtype)
+        draft = load_draft(self.draft, job.tokenizer, device, dtype) if self.draft else None
+        return InferenceEngine(model, job.tokenizer, draft=draft, draft_length=self.draft_length)
+
+    def _show(self, prompts: list[str], stream: Iterator[tuple[int, str, Generation]]) -> list[Generation]:
+        """Stream the prompts in order. Those behind the one on screen are decoded with it, and catch up."""
+        generations: dict[int, Generation] = {}
+        for index, prompt in enumerate(prompts):
+            console.say(f"\n{prompt}" if prompt else "", "bold", end="\n" if self.chat and prompt else "")
+            generation = generations.get(index, Generation())
+            console.say(generation.text, end="")
+            while not generation.finish_reason:
+                owner, piece, generations[owner] = next(stream)
+                if owner == index:
+                    generation = generations[index]
+                    console.say(piece, end="")
+            console.say(ENDINGS.get(generation.finish_reason, ""), "dim")
+        return [generations[index] for index in range(len(prompts))]
+
+    def _converse(
+        self, engine: InferenceEngine, request: Callable[[list[int], int], Request], seed: int
+    ) -> tuple[list[tuple[str, Generation]], float]:
+        """Prompts typed at the terminal, with their generations, and the seconds spent on those."""
+        with suppress(ImportError):  # Windows has none, and its console keeps a history itself
+            import readline  # noqa: F401  (gives input() line editing and a history)
+        console.say("Type a prompt, or /help.")
+        pairs, turns, seconds = [], list[Turn](), 0.0
+        seeds = itertools.count(seed)
+        while True:
+            try:
+                prompt = input("\n> ")
+            except (EOFError, KeyboardInterrupt):
+                break
+            line_seed = next(seeds)
+            command = prompt.strip().lower()
+            if command == "/exit":
+                break
+            if command == "/help":
+                console.facts("Commands", HELP)
+                continue
+            if command in ("", "/reset"):
+                turns = []
+                console.say("A new conversation." if self.chat else "", "dim")
+                continue
+            asked, started = [*turns, Turn("user", prompt)], time.perf_counter()
+            try:
+                tokens = (
+                    engine.tokenizer.template.encode_prompt(asked) if self.chat else engine.encode(prompt)
+                )
+                [generation] = self._show(
+                    ["" if self.chat else prompt], engine.decode([request(tokens, line_seed)])
+                )
+            except UserError as error:
+                console.error(str(error))
+            except KeyboardInterrupt:  # ends this answer only
+                console.say()
+            else:
+                seconds += time.perf_counter() - started
+                pairs.append((prompt, generation))
+                turns = [*asked, Turn("assistant", generation.text)]
+        return pairs, seconds

@@ -1,0 +1,38 @@
+"""The contract of a `task=`."""
+
+from collections.abc import Collection
+from typing import Any, ClassVar, Literal
+
+from lmexp.tasks.job import Job
+from lmexp.tracking.metric import Metric
+
+
+class Task:
+    """A subclass has `run`. The keys of its YAML file are its constructor's arguments."""
+
+    script: ClassVar[str] = "evaluate"  # train, evaluate or quantize
+    headline: ClassVar[Metric | None] = None  # the number of its result that sweeps and comparisons judge by
+    needs_model: ClassVar[bool] = True  # a saved one, by default the best of the newest training
+    saves_model: ClassVar[bool] = False  # which hub.repo_id can push
+    pushes_model: ClassVar[bool] = False  # to hub.repo_id, as its own work
+    is_ranked: ClassVar[bool] = True  # false for a task that is no experiment, such as an upload
+    keeps_record: ClassVar[bool] = True  # false for one that only looks at runs, and needs no folder itself
+
+    @property
+    def reads_data(self) -> Literal["any", "chat"] | None:
+        """With a saved model and no `data=`, it gets the data that the model was trained on."""
+        return "any"
+
+    def settle(self, config: dict[str, Any], unset: Collection[str]) -> dict[str, Any]:
+        """Top-level keys to replace before the job starts. `unset` has "lr" and "model" if nobody chose them."""
+        return {}
+
+    def check(self, job: Job) -> None:
+        """Refuse wrong settings, before any long work."""
+
+    def run(self, job: Job) -> dict[str, Any]:
+        """Do the work, and give the keys of result.json."""
+        raise NotImplementedError
+
+    def report(self, job: Job, result: dict[str, Any]) -> None:
+        """Show the result once it is saved, or when the folder turns out to hold it already."""

@@ -1,0 +1,159 @@
+"""What every task that trains a model does: data, model, objective, loop."""
+
+import math
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+import torch
+
+from lmexp.checks import Interrupted, UserError
+from lmexp.components import build
+from lmexp.data.examples import show_supervision
+from lmexp.data.sampler import Sampler
+from lmexp.models.base import LanguageModel
+from lmexp.models.sources import Pretrained
+from lmexp.models.transforms import Transform, grow_embeddings
+from lmexp.optim.roles import build_optimizer
+from lmexp.runtime import processes
+from lmexp.tasks.job import Job
+from lmexp.tasks.task import Task
+from lmexp.tasks.train import summaries
+from lmexp.tasks.train.data import TrainingData, prepare_data, tokenizer_settings
+from lmexp.tracking.metric import Metric
+from lmexp.training.checkpoints import Checkpoints
+from lmexp.training.display import Display
+from lmexp.training.loop import Loop
+from lmexp.training.objective import NextToken, Objective
+from lmexp.training.previews import show_previews
+from lmexp.training.trainer import Trainer
+
+KEPT_CHECKPOINTS = 2
+
+
+class TrainingTask(Task):
+    """A subclass changes `objective`, `transforms` or `default_steps`, or extends `run`.
+
+    Without a `headline` of its own, it is judged by the best value of its objective's metric.
+    """
+
+    script = "train"
+    needs_model = False
+    saves_model = True
+
+    def objective(self, job: Job, data: TrainingData) -> Objective:
+        """The one that `objective=` names, or else the next-token loss."""
+        if not job.config.get("objective"):
+            return NextToken(job.settings.z_loss_weight)
+        objective = build(job.config["objective"], "objective")
+        if not isinstance(objective, Objective):
+            raise UserError(
+                f"objective._target_: {type(objective).__name__} should be a subclass of lmexp.Objective."
+            )
+        return objective
+
+    def transforms(self, job: Job) -> Sequence[Transform]:
+        """Applied in order to the model that the source gives."""
+        return ()
+
+    def default_steps(self, sampler: Sampler) -> int:
+        """The length of training if no key gives one."""
+        return sampler.steps_per_epoch
+
+    def fingerprints(self, job: Job) -> dict[str, str]:
+        """Of inputs besides the data, the tokenizer and the source. A run refuses to continue if one changes."""
+        return {}
+
+    def check(self, job: Job) -> None:
+        check_inputs(job)
+        _check_optimizer(job)
+
+    def run(self, job: Job) -> dict[str, Any]:
+        return self.train(job, prepare_data(job))
+
+    def report(self, job: Job, result: dict[str, Any]) -> None:
+        summaries.show_result(job.run, result, is_chat=job.data.kind == "chat")
+
+    def train(self, job: Job, data: TrainingData) -> dict[str, Any]:
+        settings, run, corpus = job.settings, job.run, data.corpus
+        sampler = Sampler(corpus.train, corpus.kind, settings.batch_size, job.seq_len, settings.seed)
+        steps = settings.steps(sampler) or self.default_steps(sampler)
+        fingerprints = processes.on_main(lambda: _input_fingerprints(job, data) | self.fingerprints(job))
+        run.skip_if_finished(fingerprints, steps)
+
+        objective = self.objective(job, data)
+        model = _source_model(job, data)
+        for transform in self.transforms(job):
+            model = transform(model)
+        keep = KEPT_CHECKPOINTS if settings.keep_checkpoints is None else settings.keep_checkpoints
+        checkpoints = Checkpoints(run, keep)
+        saves = math.ceil(steps / settings.steps_between_checkpoints(steps))
+        processes.on_main(lambda: checkpoints.check_space(model.num_parameters(), saves))
+        trainer = Trainer(model, job.optimizer, objective, sampler, settings, job.hardware)
+
+        run.headline = self.headline or Metric(
+            f"best_{objective.metric.name}", objective.metric.higher_is_better
+        )
+        run.data_source = job.data.fingerprint
+        run.start(fingerprints, steps)
+        summaries.show_start(trainer, corpus, str(job.data), steps, job.source.path)
+        if corpus.kind == "chat":
+            show_supervision(corpus, data.tokenizer, count=1)
+
+        previews = partial(show_previews, data.tokenizer, corpus, settings, run)
+        display = Display(previews, starts_trained=job.source.path is not None)
+        loop = Loop(trainer, corpus, data.tokenizer, run, checkpoints, display, steps, job.source.path)
+        result = loop.train()
+        job.after_finish.append(partial(_tidy_up, job, checkpoints, loop.late_signal))
+        return result
+
+
+def check_inputs(job: Job) -> None:
+    """Validate the model and the tokenizer's settings before tokenizing."""
+    tokenizer_path = tokenizer_settings(job).path
+    if isinstance(job.source, Pretrained) and (tokenizer_path or job.settings.init_weights):
+        raise UserError(
+            "model=pretrained brings its own tokenizer and weights. Drop tokenizer.path and init_weights."
+        )
+    job.source.check_trainable()
+
+
+def _check_optimizer(job: Job) -> None:
+    optimizer = build_optimizer(job.optimizer, torch.nn.Linear(2, 2, bias=False))
+    if job.config["optimizer"].get("lr", job.settings.lr) != job.settings.lr:
+        raise UserError("optimizer.lr would be ignored, since the schedule follows lr. Set lr instead.")
+    if job.hardware.precision == "pure_bf16" and not getattr(optimizer, "rounds_stochastically", False):
+        raise UserError(
+            f"With hardware.precision=pure_bf16, {type(optimizer).__name__}'s small updates would be "
+            "rounded away. Use optimizer=luminav, or hardware.precision=bf16."
+        )
+
+
+def _input_fingerprints(job: Job, data: TrainingData) -> dict[str, str]:
+    fingerprints = {"data": data.corpus.fingerprint, "tokenizer": data.tokenizer.vocabulary_fingerprint}
+    if job.source.fingerprint:
+        fingerprints["source model"] = job.source.fingerprint
+    return fingerprints
+
+
+def _source_model(job: Job, data: TrainingData) -> LanguageModel:
+    """The source's model, with an embedding for each token."""
+    settings, source = job.settings, job.source
+    model = source.build(len(data.tokenizer), job.seq_len, settings.dropout, settings.seed)
+    if source.path is None:
+        return model
+    if len(data.base_tokenizer) > model.vocab_size:
+        raise UserError(
+            f"The tokenizer has {len(data.base_tokenizer):,} ids, but {source.path} has embeddings for "
+            f"{model.vocab_size:,}. Use the tokenizer that the weights were trained with."
+        )
+    return grow_embeddings(model, data.base_tokenizer, data.tokenizer, settings.seed)
+
+
+def _tidy_up(job: Job, checkpoints: Checkpoints, late_signal: int) -> None:
+    """A sweep's finished job keeps no checkpoint by default, and passes on a request to stop."""
+    keeps_none = job.run.record["sweep"] and job.settings.keep_checkpoints is None
+    if processes.is_main():
+        checkpoints.prune(0 if keeps_none else checkpoints.keep)
+    if late_signal and job.run.launch.sweep:
+        raise Interrupted(late_signal)

@@ -1,0 +1,119 @@
+"""`task=distill`: train a draft to predict what a frozen target does."""
+
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
+from functools import cached_property, partial
+from typing import Any
+
+from lmexp.checks import Count, Share, UserError
+from lmexp.components import factory
+from lmexp.data.sampler import Sampler
+from lmexp.inference.drafts import check_tokenizers
+from lmexp.models.base import LanguageModel
+from lmexp.models.formats.folder import is_quantized, load_model, load_tokenizer, read_config
+from lmexp.models.sources import Pretrained
+from lmexp.models.transforms import Transform, chosen_layers, keep_layers
+from lmexp.tasks.job import Job, check_context
+from lmexp.tasks.train.base import TrainingTask
+from lmexp.tasks.train.data import TrainingData, prepare_data, tokenizer_settings
+from lmexp.tracking import console
+from lmexp.tracking.commands import command
+from lmexp.training.distillation import Distillation
+from lmexp.training.objective import Objective
+
+FINE_TUNING_LR = 1e-4  # as in conf/model/pretrained.yaml
+
+
+@dataclass(frozen=True)
+class Distill(TrainingTask):
+    target: str | None
+    target_layers: int | list[int] | None
+    label_weight: Share
+    default_tokens: Count
+    default_epochs: Count
+
+    @cached_property
+    def teacher(self) -> Pretrained:
+        if not self.target:
+            raise UserError("task=distill needs task.target=<a model folder, a run, a sweep or a Hub id>.")
+        return Pretrained(self.target)
+
+    def settle(self, config: dict[str, Any], unset: Collection[str]) -> dict[str, Any]:
+        """A draft that is cut from its target is the target's model, with weights that the size's rate would wreck."""
+        if self.target_layers is None:
+            return {}
+        if "model" not in unset:
+            self._check_chosen_model(config["model"])
+        changes: dict[str, Any] = {"model": {"_target_": "lmexp.Pretrained", "path": self.teacher.path}}
+        return changes | ({"lr": FINE_TUNING_LR} if "lr" in unset else {})
+
+    def check(self, job: Job) -> None:
+        tokenizer = load_tokenizer(self.teacher.folder)
+        if tokenizer_settings(job).path:
+            raise UserError("A draft takes its target's tokenizer. Drop tokenizer.path.")
+        if job.config.get("objective"):
+            raise UserError("task=distill has its own objective. Drop objective=.")
+        if job.settings.score_samples:
+            raise UserError(
+                "score_samples works with task=sft only. For a draft, use evaluate.py task=score."
+            )
+        if job.data.kind == "chat" and not tokenizer.chat_template:
+            raise UserError(
+                f"{job.data} is chat data, but the target has no chat template. "
+                "Distil on text, or fine-tune the target with task=sft first."
+            )
+        if self.target_layers is not None and job.settings.init_weights:
+            raise UserError("The draft can start from task.target_layers or from init_weights. Drop one.")
+        if self.target_layers is not None and is_quantized(self.teacher.folder):
+            raise UserError("task.target_layers: quantized layers cannot be trained. Use the float target.")
+        super().check(job)
+        if isinstance(job.source, Pretrained) and (job.source.folder / "tokenizer.json").exists():
+            check_tokenizers(tokenizer, load_tokenizer(job.source.folder), str(job.source.path))
+
+    def objective(self, job: Job, data: TrainingData) -> Objective:
+        target = load_model(self.teacher.folder, job.hardware.device, job.hardware.inference_dtype)
+        check_context(target, job.seq_len, "target")
+        return Distillation(target, len(data.base_tokenizer), self.label_weight, job.settings.z_loss_weight)
+
+    def transforms(self, job: Job) -> Sequence[Transform]:
+        if self.target_layers is None:
+            return []
+        return [partial(_cut_draft, wanted=self.target_layers, dropout=job.settings.dropout)]
+
+    def default_steps(self, sampler: Sampler) -> int:
+        if sampler.is_stream:
+            return sampler.steps_for(self.default_tokens)
+        return self.default_epochs * sampler.steps_per_epoch
+
+    def fingerprints(self, job: Job) -> dict[str, str]:
+        return {"target model": self.teacher.fingerprint}
+
+    def run(self, job: Job) -> dict[str, Any]:
+        return self.train(job, prepare_data(job, load_tokenizer(self.teacher.folder)))
+
+    def report(self, job: Job, result: dict[str, Any]) -> None:
+        super().report(job, result)
+        if not job.run.launch.sweep:
+            overrides = {"task": "draft", "model.path": str(self.target), "task.draft": job.run.path}
+            console.say(f"Then see whether it pays: {command('evaluate', overrides)}")
+
+    def _check_chosen_model(self, node: dict[str, Any]) -> None:
+        chosen, target_class = factory(node, "model").func, read_config(self.teacher.folder)[0]
+        if chosen is Pretrained:
+            raise UserError(
+                f"The draft can start from task.target_layers or from {node.get('path')}. Drop one."
+            )
+        if chosen is not target_class:
+            raise UserError(
+                f"With task.target_layers the draft is cut from its target, a {target_class.__name__}, so it cannot "
+                f"be a {chosen.__name__}. Drop model= and its settings, or task.target_layers."
+            )
+        console.warn(
+            "With task.target_layers the draft has its target's sizes. The settings of model= are not used."
+        )
+
+
+def _cut_draft(target: LanguageModel, wanted: int | list[int], dropout: float) -> LanguageModel:
+    layers = chosen_layers(wanted, len(target.blocks))
+    console.say(f"The draft starts as layers {layers} of the target's {len(target.blocks)}.")
+    return keep_layers(target, layers, dropout)

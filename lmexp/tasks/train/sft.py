@@ -1,0 +1,54 @@
+"""`task=sft`: predict the assistant's turns of whole conversations."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from lmexp.checks import Count
+from lmexp.data.sampler import Sampler
+from lmexp.evaluation.scoring import load_scorers, score_answers
+from lmexp.inference.engine import InferenceEngine
+from lmexp.inference.sampling import Sampling
+from lmexp.models.formats.folder import load_model
+from lmexp.runtime import processes
+from lmexp.tasks.job import Job
+from lmexp.tasks.train.base import TrainingTask
+from lmexp.tasks.train.data import TrainingData, prepare_data
+from lmexp.tracking import console
+
+
+@dataclass(frozen=True)
+class FineTune(TrainingTask):
+    default_epochs: Count
+    max_new_tokens: Count
+
+    def check(self, job: Job) -> None:
+        super().check(job)
+        job.data.expect("chat")
+        load_scorers(job.settings.scorers)
+
+    def default_steps(self, sampler: Sampler) -> int:
+        return self.default_epochs * sampler.steps_per_epoch
+
+    def run(self, job: Job) -> dict[str, Any]:
+        data = prepare_data(job)
+        if job.source.path is None:
+            console.say(
+                "Fine-tuning from random weights. To start from a model, add model=pretrained model.path=…"
+            )
+        result = self.train(job, data)
+        if job.settings.score_samples:
+            result |= processes.on_main(lambda: self._score_best(job, data))
+        return result
+
+    def _score_best(self, job: Job, data: TrainingData) -> dict[str, Any]:
+        best = load_model(job.run.folder / "best", job.hardware.device, job.hardware.inference_dtype)
+        return score_answers(
+            InferenceEngine(best, data.tokenizer),
+            data.corpus,
+            job.run,
+            samples=job.settings.score_samples,
+            max_new_tokens=self.max_new_tokens,
+            sampling=Sampling(temperature=0),
+            seed=job.settings.seed,
+            scorers=load_scorers(job.settings.scorers),
+        )

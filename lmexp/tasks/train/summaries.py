@@ -1,0 +1,71 @@
+"""What train.py tells its user before and after training."""
+
+import math
+from typing import Any
+
+from lmexp.data.store import Corpus
+from lmexp.runtime import processes
+from lmexp.tracking import console, runs
+from lmexp.tracking.commands import command
+from lmexp.tracking.experiment import flatten
+from lmexp.tracking.run import Run
+from lmexp.training.trainer import Trainer
+
+
+def _shortfall(corpus: Corpus) -> str:
+    counts = corpus.metadata["counts"]["train"]
+    return "".join(f", {counts[key]:,} {key}" for key in ("dropped", "truncated") if counts[key])
+
+
+def show_start(trainer: Trainer, corpus: Corpus, data_name: str, steps: int, source: str | None) -> None:
+    hardware, sampler, model, count = trainer.hardware, trainer.sampler, trainer.model, processes.count()
+    step_tokens = sampler.tokens_per_epoch / sampler.steps_per_epoch
+    if corpus.kind == "text":
+        step_tokens = min(sampler.batch_size * sampler.seq_len, sampler.tokens_per_epoch)
+    micro_batches = math.ceil(step_tokens / count / trainer.micro_batch_tokens)
+    unit = "conversations of at most" if corpus.kind == "chat" else "sequences of"
+    console.facts(
+        "Training",
+        {
+            "device": hardware.name + (f" × {count} processes ({hardware.parallel})" if count > 1 else ""),
+            "tier": hardware.tier,
+            "precision": hardware.precision + (", activation checkpointing" if trainer.recompute else ""),
+            "model": f"{model.model_type}, {model.num_parameters():,} parameters, from {source or 'random weights'}",
+            "optimizer": f"{type(trainer.optimizer).__name__}, lr {trainer.settings.lr:g}",
+            "data": data_name,
+            "train": f"{len(corpus.train):,} documents, {sampler.tokens_per_epoch:,} tokens{_shortfall(corpus)}",
+            "validation": f"{len(corpus.val):,} documents, {len(corpus.val.tokens) - len(corpus.val):,} tokens",
+            "batch": f"{sampler.batch_size} {unit} {sampler.seq_len:,} tokens, in about {micro_batches} "
+            f"micro-batch(es) of up to {trainer.micro_batch_tokens:,} on each process",
+            "steps": f"{steps:,} ({steps / sampler.steps_per_epoch:.2f} epochs)",
+        },
+    )
+    console.say()
+
+
+def show_result(run: Run, result: dict[str, Any], is_chat: bool) -> None:
+    if len(result.get("domain_loss", ())) > 1:
+        console.table("Validation loss by domain", ["domain", "loss"], result["domain_loss"].items())
+    facts = {}
+    if {"val_loss", "val_bits_per_byte"} <= result.keys():
+        facts["validation loss"] = (
+            f"{result['val_loss']:.4f} ({result['val_bits_per_byte']:.4f} bits per byte)"
+        )
+    if headline := runs.headline_of(result):
+        facts[headline.name] = console.cell(dict(flatten(result))[headline.name])
+    facts |= {
+        "best step": str(result["best_step"]),
+        "tokens": f"{result['tokens']:,} at {result['tokens_per_second']:,.0f} tokens/s",
+        "peak memory": console.size(result["peak_memory_bytes"]),
+        "model": f"{run.path}/best",
+    }
+    if result["skipped_steps"]:
+        facts["skipped"] = f"{result['skipped_steps']} steps with a non-finite loss or gradient"
+    if result["schedule_changed"]:
+        facts["schedule"] = "lengthened on the way, so it differs from a straight run's"
+    console.facts(
+        f"{'Stopped early' if result['stopped_early'] else 'Finished'} at step {result['step']}", facts
+    )
+    if not run.launch.sweep:
+        overrides = {"task": "generate", "model.path": run.path} | ({"task.chat": "true"} if is_chat else {})
+        console.say(f"\nNext, try it: {command('evaluate', overrides)}")

@@ -1,0 +1,42 @@
+"""Run folders of earlier releases, read as if this one had written them."""
+
+from typing import Any
+
+from lmexp.tracking.metric import Metric
+
+# Config keys that the first release lacks, each with the value that gives its behaviour. A key that is
+# missing here counts as null.
+ADDED_KEYS: dict[str, Any] = {}
+
+# The first release recorded neither a run's headline nor whether it is an experiment to rank.
+HEADLINES = {
+    "pretrain": Metric("best_val_loss", higher_is_better=False),
+    "sft": Metric("best_val_loss", higher_is_better=False),
+    "distill": Metric("best_val_kl", higher_is_better=False),
+    "prepare": Metric("tokens", higher_is_better=True),
+    "loss": Metric("loss", higher_is_better=False),
+    "score": Metric("rouge_l", higher_is_better=True),
+    "draft": Metric("top1_agreement", higher_is_better=True),
+    "generate": Metric("tokens_per_second", higher_is_better=True),
+    "quantize": Metric("kl", higher_is_better=False),
+}
+UNRANKED_TASKS = ("compare", "dashboard", "push")
+
+
+def upgrade_config(config: dict[str, Any]) -> dict[str, Any]:
+    task = config.get("task")
+    if (
+        isinstance(task, dict)
+        and task.get("_target_") == "lmexp.tasks.Distill"
+        and task.get("target_layers") is not None
+    ):
+        # Its `model` described a model that was never built.
+        return config | {"model": {"_target_": "lmexp.Pretrained", "path": task.get("target")}}
+    return config
+
+
+def metric_of_model(origin: dict[str, Any]) -> Metric:
+    """What a training run chose a model by, from its lmexp.json."""
+    if "metric" in origin:
+        return Metric(**origin["metric"])
+    return Metric("val_kl" if "val_kl" in origin else "val_loss", higher_is_better=False)
