@@ -4,7 +4,7 @@ SUPPORTED := import sys; sys.exit(not (3, 11) <= sys.version_info[:2] <= (3, 13)
 PYTHON ?= $(shell for python in python3 python3.13 python3.12 python3.11 python; do \
 	$$python -c '$(SUPPORTED)' 2>/dev/null && echo $$python && break; done)
 
-.PHONY: train install dev test test-all lint bench check-gpu
+.PHONY: train install dev test test-promises test-all lint bench check-gpu
 
 train: install  ## the default experiment; add settings with ARGS="lr=1e-3"
 	$(BIN)/python train.py $(ARGS)
@@ -14,6 +14,9 @@ dev: $(VENV)/.installed-dev
 
 test: dev
 	$(BIN)/pytest -n 2 -m "not slow" $(ARGS)
+
+test-promises: dev  ## the slow tests of what docs/guarantees.md says
+	$(BIN)/pytest -n 2 -m slow tests/training tests/releases tests/cli tests/tasks/test_distill.py $(ARGS)
 
 test-all: dev
 	$(BIN)/pytest -n 2 $(ARGS)

@@ -5,6 +5,8 @@ them. That class does not change within Hydra 1.3, which is the version that lme
 """
 
 import argparse
+import logging
+import re
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, redirect_stderr
@@ -44,6 +46,9 @@ class CommandLine:
     def parse(cls, script: str, words: list[str]) -> "CommandLine":
         parser = get_args_parser()
         parser.error = _refuse  # type: ignore[method-assign]
+        for word in words:
+            if re.match(r"-[a-z_]{3}", word):  # argparse would read -model as -m
+                raise UserError(explain_flag(word, words))
         flags, unknown = parser.parse_known_intermixed_args(words)
         if unknown:
             raise UserError(explain_flag(unknown[0], words))
@@ -64,6 +69,7 @@ def hydra_app(line: CommandLine) -> Iterator[Hydra]:
     """Hydra's errors inside become `UserError`s. A program's own Hydra, if it has one, is put back after."""
     instances = Singleton._instances
     outer = {kind: instances.pop(kind) for kind in HYDRA_STATE if kind in instances}
+    log_handlers, log_level = list(logging.root.handlers), logging.root.level
     try:
         version.setbase("1.3")
         search_path = create_config_search_path(
@@ -82,6 +88,8 @@ def hydra_app(line: CommandLine) -> Iterator[Hydra]:
         for kind in HYDRA_STATE:
             instances.pop(kind, None)
         instances.update(outer)
+        logging.root.handlers = log_handlers
+        logging.root.setLevel(log_level)
 
 
 def compose_sweep(hydra: Hydra, line: CommandLine) -> DictConfig | None:

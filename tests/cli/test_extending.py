@@ -81,10 +81,13 @@ def test_the_objective_and_the_task_resume_and_are_judged_by_their_own_metric(he
 
 
 def test_the_objectives_metric_picks_the_best_model(jobs, script):
-    outcome = script("train", *jobs["best_val_accuracy"], "eval_interval=1", "lr=0.3")
+    """With the direction turned round, so that the loss would pick another step."""
+    file = Path("my_objective.py")
+    file.write_text(file.read_text().replace("higher_is_better=True", "higher_is_better=False"))
+    outcome = script("train", *jobs["best_val_accuracy"], "eval_interval=1")
     rows = outcome.metrics
-    most_accurate = max(rows, key=lambda row: row["val_accuracy"])["step"]
-    assert outcome.result["best_step"] == most_accurate != min(rows, key=lambda row: row["val_loss"])["step"]
+    least_accurate = min(rows, key=lambda row: row["val_accuracy"])["step"]
+    assert outcome.result["best_step"] == least_accurate != min(rows, key=lambda row: row["val_loss"])["step"]
 
 
 def test_the_task_trains_only_what_its_transform_leaves(jobs, script, trained):

@@ -120,6 +120,27 @@ def test_interactive_session(script, trained, monkeypatch):
     ] and "Shorten" in outcome.err
 
 
+def test_chat_commands(script, chat_args, monkeypatch):
+    model = script("train", *chat_args, "max_steps=2").folder
+    typed, prompts = iter(["/help", "Hi", "Again", "/RESET", "Hi", "/exit", "never read"]), []
+    decode = InferenceEngine.decode
+
+    def spy(engine, requests):
+        prompts.extend(list(request.prompt) for request in requests)
+        return decode(engine, requests)
+
+    monkeypatch.setattr(sys.stdin, "isatty", lambda: True)
+    monkeypatch.setattr(builtins, "input", lambda _: next(typed))
+    monkeypatch.setattr(InferenceEngine, "decode", spy)
+    outcome = script(
+        "evaluate", "task=generate", f"model.path={model}", "task.chat=true", "task.max_new_tokens=4"
+    )
+    assert [row["prompt"] for row in outcome.result["generations"]] == ["Hi", "Again", "Hi"]
+    first, second, after_reset = prompts[-3:]
+    assert second[: len(first)] == first == after_reset and len(second) > len(first)
+    assert "/reset" in outcome.out and next(typed) == "never read"
+
+
 @pytest.mark.slow
 def test_instruct_model_answers_and_stops(script):
     question = 'task.prompts=["What is the capital of France?"]'
