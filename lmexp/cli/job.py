@@ -48,9 +48,9 @@ def run_for_hydra(script: str, composed: DictConfig) -> Any:
 def run_composed(script: str, composed: DictConfig) -> dict[str, Any]:
     hydra = HydraConfig.get()
     processes.join()
-    made = Path(hydra.runtime.output_dir)
+    hydra_dir = Path(hydra.runtime.output_dir)
     is_named = any(word.startswith("hydra.run.dir=") for word in hydra.overrides.hydra)
-    folder = processes.on_main(lambda: made)  # each process of a torchrun job has named its own
+    folder = processes.on_main(lambda: hydra_dir)  # each process of a torchrun job has named its own
     choices = {
         group: option for group, option in hydra.runtime.choices.items() if not group.startswith("hydra/")
     }
@@ -63,7 +63,7 @@ def run_composed(script: str, composed: DictConfig) -> dict[str, Any]:
             config = settle(composed, launch)
         if config.get("resume"):
             folder = Path(config["resume"])
-            if is_named and folder.resolve() != made.resolve():
+            if is_named and folder.resolve() != hydra_dir.resolve():
                 raise UserError(
                     "resume= continues a run in its own folder. Drop hydra.run.dir, or copy the run there."
                 )
@@ -75,13 +75,13 @@ def run_composed(script: str, composed: DictConfig) -> dict[str, Any]:
         console.say(f"\nStopped and saved.{again}")
         raise
     except Exception as error:
-        if sweep and processes.is_main() and folder.parent == made.parent:
+        if sweep and processes.is_main() and folder.parent == hydra_dir.parent:
             _note_failure(folder, config, error, launch)
         raise
     finally:
         if not is_named and (processes.is_main() or not sweep):
             with suppress(OSError):
-                made.rmdir()  # Hydra makes it before the job can decline; this removes an empty one only
+                hydra_dir.rmdir()  # Hydra makes it before the job can decline; this removes an empty one only
 
 
 def _note_failure(folder: Path, config: dict[str, Any], error: Exception, launch: Launch) -> None:

@@ -1,6 +1,6 @@
 """From what Hydra composed to the config that is run and saved.
 
-This is the last place that knows what was typed. After it the config is the whole truth, so a saved one
+This is the last place where it matters what was typed. After it the config is the whole truth, so a saved one
 repeats its job.
 """
 
@@ -35,7 +35,8 @@ def settle(composed: DictConfig, launch: Launch) -> dict[str, Any]:
     if task.script != launch.script:
         raise UserError(f"task={config['task']['name']} belongs to {task.script}.py, not {launch.script}.py.")
 
-    changes = task.settle(config, {"model"} if config.get("resume") else _unset(composed, launch))
+    unset = {"model"} if config.get("resume") else _unset(composed, launch)
+    changes = task.settle(config, unset)
     if "lr" in changes:
         composed.lr = changes["lr"]
         config = _resolved(composed, launch)  # again, for all that is written as ${lr}

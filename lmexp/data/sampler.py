@@ -127,7 +127,7 @@ def rank_micro_batches(
 
     `in_lockstep` gives every process as many, as FSDP needs, by adding fillers.
     """
-    shares = [hand.pack(max_tokens) for hand in spans.deal(processes.count())]
+    shares = [shard.pack(max_tokens) for shard in spans.shard(processes.count())]
     own = shares[processes.rank()]
     for part in own:
         yield Batch.from_spans(split, part)

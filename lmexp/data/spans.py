@@ -54,15 +54,15 @@ class Spans:
         edges = self.example_edges()
         return self[ranges(edges[order], np.diff(edges)[order])]
 
-    def deal(self, hands: int) -> list["Spans"]:
-        """Whole examples shared out by token count, longest first. A hand may stay empty."""
+    def shard(self, world_size: int) -> list["Spans"]:
+        """Whole examples shared out among processes by token count, longest first. One may get none."""
         lengths = self.example_lengths()
         order = np.argsort(-lengths, kind="stable")
-        loads, owners = [0] * hands, np.empty(len(order), dtype=np.int64)
+        loads, ranks = [0] * world_size, np.empty(len(order), dtype=np.int64)
         for index, length in enumerate(lengths[order].tolist()):
-            owners[index] = lightest = loads.index(min(loads))
+            ranks[index] = lightest = loads.index(min(loads))
             loads[lightest] += length
-        return [self.select_examples(order[owners == hand]) for hand in range(hands)]
+        return [self.select_examples(order[ranks == rank]) for rank in range(world_size)]
 
     def pack(self, max_tokens: int) -> list["Spans"]:
         """Micro-batches of whole examples, in order, of at most `max_tokens`. A longer example goes alone."""

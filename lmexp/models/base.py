@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from lmexp.checks import UserError
 from lmexp.data.batch import Batch
 from lmexp.models.architecture import Architecture
-from lmexp.models.loss import HeadLoss, LossWeights, Teacher, logit_slices, softmax_
+from lmexp.models.loss import HeadLoss, LossWeights, Teacher, exponentiate_, logit_slices
 
 MODEL_TYPES: dict[str, type["LanguageModel"]] = {}
 Readout = Callable[["LanguageModel", Tensor, Batch], Any]  # given the hidden states of a batch
@@ -121,7 +121,9 @@ class LanguageModel(nn.Module):
         hidden = supervised_rows(hidden, batch)
         losses, logsumexp = hidden.new_empty((2, len(hidden)), dtype=torch.float32)
         for rows in logit_slices(hidden, self.vocab_size):
-            losses[rows], logsumexp[rows], _ = softmax_(self.head(hidden[rows]).float(), batch.targets[rows])
+            losses[rows], logsumexp[rows], _ = exponentiate_(
+                self.head(hidden[rows]).float(), batch.targets[rows]
+            )
         return losses, logsumexp
 
     @property

@@ -28,16 +28,16 @@ def logit_slices(hidden: Tensor, vocab_size: int) -> Iterator[slice]:
     return (slice(start, start + rows) for start in range(0, len(hidden), rows))
 
 
-def softmax_(logits: Tensor, targets: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+def exponentiate_(logits: Tensor, targets: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     """Turns (rows, vocabulary) logits into unnormalized probabilities, in place.
 
     Gives each row's cross-entropy, its logsumexp, and the sum of its entries.
     """
     picked = logits.gather(1, targets[:, None])[:, 0]
-    peak = logits.amax(1)
-    totals = logits.sub_(peak[:, None]).exp_().sum(1)
-    logsumexp = peak + totals.log()
-    return logsumexp - picked, logsumexp, totals
+    max_logit = logits.amax(1)
+    sum_exp = logits.sub_(max_logit[:, None]).exp_().sum(1)
+    logsumexp = max_logit + sum_exp.log()
+    return logsumexp - picked, logsumexp, sum_exp
 
 
 def summed_kl_(log_p: Tensor, log_q: Tensor) -> tuple[Tensor, Tensor]:
@@ -47,31 +47,32 @@ def summed_kl_(log_p: Tensor, log_q: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def _sums_and_gradients(
-    hidden: Tensor, weight: Tensor, targets: Tensor, weights: LossWeights, teacher: Teacher | None
+    hidden: Tensor, head_weight: Tensor, targets: Tensor, loss_weights: LossWeights, teacher: Teacher | None
 ) -> tuple[tuple[Tensor, Tensor, Tensor], tuple[Tensor, Tensor]]:
-    """Σ cross-entropy, Σ z and Σ KL, and the gradients of their weighted sum for `hidden` and `weight`."""
+    """Σ cross-entropy, Σ z and Σ KL, and the gradients of their weighted sum for `hidden` and `head_weight`."""
     cross_entropy, z, kl = hidden.new_zeros((3,), dtype=torch.float32)
     hidden_grad, weight_grad = torch.empty_like(hidden), None
-    for rows in logit_slices(hidden, len(weight) * (TEACHER_SLICES if teacher else 1)):
-        logits = linear(hidden[rows], weight).float()  # (rows, vocabulary)
+    for rows in logit_slices(hidden, len(head_weight) * (TEACHER_SLICES if teacher else 1)):
+        logits = linear(hidden[rows], head_weight).float()  # (rows, vocabulary)
         if teacher:
             kl_to_logits, p = summed_kl_(teacher(rows), logits)
-        losses, logsumexp, totals = softmax_(logits, targets[rows])
+        losses, logsumexp, sum_exp = exponentiate_(logits, targets[rows])
         cross_entropy = cross_entropy + losses.sum()
         z = z + logsumexp.square().sum()
 
-        # The logits' gradient is the model's distribution, less the label and the teacher's distribution.
-        scale = weights.cross_entropy + weights.kl + 2 * weights.z * logsumexp
-        grad = logits.mul_((scale / totals)[:, None])
-        grad.scatter_add_(1, targets[rows, None], grad.new_full((len(grad), 1), -weights.cross_entropy))
+        # With q = softmax(logits), the gradients are q − one_hot(target) for the cross-entropy,
+        # 2·logsumexp·q for z, and q − p for the KL.
+        scale = loss_weights.cross_entropy + loss_weights.kl + 2 * loss_weights.z * logsumexp
+        grad = logits.mul_((scale / sum_exp)[:, None])
+        grad.scatter_add_(1, targets[rows, None], grad.new_full((len(grad), 1), -loss_weights.cross_entropy))
         if teacher:
             kl = kl + kl_to_logits + logsumexp.sum()  # log q is the logits less their logsumexp
-            grad[:, : p.shape[1]].sub_(p, alpha=weights.kl)
+            grad[:, : p.shape[1]].sub_(p, alpha=loss_weights.kl)
 
-        hidden_grad[rows], part = linear_gradients(grad.to(weight.dtype), hidden[rows], weight)
+        hidden_grad[rows], part = linear_gradients(grad.to(head_weight.dtype), hidden[rows], head_weight)
         weight_grad = part.float() if weight_grad is None else weight_grad.add_(part)
     if weight_grad is None:
-        weight_grad = torch.zeros_like(weight)
+        weight_grad = torch.zeros_like(head_weight)
     return (cross_entropy, z, kl), (hidden_grad, weight_grad)
 
 
@@ -86,30 +87,36 @@ class HeadLoss(torch.autograd.Function):
     def forward(
         ctx: Any,
         hidden: Tensor,
-        weight: Tensor,
+        head_weight: Tensor,
         targets: Tensor,
-        weights: LossWeights,
+        loss_weights: LossWeights,
         teacher: Teacher | None,
     ) -> tuple[Tensor, Tensor, Tensor]:
         device = hidden.device.type
-        dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else weight.dtype
-        hidden, weight = hidden.to(dtype), weight.to(dtype)
-        (cross_entropy, z, kl), gradients = _sums_and_gradients(hidden, weight, targets, weights, teacher)
-        ctx.save_for_backward(hidden, weight, targets, *gradients)
+        dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else head_weight.dtype
+        hidden, head_weight = hidden.to(dtype), head_weight.to(dtype)
+        (cross_entropy, z, kl), gradients = _sums_and_gradients(
+            hidden, head_weight, targets, loss_weights, teacher
+        )
+        ctx.save_for_backward(hidden, head_weight, targets, *gradients)
         ctx.set_materialize_grads(False)
         ctx.mark_non_differentiable(cross_entropy)
-        return weights.cross_entropy * cross_entropy + weights.z * z + weights.kl * kl, cross_entropy, z
+        return (
+            loss_weights.cross_entropy * cross_entropy + loss_weights.z * z + loss_weights.kl * kl,
+            cross_entropy,
+            z,
+        )
 
     @staticmethod
     def backward(
         ctx: Any, total_grad: Tensor | None, _: None, z_grad: Tensor | None
     ) -> tuple[Tensor | None, ...]:
-        hidden, weight, targets, *stored = ctx.saved_tensors
+        hidden, head_weight, targets, *stored = ctx.saved_tensors
         # In fp32, because the incoming gradient carries fp16's loss scale.
         grads = [part.float() * (0 if total_grad is None else total_grad) for part in stored]
         if z_grad is not None:
             z_alone = LossWeights(cross_entropy=0.0, z=1.0)
-            z_parts = _sums_and_gradients(hidden, weight, targets, z_alone, None)[1]
+            z_parts = _sums_and_gradients(hidden, head_weight, targets, z_alone, None)[1]
             for grad, part in zip(grads, z_parts, strict=True):
                 grad.add_(part.float() * z_grad)
         return *grads, None, None, None

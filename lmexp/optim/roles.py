@@ -22,8 +22,14 @@ def parameter_roles(model: nn.Module) -> dict[nn.Parameter, Role]:
     for name, module in model.named_modules():
         declared: Any = getattr(module, "parameter_role", "head" if name == "head" else "matrix")
         for param in module.parameters(recurse=False):
-            if param.requires_grad:
-                roles[param] = "vector" if param.ndim < 2 else "embedding" if param in tables else declared
+            if not param.requires_grad:
+                continue
+            if param.ndim < 2:
+                roles[param] = "vector"
+            elif param in tables:
+                roles[param] = "embedding"
+            else:
+                roles[param] = declared
     return roles
 
 
@@ -33,13 +39,16 @@ def parameter_groups(model: nn.Module, by_role: bool = False) -> list[Group]:
     Vectors, which are norms and biases, take no weight decay.
     """
     roles = parameter_roles(model)
-    groups: dict[str, Group] = {role: {"params": [], "role": role} for role in get_args(Role)}
-    groups["vector"]["weight_decay"] = 0.0
-    for param, role in roles.items():
-        groups[role if by_role or role == "vector" else "matrix"]["params"].append(param)
-    if not by_role:
-        del groups["matrix"]["role"], groups["vector"]["role"]
-    return [group for group in groups.values() if group["params"]]
+    groups: list[Group]
+    if by_role:
+        groups = [{"params": [p for p in roles if roles[p] == role], "role": role} for role in get_args(Role)]
+    else:
+        groups = [
+            {"params": [p for p in roles if roles[p] != "vector"]},
+            {"params": [p for p in roles if roles[p] == "vector"]},
+        ]
+    groups[-1]["weight_decay"] = 0.0
+    return [group for group in groups if group["params"]]
 
 
 def build_optimizer(factory: OptimizerFactory, model: nn.Module) -> torch.optim.Optimizer:
@@ -50,6 +59,7 @@ def build_optimizer(factory: OptimizerFactory, model: nn.Module) -> torch.optim.
 
 def relative_rates(optimizer: torch.optim.Optimizer, lr: float) -> list[float]:
     """Each group's own rate as a multiple of the optimizer's, which the schedule then scales."""
-    common = optimizer.defaults.get("lr")
-    own_rates: list[Any] = [group.get("lr", common) for group in optimizer.param_groups]
-    return [1.0 if own == common else float(own) / float(common or lr) for own in own_rates]
+    default = optimizer.defaults.get("lr")
+    base_lr = float(default or lr)  # a plugin may keep no default
+    group_lrs: list[Any] = [group.get("lr", default) for group in optimizer.param_groups]
+    return [1.0 if group_lr == default else float(group_lr) / base_lr for group_lr in group_lrs]

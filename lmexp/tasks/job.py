@@ -53,12 +53,12 @@ class Job:
 
     @cached_property
     def source(self) -> ModelSource:
-        model = factory(self.config.get("model"), "model")
-        if isinstance(model.func, type) and issubclass(model.func, ModelSource):
-            return model()
+        model_factory = factory(self.config.get("model"), "model")
+        if isinstance(model_factory.func, type) and issubclass(model_factory.func, ModelSource):
+            return model_factory()
         if self.settings.init_weights:
-            return StateDictWeights(model, self.settings.init_weights)
-        return RandomWeights(model)
+            return StateDictWeights(model_factory, self.settings.init_weights)
+        return RandomWeights(model_factory)
 
     @cached_property
     def optimizer(self) -> OptimizerFactory:

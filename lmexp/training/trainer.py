@@ -66,15 +66,15 @@ class Trainer:
         grad_norm = self._clip_gradients()
 
         means = {name: total / data.divisor for name, total in processes.total_by_key(sums).items()}
-        objective = means.pop("objective")
-        skipped = not math.isfinite(objective + grad_norm)
+        loss = means.pop("objective")
+        means.setdefault("train_loss", loss)  # NextToken logs its cross-entropy there, without the z-loss
+        skipped = not (math.isfinite(loss) and math.isfinite(grad_norm))
         if not skipped:
             self._update_weights(lr)
         self.scaler.update()
         self.optimizer.zero_grad()
         self.hardware.synchronize()
         return {
-            "train_loss": objective,
             **means,
             "lr": lr,
             "grad_norm": grad_norm,
@@ -124,12 +124,13 @@ class Trainer:
                 noise = neftune(self.model, batch, settings.neftune_alpha, settings.seed, step)
                 with self.hardware.autocast(), noise:
                     losses = self.model(batch.to(device), readout=self._losses)
-                weight = 0.0 if batch.is_filler else self.parallel.gradient_scale / data.divisor
-                self.scaler.scale(losses["objective"] * weight).backward()
-                if not batch.is_filler:
-                    sums = {
-                        name: sums.get(name, 0) + value.detach().float() for name, value in losses.items()
-                    }
+                # A filler adds nothing, but FSDP needs every process to make as many backward passes.
+                loss_scale = 0.0 if batch.is_filler else self.parallel.gradient_scale / data.divisor
+                self.scaler.scale(losses["objective"] * loss_scale).backward()
+                if batch.is_filler:
+                    continue
+                for name, value in losses.items():
+                    sums[name] = sums.get(name, 0) + value.detach().float()
         if not data.batches:
             self.scaler.scale(torch.zeros((), device=device))  # fp16's scaler starts at its first call
         totals = torch.stack(list(sums.values())).tolist() if sums else []  # one wait for the device
@@ -137,10 +138,8 @@ class Trainer:
 
     def _losses(self, model: LanguageModel, hidden: Tensor, batch: Batch) -> dict[str, Tensor]:
         losses: Any = self.objective.loss(model, hidden, batch)
-        shapes = (
-            {getattr(value, "shape", None) for value in losses.values()} if isinstance(losses, dict) else None
-        )
-        if shapes != {()} or "objective" not in losses:
+        has_objective = isinstance(losses, dict) and "objective" in losses
+        if not has_objective or not all(torch.is_tensor(each) and each.ndim == 0 for each in losses.values()):
             raise UserError(
                 f'{type(self.objective).__name__}.loss should give {{"objective": tensor}}, '
                 "in which each tensor is one number: a sum over the micro-batch."

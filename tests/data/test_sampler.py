@@ -60,11 +60,11 @@ def test_lengths_are_not_grouped_across_steps():
 def test_dealing_and_packing_keep_whole_spans(seed):
     split, random = numbered(seed)
     spans, limit = evaluation_spans(split, 32), int(random.integers(10, 100))
-    hands = spans.deal(int(random.integers(1, 5)))
-    parts = [part for hand in hands for part in hand.pack(limit)]
+    shards = spans.shard(int(random.integers(1, 5)))
+    parts = [part for shard in shards for part in shard.pack(limit)]
     assert sorted(span for part in parts for span in part) == sorted(spans)
     assert all(part.num_tokens <= limit or len(part) == 1 for part in parts)
-    assert np.ptp([hand.num_tokens for hand in hands]) <= 32
+    assert np.ptp([shard.num_tokens for shard in shards]) <= 32
 
 
 @pytest.mark.parametrize("seed", range(5))
@@ -84,7 +84,7 @@ def test_a_pair_stays_together_in_every_step_process_and_micro_batch(seed):
     pairs = set(map(tuple, offsets[:-1].reshape(-1, 2).tolist()))
 
     def pairs_of(spans):
-        parts = [part for hand in spans.deal(3) for part in hand.pack(40)]
+        parts = [part for shard in spans.shard(3) for part in shard.pack(40)]
         return [tuple(pair) for part in parts for pair in part.starts.reshape(-1, 2).tolist()]
 
     sampler = Sampler(split, "chat", 4, 32, seed)

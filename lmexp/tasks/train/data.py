@@ -34,7 +34,7 @@ def tokenizer_settings(job: Job) -> TokenizerSettings:
 
 def prepare_data(job: Job, base_tokenizer: Tokenizer | None = None) -> TrainingData:
     """The first process builds the token store. The others then find it in the cache."""
-    prepared: list[TrainingData] = []
+    prepared: list[TrainingData] = []  # not on_main's value, which would be sent to every process
     processes.on_main(lambda: prepared.append(_prepare(job, base_tokenizer)))
     return prepared[0] if prepared else _prepare(job, base_tokenizer)
 
