@@ -26,3 +26,7 @@ calibration: # from the training split; int4_rtn and fp8 use none
 export: null # gguf also writes model/model.gguf, for llama.cpp
 seq_len: null # tokens in a validation window; null is the run's, or the model's context up to 2,048
 eval_max_tokens: auto # a fixed sample of the validation split; auto is 32768, or the sample that its run used
+
+tokenizer:
+  chat_template: null # a Jinja file, in place of the model's own
+  template_args: null # its variables, as in {enable_thinking: false}

@@ -48,3 +48,5 @@ init_weights: null # a .pt state dict to start from
 tokenizer:
   path: null # a tokenizer.json, a folder or a Hub id; null trains a byte-level BPE
   vocab_size: 2048 # of the tokenizer that is trained; the size sets it
+  chat_template: null # a Jinja file, in place of the model's own
+  template_args: null # its variables, as in {enable_thinking: false}

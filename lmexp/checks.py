@@ -5,6 +5,11 @@ from typing import Annotated
 
 from pydantic import Field
 
+# Far beyond any real model. A config past these is a mistake, and building it would take all memory.
+MAX_VOCAB_SIZE = 2_000_000
+MAX_LAYERS = 1_000
+MAX_WIDTH = 1_000_000
+
 
 class UserError(ValueError):
     """A fault in the input or the machine. The scripts print its message without a traceback."""
@@ -20,6 +25,11 @@ class Interrupted(KeyboardInterrupt):
     def __init__(self, signal_number: int) -> None:
         super().__init__(signal_number)  # so that it survives pickling by a launcher
         self.exit_code = 128 + signal_number
+
+
+def check_limit(key: str, value: int, limit: int) -> None:
+    if value > limit:
+        raise UserError(f"{key}={value} is above the limit of {limit:,}. Lower it.")
 
 
 def suggestion(key: str, known: list[str]) -> str:

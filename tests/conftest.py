@@ -121,6 +121,13 @@ def chat_args(chat_file):
 
 
 @pytest.fixture(scope="session")
+def mixture_args(text_file):
+    few = write_stories(text_file.with_name("few.txt"), stories(8, seed=1))
+    sources = f'data.sources={{few: {{path: "{few}", weight: 1}}, many: {{path: "{text_file}", weight: 3}}}}'
+    return [*SMALL, "data=mix", sources, "max_steps=12", "eval_interval=6"]
+
+
+@pytest.fixture(scope="session")
 def tokenizer():
     return Tokenizer.train(stories(120), 320)
 

@@ -8,3 +8,6 @@ fields: null
 domain_field: null
 encoding: null
 skip_bad_rows: null
+splits: null
+special_tokens: null
+system: null

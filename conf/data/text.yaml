@@ -1,6 +1,6 @@
 # Plain text, cut into documents at <|endoftext|> lines, or tables with a `text` field. See docs/data.md.
 _target_: lmexp.data.TextData
-path: null # a file, folder, glob or hf://datasets/owner/name/…
+path: null # a file, folder, archive, glob or hf://datasets/owner/name/…; or a [list] of them
 val_path: null # the same for validation; null holds out a part of `path`
 val_fraction: null # that part; null is 0.05
 max_documents: null # read only the first ones of `path`
@@ -8,3 +8,5 @@ fields: null # your names for the fields, as in 'data.fields={text: body}'
 domain_field: null # null is a domain, category or source field, or else the file
 encoding: utf-8 # of files without a byte-order mark
 skip_bad_rows: false # leave out broken rows and count them, in place of stopping
+splits: null # false takes every file of a folder, also those named as validation or test data, or as a README
+special_tokens: null # true makes a special token of its spelling, for text that is formatted already

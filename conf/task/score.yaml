@@ -4,3 +4,6 @@ max_new_tokens: 128
 temperature: 0.0
 top_p: 1.0
 top_k: 0
+min_p: null
+repetition_penalty: null
+system: null # for conversations that have none; null is data.system

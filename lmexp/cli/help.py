@@ -13,7 +13,7 @@ Train a model. Settings are key=value, as in: model=llama optimizer=adamw lr=3e-
   model=       xonelm, llama, pretrained (with model.path=)
   size=        tiny, small, base, 500m
   optimizer=   luminav, adamw
-  data=        text, chat, tokens (each with data.path=); or one of
+  data=        text, chat, tokens (each with data.path=); mix; or one of
                stdlib, stdlib_chat, tinystories, dolly
   hardware=    auto, cpu, mps, budget, entry, pro, high, ultra
   experiment=  study, sft_500m, xonelm_tinystories

@@ -8,6 +8,7 @@ from lmexp.checks import UserError, suggestion
 from lmexp.tracking import runs
 from lmexp.tracking.experiment import LENGTH_KEYS, flatten, override_key
 from lmexp.tracking.launch import Launch
+from lmexp.tracking.older_runs import as_first_read
 
 PLAIN_OVERRIDE = re.compile(r"(?!hydra[./])[A-Za-z_][\w.]*=")
 
@@ -36,6 +37,7 @@ def resumed_config(composed: dict[str, Any], launch: Launch) -> dict[str, Any]:
     # Flat keys that a later release added take their defaults.
     config = {key: value for key, value in composed.items() if key not in typed} | runs.read_config(folder)
     config["resume"] = str(folder)
+    config["data"] = as_first_read(config["data"])
     if any(key in typed for key in LENGTH_KEYS):
         config |= dict.fromkeys(LENGTH_KEYS)  # or a saved max_steps would outrank typed epochs
     if record["sweep"]:

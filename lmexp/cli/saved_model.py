@@ -6,21 +6,18 @@ from typing import Any
 
 from lmexp.checks import UserError
 from lmexp.components import section
-from lmexp.data.readers.detect import detect_kind
+from lmexp.data.readers.detect import FILE_SOURCES, detect_kind
 from lmexp.data.source import DataSource
+from lmexp.experiments.user_code import targets_in
 from lmexp.models.formats.locate import locate
 from lmexp.tasks import Task
 from lmexp.tracking import console, runs
 from lmexp.tracking.commands import short_path
 from lmexp.tracking.experiment import override_key
 from lmexp.tracking.launch import Launch
+from lmexp.tracking.older_runs import as_first_read
 
 OUTPUTS = Path("outputs")
-FILE_SOURCES = {
-    "text": "lmexp.data.TextData",
-    "chat": "lmexp.data.ChatData",
-    "tokens": "lmexp.data.TokenData",
-}
 DEFAULT_SOURCES = {"text": "lmexp.data.StdlibText", "chat": "lmexp.data.StdlibChat"}
 
 
@@ -47,9 +44,11 @@ def settle_saved_model(config: dict[str, Any], launch: Launch, task: Task) -> No
     if "_target_" not in data:
         given = {key: value for key, value in data.items() if value is not None}
         if path := given.get("path"):
-            data = {"_target_": FILE_SOURCES[detect_kind(str(path), given)], **given}
+            first = path[0] if isinstance(path, list) else path
+            kind = detect_kind(str(first), given)
+            data = {"_target_": FILE_SOURCES[kind], **({} if kind == "tokens" else {"splits": None}), **given}
         elif origin and "data" in trained and task.reads_data:
-            data = _saved_data(trained["data"]) | given
+            data = as_first_read(_saved_data(trained["data"])) | given
             if config.get("eval_max_tokens") == "auto":
                 config["eval_max_tokens"] = trained.get("eval_max_tokens")
             console.say(f"Using the data of {short_path(origin)}.")
@@ -59,6 +58,16 @@ def settle_saved_model(config: dict[str, Any], launch: Launch, task: Task) -> No
     if is_read_whole and not has_split and data.get("val_fraction") is None:
         data["val_fraction"] = 1.0
     config["data"] = data
+    _inherit_system(config, trained)
+
+
+def _inherit_system(config: dict[str, Any], trained: dict[str, Any]) -> None:
+    """A model is prompted as it was trained, unless a system text is given."""
+    task, system = config["task"], (trained.get("data") or {}).get("system")
+    is_open = "system" in task and task["system"] is None and config["data"].get("system") is None
+    if system and is_open and task.get("chat", True):
+        task["system"] = system
+        console.say("Using the system text that the model was trained with. task.system= replaces it.")
 
 
 def _run_of(path: str) -> Path | None:
@@ -71,11 +80,9 @@ def _run_of(path: str) -> Path | None:
 
 def _saved_data(node: dict[str, Any]) -> dict[str, Any]:
     """A run may come from someone else, so its config must not make lmexp import or call what it likes."""
-    module, _, name = str(node.get("_target_")).rpartition(".")
-    found = getattr(sys.modules.get(module), name, None)
-    nested = any(isinstance(value, dict) and "_target_" in value for value in node.values())
-    if isinstance(found, type) and issubclass(found, DataSource) and not nested:
-        return node
-    raise UserError(
-        f"The run's data came from {node.get('_target_')}. Add plugins=[{module}], or choose data=…."
-    )
+    for target in (str(node.get("_target_")), *targets_in(node)):
+        module, _, name = target.rpartition(".")
+        found = getattr(sys.modules.get(module), name, None)
+        if not (isinstance(found, type) and issubclass(found, DataSource)):
+            raise UserError(f"The run's data came from {target}. Add plugins=[{module}], or choose data=….")
+    return node

@@ -79,15 +79,21 @@ def _unset(composed: DictConfig, launch: Launch) -> set[str]:
     return unset
 
 
-def _make_paths_absolute(config: dict[str, Any]) -> None:
-    for key in LOCATIONS:
-        group, _, name = key.rpartition(".")
-        node = config.get(group) if group else config
-        if not isinstance(node, dict) or not node.get(name):
-            continue
-        value = os.path.expanduser(str(node[name]))  # noqa: PTH111  (Path would break hf://)
-        is_local = os.path.exists(value) or (group == "data" and "://" not in value)  # noqa: PTH110
-        node[name] = str(Path(value).absolute()) if is_local else value
+def _make_paths_absolute(node: dict[str, Any], prefix: str = "") -> None:
+    for name, value in node.items():
+        key = f"{prefix}{name}"
+        if isinstance(value, dict):
+            _make_paths_absolute(value, f"{key}.")
+        elif value and LOCATIONS.fullmatch(key):
+            node[name] = (
+                [_absolute(key, each) for each in value] if isinstance(value, list) else _absolute(key, value)
+            )
+
+
+def _absolute(key: str, value: Any) -> str:
+    path = os.path.expanduser(str(value))  # noqa: PTH111  (Path would break hf://)
+    is_local = os.path.exists(path) or (key.startswith("data.") and "://" not in path)  # noqa: PTH110
+    return str(Path(path).absolute()) if is_local else path
 
 
 def _warn_of_unused_keys(config: dict[str, Any], launch: Launch) -> None:

@@ -117,7 +117,12 @@ def _other_defaults(chosen: Sequence[Group]) -> dict[str, list[Any]]:
         echo = any(
             known.rpartition(".")[2] == name and same == values for known, same in (swept | found).items()
         )
-        own = is_setting(key) and key not in (*LOCATIONS, "experiment") and not name.startswith("_")
+        own = (
+            is_setting(key)
+            and not LOCATIONS.fullmatch(key)
+            and key != "experiment"
+            and not name.startswith("_")
+        )
         if own and not echo and all(key in run.values for run in runs):
             found[key] = values
     return found

@@ -88,7 +88,7 @@ def name_groups(groups: Sequence[Group], others: Sequence[SavedRun], by: Sequenc
     unsteady = {key for group in groups for key in varying(group.runs)}
     differing = varying([*firsts, *(run for run in others if run.config)])
     if len({spelled(run.fingerprints) for run in ranked}) == 1 and ranked[0].fingerprints:
-        unsteady |= set(LOCATIONS)  # the same files in another place
+        unsteady |= set(filter(LOCATIONS.fullmatch, differing))  # the same files in another place
     differing += [
         key
         for run in others
@@ -118,7 +118,8 @@ def name_groups(groups: Sequence[Group], others: Sequence[SavedRun], by: Sequenc
 
 def shown_value(run: SavedRun, key: str) -> Any:
     value = run.values.get(key)
-    return short_path(Path(value)) if key in LOCATIONS and str(value).startswith("/") else value  # type: ignore[arg-type]
+    is_path = LOCATIONS.fullmatch(key) and isinstance(value, str) and Path(value).is_absolute()
+    return short_path(Path(str(value))) if is_path else value
 
 
 def varying(runs: Sequence[SavedRun]) -> list[str]:
@@ -129,7 +130,9 @@ def varying(runs: Sequence[SavedRun]) -> list[str]:
 
 def _experiment(run: SavedRun) -> str:
     settings = {key: value for key, value in experiment_of(run.config).items() if key != "seed"}
-    inputs = run.fingerprints or [run.values.get(key) for key in LOCATIONS]
+    inputs = run.fingerprints or {
+        key: value for key, value in run.values.items() if value and LOCATIONS.fullmatch(key)
+    }
     return json.dumps([settings, inputs], sort_keys=True, default=str)
 
 

@@ -1,84 +1,117 @@
 """Records to tokens, a few megabytes at a time."""
 
+import itertools
 from collections.abc import Iterable, Iterator
-from pathlib import Path
 
 import numpy as np
 
-from lmexp.data.chat.template import Rendered
-from lmexp.data.records import BadRow, Record, Rejected
+from lmexp.data.chat.answers import Conversation, encode_examples
+from lmexp.data.chat.template import any_of
+from lmexp.data.records import BadRow, Record, Rejected, Turn, message_of
 from lmexp.data.store import StoreWriter
 from lmexp.data.tokenizer import Tokenizer
 
 GROUP_CHARS = 1 << 20
 GROUP_RECORDS = 2048
 
+Placed = tuple[str, Record]  # with the name of its split
 
-def write_store(
-    folder: Path,
-    items: Iterable[tuple[str, Record | Rejected]],
-    tokenizer: Tokenizer,
-    chat_limit: int | None,
-    skip_bad_rows: bool,
-) -> None:
-    """`chat_limit` is the length that conversations are truncated to, and None for text."""
-    writer = StoreWriter(folder, len(tokenizer), chat_limit)
 
-    def reject(split: str, row: Rejected) -> None:
-        if row.broken and not skip_bad_rows:
-            raise row.error()
-        writer.drop(split, "broken row" if row.broken else row.reason, row.where)
+class Encoder:
+    def __init__(self, writer: StoreWriter, tokenizer: Tokenizer, skip_bad_rows: bool) -> None:
+        self.writer, self.tokenizer, self.skip_bad_rows = writer, tokenizer, skip_bad_rows
 
-    def records() -> Iterator[tuple[str, Record]]:
+    def write(self, items: Iterable[tuple[str, Record | Rejected]]) -> None:
+        group: list[Placed] = []
+        chars = 0
         for split, item in items:
             if isinstance(item, Rejected):
-                reject(split, item)
-            else:
-                yield split, item
+                self.reject(split, item)
+                continue
+            group.append((split, item))
+            chars += len(item.text())
+            if chars >= GROUP_CHARS or len(group) >= GROUP_RECORDS:
+                self.write_group(group)
+                group, chars = [], 0
+        self.write_group(group)
 
-    for group in _groups(records()):
-        encode = _encode_texts if chat_limit is None else _encode_conversations
-        for (split, record), encoded in zip(
-            group, encode([record for _, record in group], tokenizer), strict=True
-        ):
-            if isinstance(encoded, Rejected):
-                reject(split, encoded)
-            else:
-                writer.add(split, *encoded, record.domain, record.where)
-    writer.close()
-    tokenizer.save(folder)
+    def write_group(self, group: list[Placed]) -> None:
+        raise NotImplementedError
 
-
-def _groups(records: Iterable[tuple[str, Record]]) -> Iterator[list[tuple[str, Record]]]:
-    group, chars = [], 0
-    for split, record in records:
-        group.append((split, record))
-        chars += len(record.text())
-        if chars >= GROUP_CHARS or len(group) >= GROUP_RECORDS:
-            yield group
-            group, chars = [], 0
-    yield group
+    def reject(self, split: str, row: Rejected) -> None:
+        if row.broken and not self.skip_bad_rows:
+            raise row.error()
+        self.writer.drop(split, "broken row" if row.broken else row.reason, row.where)
 
 
-Encoded = tuple[np.ndarray, np.ndarray] | Rejected
+class TextEncoder(Encoder):
+    def __init__(
+        self, writer: StoreWriter, tokenizer: Tokenizer, skip_bad_rows: bool, special_tokens: bool
+    ) -> None:
+        super().__init__(writer, tokenizer, skip_bad_rows)
+        self.special_tokens = special_tokens
+        self.backend = tokenizer.backend_with_special_tokens() if special_tokens else tokenizer.backend
+        self.spelling = any_of(tokenizer.special_tokens)
+
+    def write_group(self, group: list[Placed]) -> None:
+        start, end = self.tokenizer.start_id, self.tokenizer.end_id
+        texts = [record.text() for _, record in group]
+        encodings = self.backend.encode_batch_fast(texts, add_special_tokens=False)
+        for (split, record), text, encoding in zip(group, texts, encodings, strict=True):
+            ids, is_open = encoding.ids, record.complete
+            if self.special_tokens:  # the text may spell its own start and end
+                ids = ids[1:] if ids[:1] == [start] else ids
+                is_open = is_open and ids[-1:] != [end]
+            elif spelled := self.spelling.search(text):
+                self.writer.note(
+                    f"The text holds {spelled[0]}, which is trained on as letters. "
+                    "To make it the model's token, set data.special_tokens=true",
+                    record.where,
+                )
+            tokens = np.array([start, *ids, *[end] * is_open])
+            self.writer.add(split, tokens, np.ones(len(tokens), dtype=bool), record.domain, record.where)
 
 
-def _encode_texts(records: list[Record], tokenizer: Tokenizer) -> Iterator[Encoded]:
-    encodings = tokenizer.backend.encode_batch_fast(
-        [record.text() for record in records], add_special_tokens=False
-    )
-    for record, encoding in zip(records, encodings, strict=True):
-        tokens = np.array([tokenizer.start_id, *encoding.ids, *[tokenizer.end_id] * record.complete])
-        yield tokens, np.ones(len(tokens), dtype=bool)
+class ChatEncoder(Encoder):
+    def __init__(
+        self, writer: StoreWriter, tokenizer: Tokenizer, skip_bad_rows: bool, system: str | None
+    ) -> None:
+        super().__init__(writer, tokenizer, skip_bad_rows)
+        self.system = system
 
+    def write_group(self, group: list[Placed]) -> None:
+        owners, examples = [], []
+        for split, record in group:
+            try:
+                turns = self._turns(record)
+                conversation = Conversation(
+                    self.tokenizer.template, [message_of(turn) for turn in turns], record.template_args
+                )
+                own = conversation.examples(list(_answers(turns)))
+            except BadRow as error:
+                self.reject(split, Rejected(record.where, str(error)))
+                continue
+            for note in sorted(conversation.notes):
+                self.writer.note(note, record.where)
+            if not own:
+                self.writer.drop(split, "no supervised token", record.where)
+            owners.append((split, record, len(own)))
+            examples += own
+        encoded = encode_examples(self.tokenizer.template, examples)
+        for split, record, count in owners:
+            sequences = [sequence for each in itertools.islice(encoded, count) for sequence in each]
+            self.writer.divided_conversations += len(sequences) > 1
+            for tokens, supervised in sequences:
+                self.writer.add(split, tokens, supervised, record.domain, record.where)
 
-def _encode_conversations(records: list[Record], tokenizer: Tokenizer) -> Iterator[Encoded]:
-    rendered: list[Rendered | Rejected] = []
-    for record in records:
+    def _turns(self, record: Record) -> list[Turn]:
         assert isinstance(record.content, list), "a source of kind chat yields lists of turns"
-        try:
-            rendered.append(tokenizer.template.render(record.content))
-        except BadRow as error:
-            rendered.append(Rejected(record.where, str(error)))
-    encoded = iter(tokenizer.template.encode([item for item in rendered if isinstance(item, Rendered)]))
-    return (item if isinstance(item, Rejected) else next(encoded) for item in rendered)
+        turns = record.content
+        if self.system and not any(turn.role == "system" for turn in turns):
+            turns = [Turn("system", self.system), *turns]
+        # Each answer renders all before it, and no more turns than this fit in a sequence.
+        return turns[: (self.writer.limit or len(turns)) // 2 + 2]
+
+
+def _answers(turns: list[Turn]) -> Iterator[int]:
+    return (index for index, turn in enumerate(turns) if turn.role == "assistant" and turn.supervised)

@@ -12,6 +12,7 @@ from lmexp.data.tokenizer import Tokenizer
 from lmexp.tracking import console
 
 OPENING_TOKENS = 12
+SAMPLED_DOCUMENTS = 100_000  # that examples are chosen from
 SHOWN_CHARS = 400  # of each stretch
 
 
@@ -40,7 +41,8 @@ def held_out_examples(corpus: Corpus) -> Iterator[Example]:
 
 
 def show_supervision(corpus: Corpus, tokenizer: Tokenizer, count: int) -> None:
-    for index in stratified_order(corpus.train.domains[: len(corpus.train)])[:count]:
+    stride = 1 + len(corpus.train) // SAMPLED_DOCUMENTS
+    for index in stride * stratified_order(corpus.train.domains[: len(corpus.train) : stride])[:count]:
         domain = corpus.domain_name(int(corpus.train.domains[index]))
         console.say(f"\nA training example ({domain}), with the supervised tokens in ⟦brackets⟧:", "bold")
         tokens, supervised = corpus.train.document(index)
@@ -52,16 +54,6 @@ def show_supervision(corpus: Corpus, tokenizer: Tokenizer, count: int) -> None:
             text = shortened(tokenizer.decode([token for _, token in run], skip_special_tokens=False))
             parts.append((f"⟦{text}⟧", "green") if learned else (text, "dim"))
         console.say_parts(parts)
-
-
-def why_empty(corpus: Corpus, name: str) -> str:
-    split = "training" if len(corpus.val) else "validation" if len(corpus.train) else "any use"
-    reasons = [
-        f"{entry['rows']:,} dropped: {reason}" for reason, entry in corpus.metadata["drop_reasons"].items()
-    ]
-    fix = "Raise seq_len, or mend the rows" if reasons else "Change data.val_fraction"
-    why = f" ({', '.join(reasons)})" if reasons else ""
-    return f"{name} leaves no supervised token for {split}{why}. {fix}."
 
 
 def shortened(text: str, limit: int = SHOWN_CHARS) -> str:

@@ -1,36 +1,100 @@
 """Which tokens each step sees, as a pure function of (data, seed, step), and who computes on them."""
 
+import itertools
 import math
-from collections.abc import Iterator
-from typing import NamedTuple
+from collections.abc import Iterator, Sequence
+from fractions import Fraction
 
 import numpy as np
 
 from lmexp.data.batch import Batch
 from lmexp.data.spans import Spans, ranges
-from lmexp.data.store import Split
+from lmexp.data.store import Corpus, Split
 from lmexp.runtime import processes
 from lmexp.runtime.seeds import derive_seed
 
+BLOCK = 256  # examples; an epoch keeps one running total of tokens for so many
+CHUNK = 1 << 20  # examples whose lengths are in memory at once
+
 
 def _shuffle(count: int, *seed: int | str) -> np.ndarray:
+    order = np.arange(count, dtype=np.int32 if count < 2**31 else np.int64)
     # RandomState's stream is frozen; a Generator's may change with NumPy's version.
-    return np.random.RandomState(derive_seed(*seed) % 2**32).permutation(count)
+    np.random.RandomState(derive_seed(*seed) % 2**32).shuffle(order)
+    return order
 
 
-def _documents(split: Split) -> Spans:
-    """Each document as one span. Its last token is a target only."""
-    examples = np.arange(len(split)) // split.documents_per_example
-    domains = split.domains[: len(split)].astype(np.int64)
-    spans = Spans(split.offsets[:-1], np.diff(split.offsets) - 1, domains, examples)
-    return spans[spans.lengths > 0]
+def _documents(split: Split, examples: np.ndarray) -> Spans:
+    """Each document of these examples as one span. Its last token is a target only."""
+    size = split.documents_per_example
+    indices = (examples[:, None].astype(np.int64) * size + np.arange(size)).ravel()
+    starts = split.offsets[indices]
+    lengths = split.offsets[indices + 1] - starts - 1
+    spans = Spans(starts, lengths, split.domains[indices].astype(np.int64), indices // size)
+    return spans[lengths > 0]
 
 
-class _Epoch(NamedTuple):
-    number: int
-    documents: Spans  # in this epoch's order
-    ends: np.ndarray  # of each document in the stream
-    example_edges: np.ndarray
+def _lengths(split: Split, examples: np.ndarray) -> np.ndarray:
+    """The positions in each of these examples."""
+    firsts = examples.astype(np.int64) * split.documents_per_example
+    sizes = (
+        split.offsets[firsts + n + 1] - split.offsets[firsts + n] for n in range(split.documents_per_example)
+    )
+    return np.sum([np.maximum(size - 1, 0) for size in sizes], axis=0)
+
+
+class _Epochs:
+    """A range of a split's examples, in a new order for each epoch. It holds 4 bytes for each example."""
+
+    def __init__(self, split: Split, examples: range, *seed: int | str) -> None:
+        self.split, self.seed, self.first = split, seed, examples.start
+        self.tokens, empty = 0, []
+        for start in range(examples.start, examples.stop, CHUNK):
+            lengths = _lengths(split, np.arange(start, min(start + CHUNK, examples.stop)))
+            self.tokens += int(lengths.sum())
+            empty += (np.flatnonzero(lengths == 0) + start - examples.start).tolist()
+        self.count = len(examples) - len(empty)
+        self._gaps = np.array(empty, dtype=np.int64) - np.arange(len(empty))  # the filled ones before each
+        self._latest: tuple[int, np.ndarray, np.ndarray] | None = None
+
+    def examples(self, epoch: int, first: int, last: int) -> Spans:
+        return _documents(self.split, self._indices(self._order(epoch)[0][first:last]))
+
+    def stretch(self, epoch: int, first: int, last: int, cuts: np.ndarray) -> Spans:
+        """The epoch's stream from position `first` to `last`, cut at `cuts` and where a document ends."""
+        edges = self._order(epoch)[1]
+        block, end_block = int(edges.searchsorted(first, side="right")) - 1, int(edges.searchsorted(last))
+        documents = self.examples(epoch, block * BLOCK, end_block * BLOCK)
+        ends = edges[block] + documents.lengths.cumsum()
+        cuts = np.union1d(np.append(cuts, first), ends[(ends > first) & (ends < last)])
+        owners = ends.searchsorted(cuts, side="right")
+        into_document = cuts - (ends - documents.lengths)[owners]
+        lengths = np.diff(cuts, append=last)
+        return Spans(
+            documents.starts[owners] + into_document, lengths, documents.domains[owners], np.arange(len(cuts))
+        )
+
+    def examples_for(self, epoch: int, tokens: int) -> int:
+        """The fewest of the epoch's first examples that hold `tokens`."""
+        order, edges = self._order(epoch)
+        block = int(edges.searchsorted(tokens)) - 1
+        ends = edges[block] + _lengths(self.split, self._indices(order[block * BLOCK :][:BLOCK])).cumsum()
+        return block * BLOCK + int(ends.searchsorted(tokens)) + 1
+
+    def _indices(self, places: np.ndarray) -> np.ndarray:
+        """From places among the examples that are not empty to indices in the split."""
+        return self.first + places + self._gaps.searchsorted(places, side="right")
+
+    def _order(self, epoch: int) -> tuple[np.ndarray, np.ndarray]:
+        """The shuffled places, and the stream's position at the start of each block and at its end."""
+        if self._latest is None or self._latest[0] != epoch:
+            self._latest = None  # so that two orders are never in memory together
+            order, sums = _shuffle(self.count, *self.seed, "epoch", epoch), [np.zeros(1, dtype=np.int64)]
+            for start in range(0, self.count, CHUNK):
+                lengths = _lengths(self.split, self._indices(order[start : start + CHUNK]))
+                sums.append(np.add.reduceat(lengths, np.arange(0, len(lengths), BLOCK)))
+            self._latest = epoch, order, np.concatenate(sums).cumsum()
+        return self._latest[1:]
 
 
 class Sampler:
@@ -42,23 +106,19 @@ class Sampler:
     def __init__(self, split: Split, kind: str, batch_size: int, seq_len: int, seed: int) -> None:
         self.split, self.batch_size, self.seq_len, self.seed = split, batch_size, seq_len, seed
         self.is_stream = kind == "text"
-        self._documents = _documents(split)
-        self._num_examples = len(self._documents.example_edges()) - 1
-        self.tokens_per_epoch = self._documents.num_tokens
-        sequences = math.ceil(self.tokens_per_epoch / seq_len) if self.is_stream else self._num_examples
+        self._epochs = _Epochs(split, range(len(split) // split.documents_per_example), seed)
+        self.tokens_per_epoch = self._epochs.tokens
+        sequences = math.ceil(self.tokens_per_epoch / seq_len) if self.is_stream else self._epochs.count
         self.steps_per_epoch = math.ceil(sequences / batch_size)
-        self._latest: _Epoch | None = None
 
     def spans(self, step: int) -> Spans:
         """The spans of `step`, which counts from 1."""
-        number, index = divmod(step - 1, self.steps_per_epoch)
-        epoch = self._epoch(number)
-        if self.is_stream:
-            first = index * self.batch_size * self.seq_len
-            last = min(first + self.batch_size * self.seq_len, self.tokens_per_epoch)
-            return self._stretch(epoch, first, last)
-        edges = epoch.example_edges[index * self.batch_size :][: self.batch_size + 1]
-        return epoch.documents[edges[0] : edges[-1]]
+        epoch, index = divmod(step - 1, self.steps_per_epoch)
+        if not self.is_stream:
+            return self._epochs.examples(epoch, index * self.batch_size, (index + 1) * self.batch_size)
+        first = index * self.batch_size * self.seq_len
+        last = min(first + self.batch_size * self.seq_len, self.tokens_per_epoch)
+        return self._epochs.stretch(epoch, first, last, np.arange(first, last, self.seq_len))
 
     def steps_for(self, tokens: int) -> int:
         """The fewest steps that see `tokens` tokens."""
@@ -66,35 +126,85 @@ class Sampler:
         if self.is_stream or not rest:
             sequences = math.ceil(rest / self.seq_len)
         else:
-            epoch = self._epoch(epochs)
-            example_ends = epoch.ends[epoch.example_edges[1:] - 1]
-            sequences = int(example_ends.searchsorted(rest)) + 1
+            sequences = self._epochs.examples_for(epochs, rest)
         return epochs * self.steps_per_epoch + math.ceil(sequences / self.batch_size)
 
-    def _stretch(self, epoch: _Epoch, first: int, last: int) -> Spans:
-        """The stream from `first` to `last`, cut every seq_len and where a document ends."""
-        document_ends = epoch.ends[slice(*epoch.ends.searchsorted([first, last]))]
-        cuts = np.union1d(np.arange(first, last, self.seq_len), document_ends)
-        owners = epoch.ends.searchsorted(cuts, side="right")
-        documents = epoch.documents[owners]
-        into_document = cuts - (epoch.ends[owners] - documents.lengths)
-        lengths = np.diff(cuts, append=last)
-        return Spans(documents.starts + into_document, lengths, documents.domains, np.arange(len(cuts)))
+    def passes(self, steps: int) -> list[float]:
+        """How many times each domain of a mixture is seen in so many steps."""
+        return [steps / self.steps_per_epoch] * (int(self.split.domains[len(self.split) - 1]) + 1)
 
-    def _epoch(self, number: int) -> _Epoch:
-        epoch = self._latest
-        if epoch is None or epoch.number != number:
-            order = _shuffle(self._num_examples, self.seed, "epoch", number)
-            documents = self._documents.select_examples(order)
-            epoch = self._latest = _Epoch(
-                number, documents, documents.lengths.cumsum(), documents.example_edges()
-            )
-        return epoch
+
+class MixtureSampler(Sampler):
+    """Each source goes through epochs of its own, and has its weight's share of the sequences or examples.
+
+    The sources are the split's domains, in their order. An epoch is as long as all of them together.
+    """
+
+    def __init__(
+        self, split: Split, kind: str, batch_size: int, seq_len: int, seed: int, weights: Sequence[float]
+    ) -> None:
+        super().__init__(split, kind, batch_size, seq_len, seed)
+        self.shares = [Fraction(weight) / sum(map(Fraction, weights)) for weight in weights]
+        first_documents = split.domains[: len(split)].searchsorted(
+            np.arange(len(weights) + 1, dtype=np.int32)
+        )
+        edges = (first_documents // split.documents_per_example).tolist()
+        self.sources = [
+            _Epochs(split, range(*pair), seed, "source", index)
+            for index, pair in enumerate(itertools.pairwise(edges))
+        ]
+
+    def spans(self, step: int) -> Spans:
+        before, after = self._drawn((step - 1) * self.batch_size), self._drawn(step * self.batch_size)
+        draws = zip(self.sources, before, after, strict=True)
+        return Spans.join([part for draw in draws for part in self._parts(*draw)])
+
+    def steps_for(self, tokens: int) -> int:
+        """For conversations, by their mean length."""
+        lengths = (self.seq_len if self.is_stream else each.tokens / each.count for each in self.sources)
+        mean_length = sum(
+            share * Fraction(length) for share, length in zip(self.shares, lengths, strict=True)
+        )
+        return math.ceil(tokens / (mean_length * self.batch_size))
+
+    def passes(self, steps: int) -> list[float]:
+        draws = zip(self.sources, self._drawn(steps * self.batch_size), strict=True)
+        return [
+            count * self.seq_len / each.tokens if self.is_stream else count / each.count
+            for each, count in draws
+        ]
+
+    def _drawn(self, total: int) -> list[int]:
+        """Each source's part of the first `total` draws, by Webster's method, under which no part ever shrinks."""
+        counts = [max(math.floor((total - len(self.shares)) * share), 0) for share in self.shares]
+        waiting = [index for index, share in enumerate(self.shares) if share]
+        for _ in range(total - sum(counts)):
+            counts[min(waiting, key=lambda index: (2 * counts[index] + 1) / self.shares[index])] += 1
+        return counts
+
+    def _parts(self, source: _Epochs, first_draw: int, last_draw: int) -> Iterator[Spans]:
+        """A source's draws, which may reach over the ends of its epochs."""
+        unit, size = (self.seq_len, source.tokens) if self.is_stream else (1, source.count)
+        position, end = first_draw * unit, last_draw * unit
+        while position < end:
+            epoch, first = divmod(position, size)
+            last = min(first + end - position, size)
+            if self.is_stream:
+                yield source.stretch(epoch, first, last, np.arange(first + -position % unit, last, unit))
+            else:
+                yield source.examples(epoch, first, last)
+            position += last - first
+
+
+def training_sampler(corpus: Corpus, kind: str, batch_size: int, seq_len: int, seed: int) -> Sampler:
+    if corpus.weights:
+        return MixtureSampler(corpus.train, kind, batch_size, seq_len, seed, corpus.weights)
+    return Sampler(corpus.train, kind, batch_size, seq_len, seed)
 
 
 def evaluation_spans(split: Split, seq_len: int, max_tokens: int | None = None) -> Spans:
     """Every document cut at multiples of `seq_len`, or a fixed sample of that with every domain in it."""
-    documents = _documents(split)
+    documents = _documents(split, np.arange(len(split) // split.documents_per_example))
     counts = -(-documents.lengths // seq_len)
     skipped = ranges(np.zeros_like(counts), counts) * seq_len
     owners = documents[np.arange(len(documents)).repeat(counts)]

@@ -10,16 +10,15 @@ from typing import Literal
 import numpy as np
 
 from lmexp.checks import Count, Share, UserError
-from lmexp.data.cache import cached
-from lmexp.data.encode import write_store
+from lmexp.data.cache import CACHE_VERSION, cached
+from lmexp.data.encode import ChatEncoder, Encoder, TextEncoder
 from lmexp.data.records import Record, Rejected
-from lmexp.data.store import Corpus
+from lmexp.data.store import Corpus, StoreWriter
 from lmexp.data.tokenizer import Tokenizer
 from lmexp.runtime.files import digest
 from lmexp.tracking import console
 
 Kind = Literal["text", "chat"]
-CACHE_VERSION = 1  # raise it when the same files would give other tokens
 VAL_FRACTION = 0.05
 TOKENIZER_SAMPLE_CHARS = 50_000_000
 # The trainer keeps each distinct word, and short rows bring ids and numbers.
@@ -32,10 +31,16 @@ class DataSource:
     kind: Kind = "text"
     has_validation = False  # whether `validation_records` replaces the automatic split
     skip_bad_rows = False
+    system: str | None = None  # for conversations that have no system turn
+    special_tokens = False  # whether a text that spells one gets the token
 
-    def __init__(self, val_fraction: Share | None = None, max_documents: Count | None = None) -> None:
+    def __init__(
+        self, val_fraction: Share | None = None, max_documents: Count | None = None, system: str | None = None
+    ) -> None:
         self.val_fraction = VAL_FRACTION if val_fraction is None else val_fraction
         self.max_documents = max_documents
+        if system is not None:
+            self.system = system
 
     def records(self) -> Iterable[Record | Rejected]:
         raise NotImplementedError
@@ -45,9 +50,22 @@ class DataSource:
 
     def content_fingerprint(self) -> str:
         """Changes whenever the records do. Override it where there is a cheaper way than reading them."""
+        items = itertools.chain(self.records(), self.validation_records())
         return digest(
-            [digest(repr(item)) for item in itertools.chain(self.records(), self.validation_records())]
+            [digest(repr(item) + str(getattr(item, "template_args", None) or "")) for item in items]
         )
+
+    def check_unchanged(self) -> None:
+        """Called after the records were read, before what was made of them enters the cache."""
+
+    def layout(self) -> dict[str, list[str]]:
+        """The files that were found, by what became of them. Empty if there is nothing to tell."""
+        return {}
+
+    @cached_property
+    def notes(self) -> dict[str, str]:
+        """Warnings that came up in reading, each with the first place that it applies to."""
+        return {}
 
     def __str__(self) -> str:
         return type(self).__name__
@@ -63,7 +81,8 @@ class DataSource:
 
         def build(folder: Path) -> None:
             console.say("Training the tokenizer")
-            Tokenizer.train(self._tokenizer_sample(), vocab_size).save(folder)
+            Tokenizer.train(self.tokenizer_sample(), vocab_size).save(folder)
+            self.check_unchanged()
 
         return Tokenizer.load(
             cached("tokenizers", digest(CACHE_VERSION, self.fingerprint, vocab_size), build)
@@ -74,13 +93,26 @@ class DataSource:
         limit = seq_len if self.kind == "chat" else None
 
         def build(folder: Path) -> None:
+            writer = StoreWriter(folder, len(tokenizer), limit)
             items = console.track(self._split(), "Tokenizing", total=len(self._survey[0]))
-            write_store(folder, items, tokenizer, limit, self.skip_bad_rows)
+            self._encoder(writer, tokenizer).write(items)
+            self.check_unchanged()
+            for warning, where in self.notes.items():
+                writer.note(warning, where)
+            writer.close()
+            tokenizer.save(folder)
 
+        tokenizing = tokenizer.fingerprint, limit, self.system, self.special_tokens
         return Corpus.open(
-            cached("stores", digest(CACHE_VERSION, self.fingerprint, tokenizer.fingerprint, limit), build),
-            self.kind,
+            cached("stores", digest(CACHE_VERSION, self.fingerprint, tokenizing), build), self.kind
         )
+
+    def _encoder(self, writer: StoreWriter, tokenizer: Tokenizer) -> Encoder:
+        if self.kind == "chat":
+            return ChatEncoder(writer, tokenizer, self.skip_bad_rows, self.system)
+        if self.system:
+            raise UserError(f"data.system is for conversations, but {self} is text. Drop it.")
+        return TextEncoder(writer, tokenizer, self.skip_bad_rows, self.special_tokens)
 
     @cached_property
     def fingerprint(self) -> str:
@@ -141,9 +173,9 @@ class DataSource:
         for item in self._checked(self.validation_records(), None):
             yield "val", item
 
-    def _tokenizer_sample(self) -> Iterator[str]:
-        """Training text, thinned evenly to a size that the trainer can count in memory."""
+    def tokenizer_sample(self, share: float = 1.0) -> Iterator[str]:
+        """Training text, thinned evenly to a `share` of what the trainer can count in memory."""
         hashes, chars = self._survey
-        stride = 1 + max(chars // TOKENIZER_SAMPLE_CHARS, len(hashes) // TOKENIZER_SAMPLE_RECORDS)
+        stride = 1 + int(max(chars / TOKENIZER_SAMPLE_CHARS, len(hashes) / TOKENIZER_SAMPLE_RECORDS) / share)
         training = (item for split, item in self._split() if split == "train" and isinstance(item, Record))
         return (record.text() for record in itertools.islice(training, 0, None, stride))

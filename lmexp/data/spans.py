@@ -1,7 +1,7 @@
 """Stretches of a token store, and how they are shared out among processes and micro-batches."""
 
 import itertools
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -23,6 +23,15 @@ class Spans:
     lengths: np.ndarray
     domains: np.ndarray
     examples: np.ndarray
+
+    @classmethod
+    def join(cls, parts: Sequence["Spans"]) -> "Spans":
+        """With the examples numbered anew, since two parts may hold the same one."""
+        starts, lengths, domains, _ = (
+            np.concatenate(each) for each in zip(*(p._columns() for p in parts), strict=True)
+        )
+        sizes = np.concatenate([np.diff(part.example_edges()) for part in parts])
+        return cls(starts, lengths, domains, np.arange(len(sizes)).repeat(sizes))
 
     def __len__(self) -> int:
         return len(self.starts)

@@ -17,6 +17,7 @@ FORMAT_VERSION = 1
 UNSUPERVISED = -100
 SPLITS = ("train", "val")
 MAX_DOMAINS = 200  # a `source` field may hold a different address in every row
+MAX_NOTES = 10
 ARRAY_NAMES = {
     "tokens": "tokens",
     "labels": "labels",
@@ -34,6 +35,7 @@ class Split:
     offsets: np.ndarray
     domains: np.ndarray
     documents_per_example: int = 1  # so many in a row always share a step and a micro-batch, as a pair must
+    files: tuple[Path, Path] | None = None  # of the tokens and the labels
 
     def __len__(self) -> int:
         return len(self.offsets) - 1
@@ -46,7 +48,13 @@ class Split:
     def blocks(self, size: int = 1 << 22) -> Iterator[tuple[int, np.ndarray, np.ndarray]]:
         """The start, tokens and labels of consecutive stretches that fit in memory."""
         for start in range(0, len(self.tokens), size):
-            yield start, self.tokens[start : start + size], self.labels[start : start + size]
+            yield start, *self.read(start, start + size)
+
+    def read(self, start: int, stop: int) -> tuple[np.ndarray, np.ndarray]:
+        """Tokens and labels through a mapping of their own, so that a pass leaves no pages in this process."""
+        tokens, labels = map(_open_array, self.files) if self.files else (self.tokens, self.labels)
+        stretch = slice(start, min(stop, len(self.tokens)))
+        return tokens[stretch], labels[stretch]
 
 
 def is_supervised(labels: np.ndarray) -> np.ndarray:
@@ -62,6 +70,7 @@ class Corpus:
     val: Split
     domain_names: dict[int, str]
     metadata: dict[str, Any]
+    weights: tuple[float, ...] | None = None  # of a mixture's sources, which are its domains
 
     @classmethod
     def open(cls, folder: Path, kind: str) -> "Corpus":
@@ -85,20 +94,31 @@ class Corpus:
         return self.domain_names.get(index, f"domain {index}")
 
 
+def why_empty(corpus: Corpus, name: str) -> str:
+    split = "training" if len(corpus.val) else "validation" if len(corpus.train) else "any use"
+    reasons = [
+        f"{entry['rows']:,} dropped: {reason}" for reason, entry in corpus.metadata["drop_reasons"].items()
+    ]
+    fix = "Raise seq_len, or mend the rows" if reasons else "Change data.val_fraction"
+    why = f" ({', '.join(reasons)})" if reasons else ""
+    return f"{name} leaves no supervised token for {split}{why}. {fix}."
+
+
 def _open_split(folder: Path, split: str) -> Split:
-    arrays = {}
+    arrays, found = {}, {}
     for name, spelled in ARRAY_NAMES.items():
         pattern = re.compile(rf"{split}_{spelled}([_.-].*)?\.npy", re.IGNORECASE)
         files = [file for file in sorted(folder.iterdir()) if pattern.fullmatch(file.name)]
         if len(files) > 1:
             raise UserError(f"{folder} has both {files[0].name} and {files[1].name}. Keep one version there.")
         if files:
-            arrays[name] = _open_array(files[0])
+            arrays[name], found[name] = _open_array(files[0]), files[0]
         elif name in ("tokens", "offsets"):
             raise UserError(f"{folder} has no {split}_{name}.npy. docs/data.md describes a token store.")
     offsets = arrays["offsets"].astype(np.int64, copy=False)
     domains = arrays.get("domains", np.zeros(max(len(offsets) - 1, 0), dtype=np.int32))
-    return Split(arrays["tokens"], arrays.get("labels", arrays["tokens"]), offsets, domains)
+    labels = "labels" if "labels" in arrays else "tokens"
+    return Split(arrays["tokens"], arrays[labels], offsets, domains, files=(found["tokens"], found[labels]))
 
 
 def _open_array(file: Path) -> np.ndarray:
@@ -151,6 +171,8 @@ class StoreWriter:
         }
         self.counts = {split: Counter(supervised_tokens=0, dropped=0, truncated=0) for split in SPLITS}
         self.reasons: dict[str, dict[str, Any]] = {}
+        self.notes: dict[str, str] = {}  # each warning, and the first place that it applies to
+        self.divided_conversations = 0  # that became several examples
         self.domains: dict[str, int] = {}
         for arrays in self.arrays.values():
             arrays["offsets"].extend([0])
@@ -173,6 +195,29 @@ class StoreWriter:
         arrays["offsets"].extend([arrays["tokens"].length])
         arrays["domains"].extend([self.domains.setdefault(domain, len(self.domains))])
 
+    def add_corpus(self, corpus: Corpus, domain: str) -> None:
+        """All of another store, as one domain."""
+        index = self.domains.setdefault(domain, len(self.domains))
+        for name, split in zip(SPLITS, (corpus.train, corpus.val), strict=True):
+            arrays = self.arrays[name]
+            arrays["offsets"].extend(split.offsets[1:] + arrays["tokens"].length)
+            arrays["domains"].extend(np.full(len(split), index, dtype=np.int32))
+            for _, tokens, labels in split.blocks():
+                arrays["tokens"].extend(tokens)
+                arrays["labels"].extend(
+                    np.where(is_supervised(labels), tokens.astype(np.int32), UNSUPERVISED)
+                )
+            self.counts[name].update(corpus.metadata["counts"][name])
+        for reason, entry in corpus.metadata["drop_reasons"].items():
+            self.reasons.setdefault(reason, entry | {"rows": 0})["rows"] += entry["rows"]
+        self.notes = corpus.metadata.get("notes", {}) | self.notes
+        self.divided_conversations += corpus.metadata.get("divided_conversations", 0)
+
+    def note(self, warning: str, where: str) -> None:
+        """Kept in the store, so that a run which finds it in the cache is warned too."""
+        if len(self.notes) < MAX_NOTES:
+            self.notes.setdefault(warning, where)
+
     def drop(self, split: str, reason: str, where: str) -> None:
         self.counts[split]["dropped"] += 1
         self.reasons.setdefault(reason, {"rows": 0, "first": where})["rows"] += 1
@@ -185,5 +230,7 @@ class StoreWriter:
             "domain_names": {str(index): name for name, index in self.domains.items()},
             "counts": self.counts,
             "drop_reasons": self.reasons,
+            "notes": self.notes,
+            "divided_conversations": self.divided_conversations,
         }
         write_json(self.folder / "metadata.json", metadata)

@@ -11,16 +11,21 @@ import numpy as np
 import tokenizers
 from tokenizers import decoders, models, pre_tokenizers, processors, trainers
 
-from lmexp.checks import UserError
-from lmexp.data.chat.template import CHAT_TOKENS, DEFAULT_TEMPLATE, ChatTemplate
+from lmexp.checks import MAX_VOCAB_SIZE, UserError, check_limit
+from lmexp.data.chat.template import CHAT_TOKENS, DEFAULT_TEMPLATE, ChatTemplate, with_defaults
 from lmexp.runtime.files import digest, read_json, write_json, write_text
 
 END_OF_TEXT = "<|endoftext|>"
 TOKENIZER_FILES = (
     "tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "chat_template.jinja",
-    "generation_config.json", "config.json",
+    "additional_chat_templates/tool_use.jinja", "generation_config.json", "config.json",
 )  # fmt: skip
-NAMED_TOKENS = ("bos_token", "eos_token", "pad_token", "unk_token")
+# Of a source's tokenizer_config.json, these would have transformers build something else than tokenizer.json.
+UNKEPT_SETTINGS = (
+    "tokenizer_class", "auto_map", "processor_class", "backend", "added_tokens_decoder", "chat_template",
+    "add_bos_token", "add_eos_token", "add_prefix_space", "legacy", "name_or_path", "is_local", "local_files_only",
+)  # fmt: skip
+MARKER = re.compile(r"<[|｜][^\s<>|｜]+[|｜]>|<(?:start|end)_of_turn>")
 BYTE_TOKEN = re.compile(r"<0x[0-9A-F]{2}>")
 
 
@@ -33,13 +38,19 @@ class Tokenizer:
         named_tokens: dict[str, str],
         chat_template: str | None = None,
         stop_ids: Iterable[int] = (),
+        settings: dict[str, Any] | None = None,
+        generation_settings: dict[str, Any] | None = None,
     ) -> None:
+        """The settings are a source's tokenizer_config.json and generation_config.json, which `save` keeps."""
         backend.no_truncation()
         backend.no_padding()
         backend.encode_special_tokens = True
         self.backend, self.named_tokens, self.chat_template = backend, named_tokens, chat_template
         self._declared_stop_ids = set(stop_ids)
+        self.settings, self.generation_settings = settings or {}, generation_settings or {}
         self._size = max(backend.get_vocab().values()) + 1
+        if self._size > MAX_VOCAB_SIZE:
+            raise UserError(f"tokenizer.json has {self._size:,} ids, and the limit is {MAX_VOCAB_SIZE:,}.")
 
     @classmethod
     def train(cls, texts: Iterable[str], vocab_size: int) -> "Tokenizer":
@@ -47,6 +58,7 @@ class Tokenizer:
         alphabet = pre_tokenizers.ByteLevel.alphabet()
         if vocab_size <= len(alphabet):
             raise UserError(f"tokenizer.vocab_size must be above {len(alphabet)}: every byte needs a token.")
+        check_limit("tokenizer.vocab_size", vocab_size, MAX_VOCAB_SIZE)
         backend = tokenizers.Tokenizer(models.BPE())
         backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
         backend.decoder = decoders.ByteLevel()
@@ -77,33 +89,39 @@ class Tokenizer:
             return read_json(file.with_name(name)) if file.with_name(name).exists() else {}
 
         config = optional("special_tokens_map.json") | optional("tokenizer_config.json")
-        named = {
-            name: token["content"] if isinstance(token, dict) else token
-            for name in NAMED_TOKENS
-            if (token := config.get(name))
+        spelled = {
+            name: each.get("content") if isinstance(each, dict) else each for name, each in config.items()
         }
-        template = config.get("chat_template")
-        if isinstance(template, list):
-            template = {entry["name"]: entry["template"] for entry in template}.get("default")
-        if (separate := file.with_name("chat_template.jinja")).exists():
-            template = separate.read_text(encoding="utf-8")
-        stops = (optional("config.json") | optional("generation_config.json")).get("eos_token_id")
-        return cls(backend, named, template, [stops] if isinstance(stops, int) else stops or ())
+        named = {
+            name: token
+            for name, token in spelled.items()
+            if name.endswith("_token") and token and isinstance(token, str)
+        }
+        settings = {
+            name: value
+            for name, value in config.items()
+            if name not in (*UNKEPT_SETTINGS, *named) and not name.endswith("_file")
+        }
+        generation = optional("generation_config.json")
+        stops = (optional("config.json") | generation).get("eos_token_id")
+        stop_ids = [stops] if isinstance(stops, int) else stops or ()
+        return cls(backend, named, _read_template(file.parent, config), stop_ids, settings, generation)
 
     def save(self, folder: Path) -> None:
         self.backend.save(str(folder / "tokenizer.json"))
         # This class takes tokenizer.json as it is; a model's own class may rebuild parts of it.
         config = {"tokenizer_class": "PreTrainedTokenizerFast", "clean_up_tokenization_spaces": False}
         inputs = {"model_input_names": ["input_ids", "attention_mask"]}
-        write_json(folder / "tokenizer_config.json", config | inputs | self.named_tokens)
+        write_json(folder / "tokenizer_config.json", config | inputs | self.settings | self.named_tokens)
         if self.chat_template:
             write_text(folder / "chat_template.jinja", self.chat_template)
         pad = self.backend.token_to_id(self.named_tokens.get("pad_token", ""))
-        generation = {"bos_token_id": self.start_id, "eos_token_id": sorted(self.stop_ids)}
-        write_json(
-            folder / "generation_config.json",
-            generation | {"pad_token_id": self.end_id if pad is None else pad},
-        )
+        ids = {
+            "bos_token_id": self.start_id,
+            "eos_token_id": sorted(self.stop_ids),
+            "pad_token_id": self.end_id if pad is None else pad,
+        }
+        write_json(folder / "generation_config.json", self.generation_settings | ids)
 
     def __len__(self) -> int:
         return self._size
@@ -120,13 +138,37 @@ class Tokenizer:
         """Itself if it has a chat template; else a copy with lmexp's template and the tokens for it."""
         if self.chat_template:
             return self
-        backend = tokenizers.Tokenizer.from_str(self.backend.to_str())
-        backend.add_special_tokens(list(CHAT_TOKENS))
-        named = self.named_tokens | {"eos_token": str(backend.id_to_token(self.end_id))}
-        if self._prefix:
-            named["bos_token"] = str(backend.id_to_token(self.start_id))
         template = ("{{ bos_token }}" if self._prefix else "") + DEFAULT_TEMPLATE
-        return Tokenizer(backend, named, template, self.stop_ids)
+        named = {"eos_token": str(self.backend.id_to_token(self.end_id))}
+        if self._prefix:
+            named["bos_token"] = str(self.backend.id_to_token(self.start_id))
+        return self._changed(template, CHAT_TOKENS, self.named_tokens | named)
+
+    def with_template(self, source: str) -> "Tokenizer":
+        """A copy with this chat template. Its markers, such as <|im_end|>, become tokens if they are none."""
+        sample = self._changed(source, (), self.named_tokens).template.sample
+        added = {token.content for token in self.backend.get_added_tokens_decoder().values()}
+        missing = [marker for marker in dict.fromkeys(MARKER.findall(sample)) if marker not in added]
+        return self._changed(source, missing, self.named_tokens)
+
+    def with_template_args(self, arguments: dict[str, Any]) -> "Tokenizer":
+        return self._changed(with_defaults(self.chat_template or "", arguments), (), self.named_tokens)
+
+    def _changed(self, template: str, new_tokens: Sequence[str], named_tokens: dict[str, str]) -> "Tokenizer":
+        backend = self.backend_with_special_tokens()
+        backend.add_special_tokens(list(new_tokens))
+        stop_ids = {
+            *self._declared_stop_ids,
+            self.backend.token_to_id(self.named_tokens.get("eos_token", "")),
+        }
+        return Tokenizer(
+            backend,
+            named_tokens,
+            template,
+            [each for each in stop_ids if each is not None],
+            self.settings,
+            self.generation_settings,
+        )
 
     @cached_property
     def template(self) -> ChatTemplate:
@@ -134,7 +176,18 @@ class Tokenizer:
             raise UserError(
                 "This model has no chat template. Use plain prompts, or fine-tune it with task=sft."
             )
-        return ChatTemplate(self.chat_template, self.backend, self.named_tokens)
+        eos = self.backend.token_to_id(self.named_tokens.get("eos_token", ""))
+        ids = [*([] if eos is None else [eos]), self.end_id, *sorted(self._declared_stop_ids)]
+        stops = [token for index in ids if (token := self.backend.id_to_token(index))]
+        return ChatTemplate(self.chat_template, self.backend, self.named_tokens, stops)
+
+    @property
+    def special_tokens(self) -> list[str]:
+        return [token.content for token in self.backend.get_added_tokens_decoder().values() if token.special]
+
+    def backend_with_special_tokens(self) -> tokenizers.Tokenizer:
+        """A copy in which spelling a special token does produce its id."""
+        return tokenizers.Tokenizer.from_str(self.backend.to_str())
 
     @cached_property
     def end_id(self) -> int:
@@ -178,7 +231,7 @@ class Tokenizer:
 
     @cached_property
     def fingerprint(self) -> str:
-        return digest(self._description, self.named_tokens, self.chat_template)
+        return digest(self._description, self.named_tokens, self.chat_template, sorted(self.stop_ids))
 
     @cached_property
     def vocabulary_fingerprint(self) -> str:
@@ -195,3 +248,21 @@ class Tokenizer:
         return (
             encoding.ids[: encoding.special_tokens_mask.index(0)] if 0 in encoding.special_tokens_mask else []
         )
+
+
+def _read_template(folder: Path, config: dict[str, Any]) -> str | None:
+    """A model may have a second template for conversations with tools. The two become one."""
+    stored = config.get("chat_template")
+    templates = (
+        {entry["name"]: entry["template"] for entry in stored}
+        if isinstance(stored, list)
+        else {"default": stored}
+    )
+    files = {"default": "chat_template.jinja", "tool_use": "additional_chat_templates/tool_use.jinja"}
+    for name, file in files.items():
+        if (folder / file).exists():
+            templates[name] = (folder / file).read_text(encoding="utf-8-sig")
+    if not (templates.get("default") and templates.get("tool_use")):
+        return templates.get("default")
+    default, tool_use = (str(templates[name]).removesuffix("\n") for name in files)
+    return f"{{% if tools %}}\n{tool_use}{{% else %}}\n{default}{{% endif %}}"

@@ -7,9 +7,9 @@ from pathlib import Path
 import numpy as np
 
 from lmexp.checks import Count, UserError
-from lmexp.data.cache import cached
-from lmexp.data.readers.files import fetch
-from lmexp.data.source import CACHE_VERSION, DataSource, Kind
+from lmexp.data.cache import CACHE_VERSION, cached
+from lmexp.data.readers.find import fetch
+from lmexp.data.source import DataSource, Kind
 from lmexp.data.store import SPLITS, Corpus, Split, StoreWriter, is_supervised
 from lmexp.data.tokenizer import Tokenizer
 from lmexp.runtime.files import digest
@@ -55,7 +55,8 @@ class TokenData(DataSource):
         _check_layout(corpus.val, f"{self}: val")
         if self.max_documents and self.max_documents < len(train):
             offsets = train.offsets[: self.max_documents + 1]
-            train = Split(train.tokens[: offsets[-1]], train.labels[: offsets[-1]], offsets, train.domains)
+            end = offsets[-1]
+            train = replace(train, tokens=train.tokens[:end], labels=train.labels[:end], offsets=offsets)
         scans = {
             name: _scan(split, f"{self}: {name}", len(tokenizer))
             for name, split in zip(SPLITS, (train, corpus.val), strict=True)

@@ -9,6 +9,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from lmexp.checks import UserError
+from lmexp.data.chat.messages import final_answer
 from lmexp.data.examples import held_out_examples
 from lmexp.data.store import Corpus
 from lmexp.inference.engine import InferenceEngine, Request
@@ -92,11 +93,13 @@ def score_answers(
 
     rows: list[dict[str, Any]] = []
     for index, example in enumerate(examples):
-        answer, prompt, reference = answers[index], decode(example.prompt, False), decode(example.answer)
+        answer, prompt = answers[index], decode(example.prompt, False)
+        reference = decode([token for token in example.answer if token not in engine.tokenizer.stop_ids])
+        said, expected = final_answer(answer.text), final_answer(reference)
         stopped = answer.finish_reason == "stop"
         scores = {
-            "exact_match": exact_match(answer.text, reference),
-            "rouge_l": rouge_l(answer.text, reference),
+            "exact_match": exact_match(said, expected),
+            "rouge_l": rouge_l(said, expected),
             "mean_length": len(answer.token_ids) - stopped,
             "stop_rate": float(stopped),
             "repetition": repetition(answer.token_ids),

@@ -35,7 +35,7 @@ def import_plugins(config: dict[str, Any]) -> None:
 
 def code_fingerprints(config: dict[str, Any], in_sweep: bool) -> dict[str, str]:
     """By file: of the plugins, `_target_`s and scorers, and of the user's modules that those import."""
-    named = [*_listed(config.get("plugins")), *_listed(config.get("scorers")), *_targets(config)]
+    named = [*_listed(config.get("plugins")), *_listed(config.get("scorers")), *targets_in(config)]
     fingerprints = {}
     waiting = []
     for name in named:
@@ -66,11 +66,11 @@ def _listed(value: Any) -> list[str]:
     return [str(each) for each in (value if isinstance(value, list) else [value]) if each]
 
 
-def _targets(node: Any) -> Iterator[str]:
+def targets_in(node: Any) -> Iterator[str]:
     if isinstance(node, dict) and "_target_" in node:
         yield str(node["_target_"])
     for child in node.values() if isinstance(node, dict) else node if isinstance(node, list) else ():
-        yield from _targets(child)
+        yield from targets_in(child)
 
 
 def _with_parents(name: str) -> list[str]:

@@ -9,7 +9,8 @@ import torch
 from torch import Tensor
 
 from lmexp.checks import UserError
-from lmexp.data.records import Turn
+from lmexp.data.chat.turns import read_turns
+from lmexp.data.records import BadRow, message_of
 from lmexp.data.tokenizer import Tokenizer
 from lmexp.inference.decoder import Decoder, TextDecoder
 from lmexp.inference.sampling import Sampling
@@ -168,6 +169,8 @@ class InferenceEngine(DecodingLoop):
         seed: int | None = None,
         stop: str | Sequence[str] = (),
         chat: bool = False,
+        repetition_penalty: float | None = None,
+        min_p: float | None = None,
     ) -> Any:
         """The new text, a list of texts for a list of prompts, or with `stream` an iterator of pieces.
 
@@ -175,7 +178,7 @@ class InferenceEngine(DecodingLoop):
         """
         is_single = isinstance(prompt, str)
         prompts = [self.encode(text, chat) for text in ([prompt] if isinstance(prompt, str) else prompt)]
-        sampling = Sampling(temperature, 1.0 if top_p is None else top_p, top_k or 0)
+        sampling = Sampling.of(temperature, top_p, top_k, repetition_penalty, min_p)
         stops = [stop] if isinstance(stop, str) else stop
         return self._texts(
             [Request(each, max_new_tokens, sampling, seed, stops) for each in prompts], is_single, stream
@@ -192,16 +195,13 @@ class InferenceEngine(DecodingLoop):
         *,
         seed: int | None = None,
         stop: str | Sequence[str] = (),
+        repetition_penalty: float | None = None,
+        min_p: float | None = None,
+        tools: list[dict[str, Any]] | None = None,
     ) -> Any:
         """The assistant's next answer to messages such as {"role": "user", "content": "Hi"}."""
-        if not messages or not all(
-            isinstance(each, dict) and {"role", "content"} <= each.keys() for each in messages
-        ):
-            raise UserError('chat takes a list of messages, as in [{"role": "user", "content": "Hi"}].')
-        prompt = self.tokenizer.template.encode_prompt(
-            [Turn(each["role"], each["content"]) for each in messages]
-        )
-        sampling = Sampling(temperature, 1.0 if top_p is None else top_p, top_k or 0)
+        prompt = self.encode_chat(messages, tools)
+        sampling = Sampling.of(temperature, top_p, top_k, repetition_penalty, min_p)
         stops = [stop] if isinstance(stop, str) else stop
         return self._texts([Request(prompt, max_new_tokens, sampling, seed, stops)], True, stream)
 
@@ -213,10 +213,27 @@ class InferenceEngine(DecodingLoop):
         texts = [generation.text for generation in self.complete(requests)]
         return texts[0] if is_single else texts
 
-    def encode(self, prompt: str, chat: bool = False) -> list[int]:
+    def encode(self, prompt: str, chat: bool = False, system: str | None = None) -> list[int]:
         if chat:
-            return self.tokenizer.template.encode_prompt([Turn("user", prompt)])
+            return self.encode_chat([{"role": "user", "content": prompt}], system=system)
         return self.tokenizer.encode(prompt) or [self.tokenizer.start_id]
+
+    def encode_chat(
+        self,
+        messages: Sequence[dict[str, Any]],
+        tools: list[dict[str, Any]] | None = None,
+        system: str | None = None,
+    ) -> list[int]:
+        """The prompt for the assistant's next answer. Messages are read as those of training data are."""
+        try:
+            if not messages:
+                raise BadRow("there is none")
+            turns = read_turns([{"role": "system", "content": system}] * bool(system) + list(messages), {})
+        except BadRow as error:
+            raise UserError(
+                f'chat takes a list of messages, as in [{{"role": "user", "content": "Hi"}}]: {error}.'
+            ) from None
+        return self.tokenizer.template.encode_prompt([message_of(turn) for turn in turns], {"tools": tools})
 
 
 def prefilled(decoder: Decoder, request: Request, tokens: Sequence[int], capacity: int) -> Cache:
@@ -236,7 +253,7 @@ class _Sequence:
         self.cache = target.new_cache(request.prompt, request.audio, self.capacity)
         self.draft_cache: Cache | None = None
         seed = int(torch.randint(2**62, ())) if request.seed is None else request.seed
-        self.proposal = Proposal(request.sampling, torch.Generator().manual_seed(seed))
+        self.proposal = Proposal(request.sampling, torch.Generator().manual_seed(seed), self.tokens)
         self.stream, self.stop_ids = TextStream(vocabulary, request.prompt, request.stop), vocabulary.stop_ids
 
     def unread(self, cache: Cache) -> list[int]:
@@ -257,7 +274,7 @@ class _Sequence:
             self.generation.rejected += 1
             self.cache.crop(len(self.tokens) + accepted)
             self.draft_cache.crop(len(self.tokens) + accepted)
-        self.proposal = Proposal(proposal.sampling, proposal.generator)
+        self.proposal = Proposal(proposal.sampling, proposal.generator, self.tokens)
         return tokens
 
     def append(self, token: int) -> str:

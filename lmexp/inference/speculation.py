@@ -1,5 +1,6 @@
 """Which of a draft's tokens the target keeps (Leviathan, Kalman and Matias, 2023)."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 import torch
@@ -14,10 +15,12 @@ class Proposal:
 
     sampling: Sampling
     generator: torch.Generator
+    before: Sequence[int] = ()  # the sequence so far, for the repetition penalty
     tokens: list[int] = field(default_factory=list)
     chances: list[Tensor] = field(default_factory=list)  # what each was drawn from, unless greedily
 
     def extend(self, draft_logits: Tensor) -> None:
+        draft_logits = self.sampling.penalized(draft_logits, self.before, self.tokens)
         if self.sampling.temperature == 0:
             self.tokens.append(int(draft_logits.argmax()))
         else:
@@ -27,14 +30,16 @@ class Proposal:
     def verify(self, logits: Tensor) -> list[int]:
         """The accepted tokens, then one of the target's own, from its (tokens + 1, vocabulary) logits."""
         for index, token in enumerate(self.tokens):
+            row = self.sampling.penalized(logits[index], self.before, self.tokens[:index])
             if self.sampling.temperature == 0:
-                kept = int(logits[index].argmax())
+                kept = int(row.argmax())
             else:
-                p = self.sampling.probabilities(logits[index])
+                p = self.sampling.probabilities(row)
                 kept = keep_or_replace(token, p, self.chances[index], self.generator)
             if kept != token:
                 return [*self.tokens[:index], kept]
-        return [*self.tokens, self.sampling.choose(logits[-1], self.generator)]
+        row = self.sampling.penalized(logits[-1], self.before, self.tokens)
+        return [*self.tokens, self.sampling.choose(row, self.generator)]
 
 
 def keep_or_replace(token: int, p: Tensor, q: Tensor, generator: torch.Generator) -> int:

@@ -7,7 +7,7 @@ from typing import Any, ClassVar, NamedTuple, Protocol, Self
 import torch
 from torch import Tensor, nn
 
-from lmexp.checks import UserError
+from lmexp.checks import MAX_LAYERS, MAX_VOCAB_SIZE, MAX_WIDTH, UserError, check_limit
 from lmexp.data.batch import Batch
 from lmexp.models.architecture import Architecture
 from lmexp.models.loss import HeadLoss, LossWeights, Teacher, exponentiate_, logit_slices
@@ -175,6 +175,11 @@ def check_sizes(dim: int, num_heads: int, **counts: int) -> None:
     for name, value in {"dim": dim, "num_heads": num_heads, **counts}.items():
         if value < 1:
             raise UserError(f"model.{name} must be at least 1, not {value}.")
+        check_limit(
+            f"model.{name}",
+            value,
+            {"vocab_size": MAX_VOCAB_SIZE, "num_layers": MAX_LAYERS}.get(name, MAX_WIDTH),
+        )
     if dim % num_heads:
         raise UserError(
             f"model.dim ({dim}) must be a multiple of model.num_heads ({num_heads}). Change either."

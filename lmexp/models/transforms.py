@@ -4,10 +4,9 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from lmexp.checks import UserError
-from lmexp.data.chat.template import END_OF_TURN
 from lmexp.data.tokenizer import Tokenizer
 from lmexp.models.base import LanguageModel
 from lmexp.models.formats.folder import build_empty
@@ -17,30 +16,71 @@ from lmexp.tracking import console
 
 Transform = Callable[[LanguageModel], LanguageModel]
 NOISE = 0.1  # of the old rows' standard deviation
+TWIN_COSINE = 0.999
+FEWEST_TWINS = 2
+EMPTY_ROW = 1e-3  # of the median row's length
 
 
 @torch.no_grad()
 def grow_embeddings(model: LanguageModel, old: Tokenizer, new: Tokenizer, seed: int) -> LanguageModel:
-    """New rows start at the old ones' mean, but end-of-turn at end-of-text. Spare rows are used first."""
+    """Give each new token a row. Spare rows are used first."""
     if len(new) <= len(old):
         return model
-    generator = torch.Generator().manual_seed(derive_seed(seed, "new tokens"))
     size = max(len(new), model.vocab_size)
-    tied = model.head.weight is model.embedding.weight
-    end_of_turn = new.backend.get_vocab()[END_OF_TURN]
-    layers: list[nn.Embedding | nn.Linear] = [model.embedding] if tied else [model.embedding, model.head]
-    for layer in layers:
-        known = layer.weight[: len(old)]
-        weight = torch.cat([layer.weight, known.new_zeros(size - len(layer.weight), known.shape[1])])
-        noise = torch.randn(len(new) - len(old), known.shape[1], generator=generator)
-        weight[len(old) : len(new)] = known.mean(0) + NOISE * known.std(0) * noise
-        if end_of_turn >= len(old):
-            weight[end_of_turn] = known[old.end_id]
-        layer.weight = nn.Parameter(weight)
-    if tied:
+    tables, generator = _tables(model), torch.Generator().manual_seed(derive_seed(seed, "new tokens"))
+    for table in tables:
+        added = table.weight.new_zeros(size - len(table.weight), table.weight.shape[1])
+        table.weight = nn.Parameter(torch.cat([table.weight, added]))
+        _start_rows(table.weight, list(range(len(old), len(new))), old, new, generator)
+    if len(tables) == 1:
         model.head.weight = model.embedding.weight
     model.config["vocab_size"] = model.embedding.num_embeddings = model.head.out_features = size
     return model
+
+
+@torch.no_grad()
+def revive_markers(model: LanguageModel, old: Tokenizer, new: Tokenizer, seed: int) -> LanguageModel:
+    """Start afresh those of the template's tokens that the model has a row for, but never trained.
+
+    Such rows were all pushed the same way, or never moved from zero, so the model cannot tell them apart.
+    """
+    ids = (new.template.id_of(marker) for marker in new.template.markers)
+    known = [index for index in ids if index < len(old) and index not in (old.start_id, old.end_id)]
+    generator, revived = torch.Generator().manual_seed(derive_seed(seed, "untrained tokens")), set()
+    for table in _tables(
+        model
+    ):  # each by itself: a token that was read but never predicted has a trained input
+        untrained = [index for index in known if _is_untrained(table.weight, index)]
+        _start_rows(table.weight, untrained, old, new, generator)
+        revived.update(untrained)
+    if revived:
+        names = ", ".join(str(new.backend.id_to_token(index)) for index in sorted(revived))
+        console.say(f"The model was never trained on {names}. Each starts as a new token does.")
+    return model
+
+
+def _tables(model: LanguageModel) -> list[nn.Embedding | nn.Linear]:
+    return [model.embedding] if model.head.weight is model.embedding.weight else [model.embedding, model.head]
+
+
+def _is_untrained(weight: Tensor, index: int) -> bool:
+    lengths = weight.norm(dim=1)
+    cosines = weight @ weight[index] / (lengths * lengths[index])
+    twins = int((cosines > TWIN_COSINE).sum()) - 1
+    return bool(lengths[index] < EMPTY_ROW * lengths.median()) or twins >= FEWEST_TWINS
+
+
+def _start_rows(
+    weight: Tensor, ids: list[int], old: Tokenizer, new: Tokenizer, generator: torch.Generator
+) -> None:
+    """At the old rows' mean, with noise. The end of a turn starts as the end of a text."""
+    if not ids:
+        return
+    known = weight[: len(old)]
+    noise = torch.randn(len(ids), known.shape[1], generator=generator)
+    weight[ids] = known.mean(0) + NOISE * known.std(0) * noise
+    if new.template.end_of_turn_id in ids:
+        weight[new.template.end_of_turn_id] = known[old.end_id]
 
 
 def extend_context(model: LanguageModel, seq_len: int) -> LanguageModel:

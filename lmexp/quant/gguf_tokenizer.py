@@ -5,6 +5,7 @@ from typing import Any
 
 from lmexp.checks import UserError
 from lmexp.data.tokenizer import BYTE_TOKEN, Tokenizer
+from lmexp.tracking import console
 
 _SPLIT = (
     r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|DIGITS"
@@ -52,7 +53,7 @@ def add_tokenizer(writer: Any, tokenizer: Tokenizer, vocab_size: int) -> None:
         ranks = {"".join(pair): rank for rank, pair in reversed(list(enumerate(merges)))}
         writer.add_tokenizer_model("llama")
         writer.add_token_scores([-float(ranks.get(token, len(merges))) for token in tokens])
-        writer.add_add_space_prefix(SENTENCEPIECE_PREFIXES[_steps(description)])
+        writer.add_add_space_prefix(_adds_space(tokenizer, description))
     else:
         writer.add_tokenizer_model("gpt2")
         writer.add_tokenizer_pre(BYTE_LEVEL_NAMES[_steps(description)])
@@ -67,8 +68,19 @@ def add_tokenizer(writer: Any, tokenizer: Tokenizer, vocab_size: int) -> None:
     writer.add_add_eos_token(False)
     if tokenizer.chat_template:
         writer.add_chat_template(tokenizer.chat_template)
-        if tokenizer.template.end_of_turn_id is not None:
-            writer.add_eot_token_id(tokenizer.template.end_of_turn_id)
+        writer.add_eot_token_id(tokenizer.template.end_of_turn_id)
+
+
+def _adds_space(tokenizer: Tokenizer, description: dict[str, Any]) -> bool:
+    """llama.cpp puts a space at the start and after every special token, or nowhere."""
+    is_only_at_start = '"prepend_scheme": "first"' in json.dumps(description["pre_tokenizer"])
+    if is_only_at_start and tokenizer.chat_template:
+        console.warn(
+            "This tokenizer puts a space before a text but none after a special token, which llama.cpp cannot do. "
+            "The GGUF file adds none, so start a prompt with a space unless it starts with a special token."
+        )
+        return False
+    return SENTENCEPIECE_PREFIXES[_steps(description)]
 
 
 def _steps(description: dict[str, Any]) -> tuple[Any, ...]:

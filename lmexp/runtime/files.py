@@ -5,6 +5,7 @@ import hashlib
 import json
 import math
 import os
+import re
 import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -12,6 +13,14 @@ from pathlib import Path
 from typing import Any
 
 from lmexp.checks import UserError
+
+# Of file names on Windows: characters, endings and whole names.
+ILLEGAL = re.compile(r'[<>:"/\\|?*\x00-\x1f]|[. ]$|^(?=(con|prn|aux|nul|com\d|lpt\d)(\.|$))', re.IGNORECASE)
+
+
+def legal_name(name: str) -> str:
+    """A name that a file can have on every system."""
+    return ILLEGAL.sub("_", name)
 
 
 def file_digest(path: Path) -> str:

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
 
+import psutil
 import torch
 
 from lmexp.checks import Count, UserError
@@ -148,6 +149,14 @@ class Hardware:
         if sys.platform == "linux":
             return 1024 * int(Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0])
         return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+
+
+def machine_memory_bytes() -> int:
+    """Or a container's share of it."""
+    machine = psutil.virtual_memory().total
+    container = Path("/sys/fs/cgroup/memory.max")
+    limit = container.read_text().strip() if container.exists() else "max"
+    return machine if limit == "max" else min(machine, int(limit))
 
 
 def is_out_of_memory(error: BaseException) -> bool:

@@ -8,11 +8,14 @@ from typing import Any
 import torch
 
 from lmexp.checks import UserError
-from lmexp.components import bind, build, factory
-from lmexp.data.examples import why_empty
+from lmexp.components import bind, build_settings, factory
+from lmexp.data.findings import show_findings
+from lmexp.data.mixture import build_data
 from lmexp.data.source import DataSource
-from lmexp.data.store import Corpus
+from lmexp.data.store import Corpus, why_empty
 from lmexp.data.tokenizer import Tokenizer
+from lmexp.data.tokenizer_settings import TokenizerSettings
+from lmexp.data.tokens import TokenData
 from lmexp.inference.engine import InferenceEngine
 from lmexp.models.base import LanguageModel
 from lmexp.models.formats.folder import load_model, load_tokenizer
@@ -20,6 +23,7 @@ from lmexp.models.sources import ModelSource, Pretrained, RandomWeights, StateDi
 from lmexp.optim.roles import OptimizerFactory
 from lmexp.runtime.hardware import Hardware
 from lmexp.tracking import console, runs
+from lmexp.tracking.older_runs import as_first_read
 from lmexp.tracking.run import Run
 from lmexp.training.settings import Settings
 
@@ -49,7 +53,7 @@ class Job:
 
     @cached_property
     def data(self) -> DataSource:
-        return build(self.config.get("data"), "data")
+        return build_data(self.config.get("data"))
 
     @cached_property
     def source(self) -> ModelSource:
@@ -64,6 +68,10 @@ class Job:
     def optimizer(self) -> OptimizerFactory:
         return factory(self.config.get("optimizer"), "optimizer")
 
+    @cached_property
+    def tokenizer_settings(self) -> TokenizerSettings:
+        return build_settings(TokenizerSettings, {"tokenizer": {}} | self.config, "tokenizer")
+
     @property
     def seq_len(self) -> int:
         return self.settings.seq_len or self.source.default_seq_len
@@ -77,7 +85,18 @@ class Job:
 
     @cached_property
     def tokenizer(self) -> Tokenizer:
-        return load_tokenizer(self.model.folder)
+        return self.tokenizer_of(self.model)
+
+    def tokenizer_of(self, model: Pretrained) -> Tokenizer:
+        """With the template settings, for a model whose embeddings stay as they are."""
+        own = load_tokenizer(model.folder)
+        tokenizer = self.tokenizer_settings.apply(own)
+        if len(tokenizer) > len(own):
+            raise UserError(
+                f"tokenizer.chat_template uses {tokenizer.backend.id_to_token(len(own))}, which {model.path} lacks. "
+                "Fine-tune it with that template first."
+            )
+        return tokenizer
 
     def load_model(self, dtype: torch.dtype) -> LanguageModel:
         return load_model(self.model.folder, self.hardware.device, dtype)
@@ -86,14 +105,17 @@ class Job:
         return InferenceEngine(self.load_model(self.hardware.inference_dtype), self.tokenizer)
 
     def corpus(self) -> Corpus:
-        if self.data.kind == "chat" and not self.tokenizer.chat_template:
+        needs_template = self.data.kind == "chat" and not isinstance(self.data, TokenData)
+        if needs_template and not self.tokenizer.chat_template:
             raise UserError(
-                f"{self.data} is chat data, but the model has no chat template. Fine-tune it with task=sft."
+                f"{self.data} is chat data, but the model has no chat template. "
+                "Fine-tune it with task=sft, or name one with tokenizer.chat_template."
             )
         corpus = self.data.prepare(self.tokenizer, self.seq_len)
         if not len(corpus.val):
             raise UserError(why_empty(corpus, str(self.data)))
         self.run.data_source = self.data.fingerprint
+        show_findings(self.data, corpus)
         self._warn_of_changed_data()
         return corpus
 
@@ -103,7 +125,8 @@ class Job:
 
     def _warn_of_changed_data(self) -> None:
         origin = self.model.folder.parent
-        inherited = runs.is_run(origin) and runs.read_config(origin).get("data") == self.config["data"]
+        trained = runs.read_config(origin).get("data") if runs.is_run(origin) else None
+        inherited = trained and as_first_read(trained) == self.config["data"]
         if inherited and runs.read_record(origin).get("data_source") not in (None, self.data.fingerprint):
             console.warn(
                 f"{self.data} has changed since the model was made, "

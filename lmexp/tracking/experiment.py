@@ -1,5 +1,6 @@
 """Which parts of a config make an experiment, and how two differ."""
 
+import re
 from collections.abc import Iterator
 from typing import Any
 
@@ -11,9 +12,11 @@ RUNTIME_KEYS = (
     "log_interval", "previews", "save_interval", "keep_checkpoints",
 )  # fmt: skip
 # Fingerprints of the content stand in for these, so that files may move.
-LOCATIONS = (
-    "data.path", "data.val_path", "model.path", "tokenizer.path", "init_weights", "task.target", "task.draft",
-)  # fmt: skip
+LOCATIONS = re.compile(
+    r"data\.(sources\..+\.)?(val_)?path|model\.path|tokenizer\.(path|chat_template)|init_weights|task\.(target|draft)"
+)
+# And for this, which changes nothing but the files that are read.
+FILE_CHOICE = "data.splits"
 LENGTH_KEYS = ("max_steps", "max_tokens", "epochs")
 
 
@@ -30,7 +33,9 @@ def experiment_of(config: dict[str, Any]) -> dict[str, Any]:
     kept = {key: value for key, value in config.items() if key not in RUNTIME_KEYS}
     values = ADDED_KEYS | dict(flatten(kept))
     return {
-        key: bool(value) if key in LOCATIONS else value for key, value in values.items() if value is not None
+        key: bool(value) if LOCATIONS.fullmatch(key) else value
+        for key, value in values.items()
+        if value is not None and key != FILE_CHOICE
     }
 
 

@@ -35,6 +35,12 @@ def upgrade_config(config: dict[str, Any]) -> dict[str, Any]:
     return config
 
 
+def as_first_read(data: dict[str, Any]) -> dict[str, Any]:
+    """A run's `data`, for reading it again. The first release trained on every file of a folder."""
+    reads_files = data.get("_target_") in ("lmexp.data.TextData", "lmexp.data.ChatData")
+    return {"splits": False} | data if reads_files else data
+
+
 def metric_of_model(origin: dict[str, Any]) -> Metric:
     """What a training run chose a model by, from its lmexp.json."""
     if "metric" in origin:

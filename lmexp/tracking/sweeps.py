@@ -10,7 +10,14 @@ from typing import Any
 from lmexp.checks import UserError
 from lmexp.runtime.files import check_format, read_json, write_json, write_text
 from lmexp.tracking import runs
-from lmexp.tracking.experiment import LOCATIONS, RUNTIME_KEYS, experiment_of, flatten, override_key
+from lmexp.tracking.experiment import (
+    FILE_CHOICE,
+    LOCATIONS,
+    RUNTIME_KEYS,
+    experiment_of,
+    flatten,
+    override_key,
+)
 
 FORMAT_VERSION = 1
 REFUSALS = ".refusals"  # of the latest launch: jobs that failed where their folder could not say so
@@ -56,7 +63,11 @@ def folder_for(job: Path, config: dict[str, Any]) -> Path:
     # Two files are one experiment only if their contents agree, which is not known yet. And a sweep over
     # the hardware wants each of its jobs run.
     runtime_keys = [key for key in swept_keys(job.parent) if key.split(".")[0] in RUNTIME_KEYS]
-    strict = [key for key in values if key in LOCATIONS or {key, key.split(".")[0]} & set(runtime_keys)]
+    strict = [
+        key
+        for key in values
+        if LOCATIONS.fullmatch(key) or {key, key.split(".")[0]} & {*runtime_keys, FILE_CHOICE}
+    ]
     for record in sorted(job.parent.glob("*/run.json")):
         with suppress(UserError):  # a damaged neighbour is not this job's concern
             saved = runs.read_config(record.parent)

@@ -23,7 +23,9 @@ def show_previews(
     tokenizer: Tokenizer, corpus: Corpus, settings: Settings, run: Run, model: LanguageModel, step: int
 ) -> None:
     try:
-        if rows := _generate(InferenceEngine(model, tokenizer), corpus, settings, step):
+        if rows := _generate(
+            InferenceEngine(model, tokenizer), corpus, settings, step, run.config["data"].get("system")
+        ):
             for _, label, prompt, text in rows:
                 asked = shortened(" ".join(prompt.split()), 120) + (" → " if corpus.kind == "chat" else "")
                 console.say_parts([(f"  {label}: ", "bold"), (asked, "dim"), (text.replace("\n", "↵"), "")])
@@ -34,7 +36,7 @@ def show_previews(
 
 
 def _generate(
-    engine: InferenceEngine, corpus: Corpus, settings: Settings, step: int
+    engine: InferenceEngine, corpus: Corpus, settings: Settings, step: int, system: str | None
 ) -> list[tuple[int, str, str, str]]:
     if settings.previews is None:
         count = min(max(len(set(corpus.val.domains.tolist())), FEWEST), MOST)
@@ -43,7 +45,7 @@ def _generate(
         prompts = [example.prompt for example in examples]
     else:
         previews = settings.previews
-        prompts = [engine.encode(preview.prompt, chat=corpus.kind == "chat") for preview in previews]
+        prompts = [engine.encode(preview.prompt, corpus.kind == "chat", system) for preview in previews]
     requests = [
         Request(prompt, preview.length, SAMPLING, derive_seed(settings.seed, "preview", index))
         for index, (preview, prompt) in enumerate(zip(previews, prompts, strict=True))

@@ -1,15 +1,21 @@
+import bz2
 import csv
 import gzip
 import io
 import json
+import lzma
 from pathlib import Path
 
+import openpyxl
 import pyarrow.parquet
 import pytest
+from backports import zstd
 
 from lmexp.checks import UserError
 from lmexp.data import ChatData, Turn
-from lmexp.data.readers import files, tables
+from lmexp.data.readers import find
+from lmexp.data.readers.tables import cells, json_files
+from lmexp.data.records import message_of
 from tests.samples import conversations, write_jsonl
 
 PAIRS = [
@@ -27,6 +33,12 @@ SHAPES = {
         "Messages": [
             {"Role": "USER", "Content": [{"type": "text", "text": q[:2]}, {"type": "text", "text": q[2:]}]},
             {"Role": "Assistant", "Content": [{"type": "text", "text": a}]},
+        ]
+    },
+    "values": lambda q, a: {
+        "messages": [
+            {"role": "user", "content": [{"type": "text", "value": q}]},
+            {"role": "assistant", "content": [{"type": "text", "value": a}]},
         ]
     },
     "sharegpt": lambda q, a: {"conversations": [{"from": "human", "value": q}, {"from": "gpt", "value": a}]},
@@ -55,6 +67,31 @@ def parquet(rows):
     return data.getvalue()
 
 
+def arrow(rows, new_writer):
+    data, table = io.BytesIO(), pyarrow.Table.from_pylist(rows)
+    with new_writer(data, table.schema) as writer:
+        writer.write_table(table, max_chunksize=2)
+    return data.getvalue()
+
+
+def workbook(rows):
+    book, data = openpyxl.Workbook(), io.BytesIO()
+    book.active.append(["Notes on this file"])
+    page = book.create_sheet()
+    for line in [["My chats"], [], list(rows[0]), *(row.values() for row in rows)]:
+        page.append([cell if isinstance(cell, str) else json.dumps(cell) for cell in line])
+    for cell in (cell for line in page.iter_rows() for cell in line if cell.data_type == "f"):
+        cell.data_type = "s"
+    book.save(data)
+    return data.getvalue()
+
+
+def as_pandas_writes(rows):
+    return sheet(
+        [{key: cell if isinstance(cell, str) else repr(cell) for key, cell in row.items()} for row in rows]
+    )
+
+
 FILES = {
     "a.jsonl": lambda rows: "\n".join(map(json.dumps, rows)).encode(),
     "windows.jsonl": lambda rows: "\r\n\r\n".join(map(json.dumps, rows)).encode("utf-8-sig"),
@@ -67,6 +104,17 @@ FILES = {
     "unicode.txt": lambda rows: sheet(rows, "\t", encoding="utf-16"),
     "a.csv.gz": lambda rows: gzip.compress(sheet(rows, ";", "sep=;\n")),
     "a.parquet": parquet,
+    "a.jsonl.zst": lambda rows: zstd.compress("\n".join(map(json.dumps, rows)).encode()),
+    "a.json.bz2": lambda rows: bz2.compress(json.dumps(rows).encode()),
+    "a.tsv.xz": lambda rows: lzma.compress(sheet(rows, "\t")),
+    "keyed.json": lambda rows: json.dumps(
+        {"version": 2, "authors": [{"name": "x"}], "data": rows, "n": 5}
+    ).encode(),
+    "pretty.jsonl": lambda rows: "\n".join(json.dumps(row, indent=1) for row in rows).encode(),
+    "pandas.csv": as_pandas_writes,
+    "a.xlsx": workbook,
+    "stream.arrow": lambda rows: arrow(rows, pyarrow.ipc.new_stream),
+    "a.feather": lambda rows: arrow(rows, pyarrow.ipc.new_file),
 }
 
 
@@ -166,7 +214,10 @@ FATAL = [
     ("a.csv", "frage;antwort\nq;a\n", "no header.*'frage', 'antwort'"),
     ("a.csv", "question,answer,Answer\nq,a,b\n", "two columns are named 'answer'"),
     ("a.json", f"[\n{GOOD}", "cut off"),
-    ("a.xlsx", "PK", "Save the sheet as CSV"),
+    ("a.xlsx", "PK", "cannot be read as a workbook"),
+    ("a.xls", "old", "Save it as .xlsx"),
+    ("a.json", f'{{"train": [{GOOD}], "test": [{GOOD}]}}', "both 'train' and 'test'"),
+    ("a.json", f'[\n{GOOD},\n{{"question": q}}]', "line 4: not valid JSON"),
 ]
 
 
@@ -188,7 +239,7 @@ def test_broken_file_cannot_be_skipped_over(name, content, message):
 
 @pytest.mark.parametrize("name", ["a.jsonl", "a.json", "a.tsv", "a.parquet"])
 def test_size_limit(name, monkeypatch):
-    monkeypatch.setattr(tables, "MAX_RECORD_CHARS", 1000)
+    monkeypatch.setattr(cells, "MAX_RECORD_CHARS", 1000)
     Path(name).write_bytes(FILES[name]([{"question": "q", "answer": "a\n" * 1000}]))
     with pytest.raises(UserError, match="longer than the limit"):
         list(ChatData(name).records())
@@ -214,7 +265,7 @@ def test_hub_paths_name_a_repository_and_a_part_of_it(monkeypatch, tmp_path):
     write_jsonl(tmp_path / "data" / "train.jsonl", conversations(3))
     asked = []
     monkeypatch.setattr(
-        files,
+        find,
         "download",
         lambda name, patterns, repo_type: asked.append((name, patterns[0], repo_type)) or tmp_path,
     )
@@ -232,3 +283,111 @@ def test_json_numbers_keep_their_spelling_and_nan_is_an_empty_cell():
 def test_a_conversation_whose_user_says_nothing_is_dropped():
     [row] = ChatData(str(write_jsonl(Path("a.jsonl"), [SHAPES["openai"](" ", "Yes.")]))).records()
     assert (row.reason, row.broken) == ("empty prompt", False)
+
+
+def test_json_is_read_alike_wherever_its_chunks_end(monkeypatch):
+    rows = [{"question": q, "answer": a, "n": 10**9, "ok": None} for q, a in PAIRS * 3]
+    Path("a.json").write_text(json.dumps({"count": 123456789, "rows": rows}, indent=1))
+    expected = [(record.content, record.where) for record in ChatData("a.json").records()]
+    assert len(expected) == 15 and expected[1][1] == "a.json, line 10"
+    for size in range(4, 80):
+        monkeypatch.setattr(json_files, "CHUNK_CHARS", size)
+        assert [(record.content, record.where) for record in ChatData("a.json").records()] == expected
+
+
+@pytest.mark.parametrize(
+    "spell",
+    [
+        lambda turns: json.dumps(turns, indent=2),
+        lambda turns: json.dumps({"tools": [], "messages": turns}, indent=2),
+        lambda turns: json.dumps({"messages": turns}),
+        lambda turns: json.dumps([turns]),
+        lambda turns: "\n".join(map(json.dumps, turns)),
+    ],
+)
+def test_one_conversation_in_each_file(spell):
+    for number, pair in enumerate(PAIRS):
+        Path(f"{number}.json").write_text(spell(SHAPES["openai"](*pair)["messages"]))
+    expected = [[Turn("user", q), Turn("assistant", a)] for q, a in PAIRS]
+    assert [record.content for record in ChatData(".").records()] == expected
+
+
+def test_turns_of_several_conversations_are_not_taken_for_one():
+    [row] = read(
+        *({"conversation_id": n // 2, "role": ("user", "assistant")[n % 2], "content": "a"} for n in range(4))
+    )
+    assert "several conversations" in row.reason
+
+
+@pytest.mark.parametrize("as_json", [False, True])
+def test_parquet_gives_turns_back_as_they_were_written(as_json):
+    def calling(**arguments):
+        call = {"type": "function", "function": {"name": "f", "arguments": arguments}}
+        return [
+            {"role": "user", "content": "q"},
+            {"role": "assistant", "content": None, "tool_calls": [call]},
+        ]
+
+    rows = [{"messages": calling(a=1)}, {"messages": calling(b="x")}]
+    table = pyarrow.Table.from_pylist(rows)
+    if as_json:
+        texts = pyarrow.array([json.dumps(turn) for row in rows for turn in row["messages"]], pyarrow.json_())
+        table = pyarrow.table({"messages": pyarrow.ListArray.from_arrays([0, 2, 4], texts)})
+    pyarrow.parquet.write_table(table, "a.parquet")
+    assert [list(map(message_of, record.content)) for record in ChatData("a.parquet").records()] == [
+        row["messages"] for row in rows
+    ]
+
+
+def test_every_field_of_a_turn_and_the_rows_tools_are_kept():
+    turns = [{"role": "user", "content": "q", "name": "Al"}, {"role": "assistant", "content": "a", "Mood": 3}]
+    [record] = read(
+        {"messages": turns, "tools": '[{"name": "f"}]', "chat_template_kwargs": {"effort": "low"}}
+    )
+    assert list(map(message_of, record.content)) == turns
+    assert record.template_args == {"tools": [{"name": "f"}], "effort": "low"}
+    role, content, supervised = record.content[1]
+    assert (role, content, supervised) == ("assistant", "a", True)
+
+
+@pytest.mark.parametrize("flag", [{"loss": False}, {"Train": "false"}, {"weight": 0.0}, {"label": False}])
+def test_a_flagged_turn_is_context_only(flag):
+    first, second = (SHAPES["openai"]("q", answer)["messages"] for answer in "ab")
+    [record] = read({"messages": [first[0], first[1] | flag, *second]})
+    assert [turn.supervised for turn in record.content[1::2]] == [False, True]
+
+
+def test_bad_answers_are_left_out_and_other_ratings_are_pointed_out(chat_tokenizer):
+    row = {"question": "q", "answer": "a"}
+    good, bad, spelled = read(row | {"label": True}, row | {"label": False}, row | {"kto_tag": "FALSE"})
+    assert good.content and not bad.broken and "bad answer" in bad.reason and "kto_tag" in spelled.reason
+    assert read(row | {"label": False}, fields={"label": None})[0].content
+    assert [
+        hasattr(each, "content") for each in read(row | {"ok": 0}, row | {"ok": 1}, fields={"label": "ok"})
+    ] == [False, True]
+    read(row | {"rating": 1})
+    [note] = ChatData("rows.jsonl", val_fraction=1).prepare(chat_tokenizer, 64).metadata["notes"]
+    assert "'rating'" in note
+    assert "preference pairs" in read({"prompt": "q", "chosen": "a", "rejected": "b"})[0].reason
+
+
+def test_a_tsv_file_without_quoting_keeps_its_quotes():
+    for pairs in [("q1", '"To be'), ("q2", "a2"), ("q3", 'it is 5"')], [('"Hello" in French?', '"Bonjour"')]:
+        Path("a.tsv").write_text("question\tanswer\n" + "".join(f"{q}\t{a}\n" for q, a in pairs))
+        assert [tuple(turn.content for turn in each.content) for each in ChatData("a.tsv").records()] == pairs
+
+
+def test_a_quote_that_swallows_rows_of_a_csv_file_is_pointed_out():
+    Path("a.csv").write_text('question,answer\nq1,"To be\nq2,a2\nq3,it is 5"\n')
+    source = ChatData("a.csv")
+    assert len(list(source.records())) == 1 and list(source.notes.values()) == ["a.csv, line 2"]
+
+
+def test_system_text_is_for_conversations_without_one_and_leaves_the_split_alone(chat_tokenizer):
+    read(*conversations(40), {"system": "Own.", "question": "q", "answer": "a"})
+    plain, ruled = (
+        ChatData("rows.jsonl", system=system).prepare(chat_tokenizer, 128) for system in (None, "Rule.")
+    )
+    texts = [chat_tokenizer.decode(split.tokens.tolist()) for split in (plain.val, ruled.val, ruled.train)]
+    assert texts[1].replace("\nRule.\n", "") == texts[0]
+    assert ("".join(texts[1:]).count("Rule."), "".join(texts[1:]).count("Own.")) == (40, 1)

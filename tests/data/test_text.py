@@ -11,6 +11,7 @@ import tokenizers
 from lmexp.checks import UserError
 from lmexp.data import StdlibChat, StdlibText, TextData
 from lmexp.data.readers import text
+from lmexp.data.readers.prompts import read_prompts
 from lmexp.data.tokenizer import Tokenizer
 from tests.samples import stories, write_jsonl, write_stories
 
@@ -104,7 +105,7 @@ def test_tokenizer_sample_is_bounded_and_reaches_the_files_end(limit, value, mon
     source = TextData(
         str(write_stories(Path("s.txt"), rows)), val_path=str(write_stories(Path("v.txt"), STORIES))
     )
-    sample = list(source._tokenizer_sample())
+    sample = list(source.tokenizer_sample())
     assert 10 <= len(sample) <= 12 and sample[0] == rows[0] and sample[-1] in rows[-10:]
 
 
@@ -137,12 +138,17 @@ def test_ids_above_65535_do_not_wrap():
         ("a.txt", b"\n<|endoftext|>\n \n", "a.txt is empty"),
         ("a.txt", b"only one", "data.val_path"),
         ("a.txt", "café".encode("cp1252") * 3, "data.encoding"),
-        ("a.txt.gz", gzip.compress(CLEAN.encode())[:-30], "not a whole gzip"),
+        ("a.txt.gz", gzip.compress(CLEAN.encode())[:-30], "not a whole .gz"),
         ("a.jsonl", b'{"text": "a"}\n{"body": "b"}', "line 2.*'body'"),
         ("a.jsonl", b'{"text": "\\ud83d"}', "line 1.*surrogate"),
         ("a.parquet", b"PAR1 no", "Parquet"),
+        ("a.txt", random.Random(0).randbytes(5000), "binary data"),
+        ("a.txt", CLEAN.encode() * 2 + bytes(600), "binary data"),
+        ("a.txt.zst", CLEAN.encode(), "not a whole .zst"),
+        ("a.zip", CLEAN.encode(), "cannot be unpacked"),
+        ("a.tar", CLEAN.encode(), "cannot be unpacked"),
     ],
-    ids=range(8),
+    ids=range(13),
 )
 def test_bad_files(name, content, message, tokenizer):
     Path(name).write_bytes(content)
@@ -161,12 +167,36 @@ def test_stdlib_sources(source, domains):
     assert len(records) > 1000 and len({record.domain for record in records}) == domains
 
 
-def test_a_tsv_file_of_one_column_keeps_its_commas():
-    Path("a.tsv").write_text("text\nHello, world\n")
-    assert [record.content for record in TextData("a.tsv").records()] == ["Hello, world"]
+@pytest.mark.parametrize("name", ["a.tsv", "a.csv"])
+def test_a_file_of_one_column_keeps_its_commas(name):
+    Path(name).write_text('text\nHello, world\n"Two,\nlines"\n')
+    assert [record.content for record in TextData(name).records()] == ["Hello, world", "Two,\nlines"]
+    assert read_prompts(name, "utf-8") == ["Hello, world", "Two,\nlines"]
 
 
-def test_a_separator_inside_a_line_is_text_and_is_pointed_out(capsys):
+def test_a_json_list_of_strings_is_texts_or_prompts():
+    Path("a.json").write_text(json.dumps(STORIES))
+    assert (
+        [record.content for record in TextData("a.json").records()]
+        == read_prompts("a.json", "utf-8")
+        == STORIES
+    )
+
+
+def test_spelled_special_tokens_are_pointed_out_or_become_tokens(tokenizer):
+    chat = tokenizer.for_chat()
+    write_jsonl(Path("a.jsonl"), [{"text": "<|endoftext|><|user|>Hi<|endofturn|><|endoftext|>"}])
+    spelled, made = (
+        TextData("a.jsonl", val_fraction=1, special_tokens=setting).prepare(chat, 8)
+        for setting in (None, True)
+    )
+    assert "data.special_tokens=true" in "".join(spelled.metadata["notes"]) and not made.metadata["notes"]
+    user, end = (chat.backend.token_to_id(token) for token in ("<|user|>", "<|endofturn|>"))
+    assert made.val.tokens.tolist() == [chat.start_id, user, *chat.encode("Hi", False), end, chat.end_id]
+    assert user not in spelled.val.tokens
+
+
+def test_a_separator_inside_a_line_is_text_and_is_pointed_out():
     Path("a.txt").write_text("".join(f"{story}<|endoftext|>\n" for story in STORIES))
-    assert len(list(TextData("a.txt").records())) > 1
-    assert capsys.readouterr().err.count("inside a line") == 1
+    source = TextData("a.txt")
+    assert len(list(source.records())) > 1 and "inside a line" in "".join(source.notes)

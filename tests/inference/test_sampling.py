@@ -1,9 +1,19 @@
 import pytest
 import torch
 from scipy.stats import chisquare
-from transformers import TemperatureLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
+from transformers import (
+    AutoModelForCausalLM,
+    MinPLogitsWarper,
+    RepetitionPenaltyLogitsProcessor,
+    TemperatureLogitsWarper,
+    TopKLogitsWarper,
+    TopPLogitsWarper,
+)
 
+from lmexp import InferenceEngine, save_model
+from lmexp.inference.engine import Request
 from lmexp.inference.sampling import Sampling
+from tests.samples import small_model
 
 
 def filtered_by_transformers(logits, temperature, top_p, top_k):
@@ -26,6 +36,30 @@ def test_distribution_equals_that_of_transformers(settings):
     torch.testing.assert_close(
         Sampling(*settings).probabilities(logits), filtered_by_transformers(logits, *settings)
     )
+
+
+@pytest.mark.parametrize("settings", [(1.0, 1.0, 0), (0.7, 0.9, 50)])
+def test_the_penalty_and_min_p_are_those_of_transformers(settings):
+    logits, sampling = 2 * torch.randn(1000), Sampling(*settings, repetition_penalty=1.3, min_p=0.05)
+    seen = torch.cat([logits.topk(5).indices, torch.randint(1000, (200,))])
+    penalized = RepetitionPenaltyLogitsProcessor(1.3)(seen[None], logits[None].clone())[0]
+    expected = MinPLogitsWarper(0.05)(None, filtered_by_transformers(penalized, *settings).log()[None])[
+        0
+    ].softmax(0)
+    torch.testing.assert_close(sampling.probabilities(sampling.penalized(logits, seen.tolist())), expected)
+
+
+def test_the_penalty_counts_the_prompt_and_the_answer_with_a_draft_too(tokenizer):
+    model = small_model("llama", len(tokenizer))
+    save_model(model, tokenizer, "model")
+    prompt = torch.tensor([tokenizer.encode("The cat")])
+    ids = AutoModelForCausalLM.from_pretrained("model").generate(
+        prompt, max_new_tokens=30, repetition_penalty=1.5
+    )
+    for draft in None, model, small_model("llama", len(tokenizer)):
+        request = Request(prompt[0].tolist(), 30, Sampling(temperature=0, repetition_penalty=1.5))
+        [generation] = InferenceEngine(model, tokenizer, draft=draft).complete([request])
+        assert generation.token_ids == ids[0, prompt.shape[1] :].tolist()
 
 
 def test_frequencies_match_the_filtered_distribution():

@@ -17,6 +17,7 @@ from lmexp.models.quantized import quantized_layers
 from lmexp.quant.gguf_export import check_gguf, write_gguf
 from lmexp.quant.scheme import Scheme
 from tests.samples import small_model, stories
+from tests.templates import STYLES, with_template
 
 needs_llama_cpp = pytest.mark.skipif(
     not shutil.which("llama-perplexity"), reason="needs llama.cpp on the PATH"
@@ -169,3 +170,17 @@ def test_llama_cpp_tokenizes_as_published_models_do(name):
     except OSError:
         pytest.skip(f"the Hub does not serve {name}")
     assert_llama_cpp_tokenizes_alike(load_tokenizer(name))
+
+
+@pytest.mark.parametrize(
+    ("scheme", "template", "adds_space"),
+    [("first", "chatml", False), ("first", None, True), ("always", "chatml", True)],
+)
+def test_llama_cpp_adds_no_space_after_a_special_token_unless_the_tokenizer_does(
+    scheme, template, adds_space, capsys
+):
+    tokenizer = with_template(STYLES.get(template), metaspace=True)
+    tokenizer.backend.model.byte_fallback, tokenizer.backend.pre_tokenizer.prepend_scheme = True, scheme
+    write_gguf(quantize_model(llama(dim=64, num_layers=1)), tokenizer, Path("model.gguf"))
+    assert gguf.GGUFReader("model.gguf").fields["tokenizer.ggml.add_space_prefix"].contents() == adds_space
+    assert ("start a prompt with a space" in capsys.readouterr().err) != adds_space

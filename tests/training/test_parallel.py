@@ -113,3 +113,10 @@ def test_a_signal_to_one_process_saves_all_and_shards_continue(optimizer, script
     codes, log = torchrun("resume=r", "hardware.parallel=fsdp", "plugins=[]")
     assert codes == [0] and "from step 7" in log, log
     assert_same("r", script("train", *job))
+
+
+@pytest.mark.slow
+def test_a_mixture_is_the_same_on_two_processes(script, mixture_args):
+    codes, log = torchrun(*mixture_args, "hydra.run.dir=r")
+    assert codes == [0], log
+    assert_same("r", script("train", *mixture_args))

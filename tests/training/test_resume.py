@@ -288,3 +288,10 @@ def test_a_changed_dict_or_an_added_key_is_another_experiment(first, then, scrip
     script("train", *job, *first, folder="r")
     assert script("train", *job, *then, folder="r").refused("another experiment")
     assert not then or script("train", "resume=r", *then, folder="r").refused()
+
+
+def test_a_mixture_continues_exactly(script, mixture_args, before_step):
+    straight = script("train", *mixture_args)
+    before_step({5: send(signal.SIGTERM)})
+    assert script("train", *mixture_args, folder="stopped").code == 143
+    assert weights(script("train", "resume=stopped", folder="stopped").folder) == weights(straight.folder)

@@ -1,11 +1,16 @@
 """`data=chat`: conversations from rows in the shapes that people have."""
 
-import json
+import itertools
+import re
+from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
+from lmexp.data.chat.messages import REASONING_FIELDS
+from lmexp.data.chat.turns import ROLES, TURN_PARTS, read_turns
 from lmexp.data.readers.file_source import FileSource, Unusable, found_fields
-from lmexp.data.readers.tables import cell_text, field_name, parse_json
-from lmexp.data.records import BadRow, Turn
+from lmexp.data.readers.tables.cells import Row, cell_text, field_name, parse_cell
+from lmexp.data.records import BadRow, DetailedTurn, Record, Rejected, Turn
 
 # Each part of a row, and the field names that are known to hold it.
 PARTS = {
@@ -15,13 +20,8 @@ PARTS = {
     "system": ("system", "system_prompt"),
     "messages": ("messages", "conversations", "conversation"),
 }
-TURN_PARTS = {"role": ("role", "from"), "content": ("content", "value", "text")}
-ROLES = {
-    "system": ("system", "developer"),
-    "user": ("user", "human"),
-    "assistant": ("assistant", "gpt", "chatgpt", "bot", "model", "function_call"),
-    "tool": ("tool", "function", "observation"),
-}
+RATINGS = ("label", "kto_tag", "rating", "score", "reward", "helpfulness")
+CONVERSATION_ID = re.compile(r"(conversation|session|dialog(ue)?|thread|chat)[_ ]?id")
 MAPPING_EXAMPLE = "'data.fields={prompt: NAME, completion: NAME}'"
 
 
@@ -33,16 +33,48 @@ class ChatData(FileSource):
         "user",
         "assistant",
         "tool",
+        "label",
     )
 
     def check_fields(self, names: list[str]) -> str | None:
-        mapped = {theirs for ours, theirs in self.fields.items() if ours not in (*TURN_PARTS, *ROLES)}
+        mapped = {
+            theirs for ours, theirs in self.fields.items() if theirs and ours not in (*TURN_PARTS, *ROLES)
+        }
         if missing := sorted(mapped - set(names)):
             return f"data.fields names {missing[0]!r}, but {found_fields(names)}"
         has = {part for part in PARTS if any(name in names for name in self._names(part))}
         if "messages" in has or ("completion" in has and ("prompt" in has or "input" in names)):
             return None
+        if "rejected" in names:
+            return (
+                "these are preference pairs. Map the good answers, as in 'data.fields={completion: chosen}'"
+            )
         return f"no known shape of conversation; {found_fields(names)}. Name yours with {MAPPING_EXAMPLE}"
+
+    def rows(self, file: Path) -> Iterator[Row | Rejected]:
+        """A file whose rows are turns holds one conversation."""
+        rows = super().rows(file)
+        first = next(rows, None)
+        names = [field_name(name) for name in first[1]] if isinstance(first, tuple) else []
+        if not (isinstance(first, tuple) and is_turn(names) and self.check_fields(names)):
+            return itertools.chain([first] if first else [], rows)
+        turns = [first, *rows]
+        if broken := [turn for turn in turns if isinstance(turn, Rejected)]:
+            return iter(broken[:1])
+        messages = [turn[1] for turn in turns if isinstance(turn, tuple)]
+        for name in first[1]:
+            if CONVERSATION_ID.fullmatch(field_name(name)) and any(
+                each.get(name) != first[1][name] for each in messages
+            ):
+                reason = (
+                    f"its rows are turns of several conversations; make one row of messages for each {name}"
+                )
+                return iter([Rejected(str(file), reason)])
+        return iter([(str(file), {self.fields.get("messages", "messages"): messages})])
+
+    def record_of(self, row: dict[str, Any], domain: str, where: str) -> Record:
+        self._check_rating(row, where)
+        return Record(self.content_of(row), domain, where, template_args=_template_args(row))
 
     def content_of(self, row: dict[str, Any]) -> list[Turn]:
         pair_is_mapped = any(name in self.fields for name in PARTS["prompt"] + PARTS["completion"])
@@ -80,7 +112,7 @@ class ChatData(FileSource):
     def _pair(self, row: dict[str, Any]) -> list[Turn]:
         prompt, completion = self._one(row, "prompt"), self._one(row, "completion")
         if isinstance(prompt, list):
-            asked = [turn._replace(supervised=False) for turn in self._turns(prompt)]
+            asked = [_as_context(turn) for turn in self._turns(prompt)]
         else:
             parts = {"prompt": prompt, **self._filled(row, "context")}
             texts = (cell_text(value, name) for name, value in parts.items())
@@ -91,83 +123,64 @@ class ChatData(FileSource):
         if isinstance(completion, list):
             return asked + self._turns(completion)
         answer = cell_text(completion, "completion")
-        return [*asked, Turn("assistant", answer, bool(answer.strip()))]
+        turn = Turn("assistant", answer, bool(answer.strip()))
+        for name in REASONING_FIELDS:
+            if row.get(name) and isinstance(row[name], str) and name not in self.fields.values():
+                return [*asked, DetailedTurn(*turn, {"reasoning_content": row[name]})]
+        return [*asked, turn]
 
     def _turns(self, messages: Any) -> list[Turn]:
-        if isinstance(messages, str):  # a spreadsheet cell
-            messages = parse_json(messages)
-        if not isinstance(messages, list) or not all(isinstance(message, dict) for message in messages):
-            raise BadRow("messages should be a list of objects, each with a role and content")
-        return [self._turn({field_name(key): value for key, value in turn.items()}) for turn in messages]
+        return read_turns(messages, self.fields)
 
-    def _turn(self, message: dict[str, Any]) -> Turn:
-        keys = {
-            part: [name for name in (self.fields.get(part), *names) if name and name in message]
-            for part, names in TURN_PARTS.items()
-        }
-        calls = _tool_calls(message)
-        if not keys["role"] or not (keys["content"] or calls):
-            fix = "Name yours with 'data.fields={role: NAME, content: NAME}'"
-            raise BadRow(f"a turn needs a role and content; {found_fields(list(message))}. {fix}")
-        speaker, content = (
-            next((message[k] for k in keys[part] if message[k] is not None), None) for part in keys
-        )
-        text = _content_text(content)
-        text = "\n".join([text, *calls] if text else calls)
-        weight = message.get("weight")
-        if weight not in (None, 0, 1, "0", "1"):
-            raise BadRow(f"a turn's weight should be 0 or 1, not {str(weight)[:20]}")
-        role = self._role(field_name(cell_text(speaker, "role")))
-        return Turn(role, text, weight not in (0, "0") and bool(text.strip()))
-
-    def _role(self, speaker: str) -> str:
-        mapped = (role for role in ROLES if self.fields.get(role) == speaker)
-        known = (role for role, names in ROLES.items() if speaker in names)
-        if role := next(mapped, None) or next(known, None):
-            return role
-        raise BadRow(
-            f"unknown role {speaker[:40]!r}; say who it is with 'data.fields={{user: NAME, assistant: NAME}}'"
-        )
-
-
-def _content_text(content: Any) -> str:
-    if not isinstance(content, list):
-        return cell_text(content, "content")
-    texts = []
-    for part in content:
-        if isinstance(part, dict):
-            fields = {field_name(key): value for key, value in part.items()}
-            if fields.get("text") is None:
-                raise BadRow(
-                    f"a content part of type {str(fields.get('type'))[:40]!r} is not text; remove it"
+    def _check_rating(self, row: dict[str, Any], where: str) -> None:
+        """True or false is plain enough to act on. What a number means, only the user knows."""
+        names = (self.fields["label"],) if "label" in self.fields else RATINGS
+        for name in names:
+            if name not in row or (name in self.fields.values() and "label" not in self.fields):
+                continue
+            rating = str(row[name]).strip().lower()
+            if rating == "false" or ("label" in self.fields and rating in ("0", "0.0")):
+                raise Unusable(f"rated as a bad answer by {name!r}")
+            if "label" not in self.fields and re.fullmatch(r"-?[\d.]+", rating):
+                self.notes.setdefault(
+                    f"Rows have a number in {name!r}, and all are trained on as good answers. "
+                    f"If 0 marks a bad one, set 'data.fields={{label: {name}}}'; otherwise filter the file",
+                    where,
                 )
-            part = fields["text"]
-        texts.append(cell_text(part, "content"))
-    return "".join(texts)
 
 
-def _tool_calls(message: dict[str, Any]) -> list[str]:
-    """Calls as text, since most chat templates have no place for them."""
-    calls = message.get("tool_calls") or ([message["function_call"]] if message.get("function_call") else [])
-    if not isinstance(calls, list) or not all(isinstance(call, dict) for call in calls):
-        raise BadRow("tool_calls should be a list of objects")
-    texts = []
-    for call in calls:
-        function = call["function"] if isinstance(call.get("function"), dict) else call
-        arguments = function.get("arguments")
-        if isinstance(arguments, str):
-            arguments = parse_json(arguments or "{}")
-        spelled = json.dumps(
-            {"name": function.get("name"), "arguments": arguments}, ensure_ascii=False, default=str
+def is_turn(names: list[str]) -> bool:
+    return all(any(name in names for name in known) for known in TURN_PARTS.values())
+
+
+def _template_args(row: dict[str, Any]) -> dict[str, Any] | None:
+    arguments: dict[str, Any] = {}
+    for name, kind in ("chat_template_kwargs", dict), ("functions", list), ("tools", list):
+        value = row.get(name)
+        value = (
+            parse_cell(value) if isinstance(value, str) and value.strip().startswith(("[", "{")) else value
         )
-        texts.append(f"<tool_call>\n{spelled}\n</tool_call>")
-    return texts
+        if not value:
+            continue
+        if not isinstance(value, kind):
+            raise BadRow(f"{name} should be a JSON {'object' if kind is dict else 'list'}")
+        arguments |= value if isinstance(value, dict) else {"tools": value}
+    documents = row.get("documents")
+    if documents and isinstance(documents, list):
+        arguments["documents"] = documents
+    return arguments or None
+
+
+def _as_context(turn: Turn) -> Turn:
+    if isinstance(turn, DetailedTurn):
+        return DetailedTurn(turn.role, turn.content, False, turn.details)
+    return turn._replace(supervised=False)
 
 
 def _history(history: Any) -> list[Turn]:
     """Alpaca rows may carry earlier exchanges as [prompt, answer] pairs."""
     if isinstance(history, str) and history.strip():
-        history = parse_json(history)
+        history = parse_cell(history)
     if not history:
         return []
     if not isinstance(history, list) or not all(

@@ -1,176 +1,237 @@
-"""Conversations to tokens through a model's chat template, and which of those tokens are answers."""
+"""A model's chat template: messages to text, and text to the tokens that transformers would give."""
 
+import itertools
 import json
 import re
-import uuid
-from collections.abc import Sequence
-from datetime import datetime
+from collections.abc import Callable, Collection, Sequence
+from contextlib import suppress
 from functools import cached_property
 from typing import Any, NamedTuple
 
-import jinja2
-import numpy as np
 import tokenizers
-from jinja2.sandbox import ImmutableSandboxedEnvironment
+from tokenizers import normalizers
 
 from lmexp.checks import UserError
-from lmexp.data.records import BadRow, Turn
+from lmexp.data.chat.messages import CALL_FORMS, Message, normalized
+from lmexp.data.chat.sandbox import Sandbox
+from lmexp.data.records import BadRow
 
 END_OF_TURN = "<|endofturn|>"
 CHAT_TOKENS = ("<|user|>", "<|assistant|>", END_OF_TURN, "<|system|>")
 DEFAULT_TEMPLATE = (
+    "{% if tools %}{{ '<|system|>\\nTools: ' + tools | tojson + '<|endofturn|>\\n' }}{% endif %}"
     "{% for message in messages %}"
-    "{{ '<|' + message['role'] + '|>\\n' + message['content'] + '<|endofturn|>\\n' }}"
+    "{{ '<|' + message['role'] + '|>\\n' }}"
+    "{% if 'reasoning_content' in message and message['reasoning_content'] %}"
+    "{{ '<think>\\n' + message['reasoning_content'] + '\\n</think>\\n\\n' }}"
+    "{% endif %}"
+    "{{ message['content'] or '' }}"
+    "{% if 'tool_calls' in message and message['tool_calls'] %}{% for call in message['tool_calls'] %}"
+    "{% if message['content'] or not loop.first %}{{ '\\n' }}{% endif %}"
+    "{{ '<tool_call>\\n{\"name\": ' + call['function']['name'] | tojson }}"
+    "{{ ', \"arguments\": ' + call['function']['arguments'] | tojson + '}\\n</tool_call>' }}"
+    "{% endfor %}{% endif %}"
+    "{{ '<|endofturn|>\\n' }}"
     "{% endfor %}"
     "{% if add_generation_prompt %}{{ '<|assistant|>\\n' }}{% endif %}"
 )
-# Templates trim a content's ends and look for reasoning tags, so those stay visible to them.
-VISIBLE_TAGS = re.compile(r"(</?think>)")
-GENERATION_MARKER = re.compile(r"(\{%-?\s*)(end)?generation(\s*-?%\})")
-# Templates that print today's date would give other tokens tomorrow.
-TEMPLATE_DATE = datetime(2025, 1, 1)
+# Data sets write these in a turn's text and mean the tokens. None of them starts or ends a turn.
+CONTENT_TAGS = re.compile(r"</?(think|tool_call|tool_response)>")
+# A Unicode noncharacter. Inside a token's spelling it hides the token, and the tokenizer then drops it.
+ESCAPE = "\ufdd0"
+TAG_OR_CHARACTER = re.compile(r"<[^<>\s]*>|.", re.DOTALL)
+PROBE: list[Message] = [
+    {"role": "user", "content": "probe1"},
+    {"role": "assistant", "content": "probe2"},
+    {"role": "user", "content": "probe3"},
+]
 
 
-class Rendered(NamedTuple):
-    text: str  # the template's own special tokens are spelled by their aliases
-    answers: list[tuple[int, int]]  # character spans, each through its end-of-turn token
+class Closing(NamedTuple):
+    """What a template writes after an answer."""
+
+    text: str
+    token: str  # that ends the turn. If `text` lacks it, training adds it.
 
 
 class ChatTemplate:
-    """Renders with sentinels in place of the contents, to learn where each one lies.
+    """It sees each message whole. Only the spelling of a control token in one is escaped, and stays text."""
 
-    Special tokens in the template's own text are then renamed to aliases that no user can spell. One pass
-    of the tokenizer gives the ids that transformers gives, but the same spelling in a content stays text.
-    """
+    def __init__(
+        self, source: str, backend: tokenizers.Tokenizer, named_tokens: dict[str, str], stops: Collection[str]
+    ) -> None:
+        """`stops` are the tokens that the model is declared to end with, the preferred one first."""
+        self._sandbox = Sandbox(source, named_tokens)
+        self._backend, self._stops = backend, list(stops)
+        self._added = {token.content: token for token in backend.get_added_tokens_decoder().values()}
 
-    def __init__(self, source: str, backend: tokenizers.Tokenizer, named_tokens: dict[str, str]) -> None:
-        environment = ImmutableSandboxedEnvironment(
-            trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
-        )
-        environment.filters["tojson"] = lambda value, **style: json.dumps(
-            value, **{"ensure_ascii": False} | style
-        )
-        environment.globals.update(named_tokens, raise_exception=_refuse, strftime_now=TEMPLATE_DATE.strftime)
-        source = GENERATION_MARKER.sub(lambda m: m[1] + ("endif" if m[2] else "if true") + m[3], source)
+    def encode_prompt(
+        self, messages: Sequence[Message], arguments: dict[str, Any] | None = None
+    ) -> list[int]:
+        """The conversation so far and the opening of the assistant's turn. `arguments` may hold `tools`."""
         try:
-            self._template = environment.from_string(source)
-        except jinja2.TemplateSyntaxError as error:
-            raise UserError(
-                f"The chat template has an error in line {error.lineno}: {error.message}"
-            ) from None
-
-        self._backend = backend
-        self._secret = f"\ue000{uuid.uuid4().int % 10**12}"
-        added = backend.get_added_tokens_decoder()
-        self._specials = {token.content: (index, token) for index, token in added.items() if token.special}
-        longest_first = sorted(self._specials, key=len, reverse=True)
-        self._special = re.compile("|".join(map(re.escape, longest_first)) or "(?!)")
-        self._sentinel = re.compile(rf"{self._secret}:(\d+)\ue001")
-        self._closing = re.compile(rf"\s*{self._secret}=(\d+)\ue001")
-        self._eos = named_tokens.get("eos_token", "")
-
-    @cached_property
-    def end_of_turn_id(self) -> int | None:
-        try:
-            text, [(_, end)] = self.render([Turn("user", "a"), Turn("assistant", "b")])
-        except BadRow as error:
-            raise UserError(f"The model cannot hold a simple conversation: {error}.") from None
-        closings = self._closing.findall(text[:end])
-        return int(closings[-1]) if closings and text[end - 1] == "\ue001" else None
-
-    def encode_prompt(self, turns: Sequence[Turn]) -> list[int]:
-        """The conversation so far and the opening of the assistant's turn."""
-        try:
-            [(ids, _)] = self.encode([self.render(turns, add_generation_prompt=True)])
+            prepared, variables = self.prepare(messages), self.escaped(arguments or {})
+            text = self.render(prepared, variables, add_generation_prompt=True)
+            answers = [index for index, each in enumerate(prepared) if each["role"] == "assistant"]
+            self.check_shown(prepared, variables, text, first=max(answers, default=0))
         except BadRow as error:
             raise UserError(f"This conversation cannot be a prompt: {error}.") from None
-        return ids.tolist()
+        return self.encode([text])[0]
 
-    def encode(self, conversations: Sequence[Rendered]) -> list[tuple[np.ndarray, np.ndarray]]:
-        """Token ids, and a mask of those that overlap an answer."""
-        encoder, real_ids = self._encoder
-        encodings = encoder.encode_batch([text for text, _ in conversations], add_special_tokens=False)
-        encoded = []
-        for (_, answers), encoding in zip(conversations, encodings, strict=True):
-            starts, ends = np.array(encoding.offsets, dtype=np.int64).reshape(-1, 2).T
-            supervised = np.zeros(len(starts), dtype=bool)
-            for start, end in answers:
-                supervised |= (ends > start) & (starts < end)
-            encoded.append((real_ids[encoding.ids], supervised))
-        return encoded
+    def prepare(self, messages: Sequence[Message]) -> list[Message]:
+        """As `render` takes them."""
+        prepared = (self.escaped(normalized(message)) for message in messages)
+        return [self._with_calls_shown(each) if each.get("tool_calls") else each for each in prepared]
 
-    def render(self, turns: Sequence[Turn], add_generation_prompt: bool = False) -> Rendered:
-        hidden: list[tuple[int, str]] = []  # the turn and the text behind each sentinel
-
-        def hide(index: int, text: str) -> str:
-            core = text.strip()
-            if not core or VISIBLE_TAGS.fullmatch(text):
-                return text
-            hidden.append((index, core))
-            return text.replace(core, f"{self._secret}:{len(hidden) - 1}\ue001", 1)
-
-        messages = [
-            {
-                "role": turn.role,
-                "content": "".join(hide(index, text) for text in VISIBLE_TAGS.split(turn.content)),
-            }
-            for index, turn in enumerate(turns)
-        ]
+    def render(
+        self, messages: Sequence[Message], variables: dict[str, Any], add_generation_prompt: bool = False
+    ) -> str:
+        given = {"messages": messages, "add_generation_prompt": add_generation_prompt}
         try:
-            skeleton = self._template.render(messages=messages, add_generation_prompt=add_generation_prompt)
-        except (jinja2.TemplateError, TypeError) as error:
+            return self._sandbox.render({"tools": None, "documents": None, **variables, **given})
+        except UserError:
+            raise
+        except Exception as error:  # a template can raise whatever Python's operators do
             raise BadRow(f"the chat template refuses it ({error})") from None
 
-        text, spans = "", dict[int, tuple[int, int]]()
-        for position, piece in enumerate(self._sentinel.split(self._aliased(skeleton))):
-            if position % 2:
-                index, piece = hidden[int(piece)]
-                start = (
-                    spans[index][0] if index in spans else _content_start(text, turns[index].content, piece)
+    def check_shown(
+        self, messages: list[Message], variables: dict[str, Any], prompt: str, first: int
+    ) -> None:
+        """Refuse a prompt that lacks one of the messages from `first` on."""
+        for index, message in enumerate(messages[first:], start=first):
+            content = (message.get("content") or "").strip()
+            if message["role"] == "assistant" or content in prompt:
+                continue
+            changed = [*messages[:index], message | {"content": "probe"}, *messages[index + 1 :]]
+            if self.render(changed, variables, add_generation_prompt=True) == prompt:
+                raise BadRow(
+                    f"the chat template leaves out a {message['role']} turn; name another with tokenizer.chat_template"
                 )
-                spans[index] = start, len(text) + len(piece)
-            text += piece
-        if lost := [index for index, _ in hidden if index not in spans]:
-            raise BadRow(f"the chat template leaves out a {turns[lost[0]].role} turn")
 
-        answers = []
-        for index, (start, end) in spans.items():
-            if turns[index].role == "assistant" and turns[index].supervised and not add_generation_prompt:
-                if closing := self._closing.match(text, end):
-                    end = closing.end()
-                elif index == len(turns) - 1:  # a template without an end-of-turn token
-                    text += self._aliased(self._eos)
-                    end = len(text)
-                answers.append((start, end))
-        return Rendered(text, answers)
+    def encode(self, texts: Sequence[str]) -> list[list[int]]:
+        return [each.ids for each in self._encoder.encode_batch_fast(texts, add_special_tokens=False)]
 
-    def _aliased(self, text: str) -> str:
-        return self._special.sub(lambda match: f"{self._secret}={self._specials[match[0]][0]}\ue001", text)
+    def escaped(self, value: Any) -> Any:
+        if isinstance(value, str):
+            while self._control_spelling.search(value):
+                value = self._control_spelling.sub(lambda match: match[0][0] + ESCAPE + match[0][1:], value)
+            return value
+        if isinstance(value, dict):
+            return {self.escaped(key): self.escaped(entry) for key, entry in value.items()}
+        return [self.escaped(entry) for entry in value] if isinstance(value, list) else value
 
     @cached_property
-    def _encoder(self) -> tuple[tokenizers.Tokenizer, np.ndarray]:
-        """A tokenizer that knows the aliases, and the real id of each of its ids."""
-        encoder = tokenizers.Tokenizer.from_str(self._backend.to_str())
-        encoder.encode_special_tokens = True
-        encoder.post_processor = None  # it may trim the offsets
-        aliases = {
-            index: tokenizers.AddedToken(
-                self._aliased(text), lstrip=old.lstrip, rstrip=old.rstrip, normalized=False
-            )
-            for text, (index, old) in self._specials.items()
+    def closing(self) -> Closing:
+        last = self._probe(PROBE[:2]).rpartition("probe2")[2]
+        between = self._probe(PROBE).rpartition("probe2")[2].partition("probe3")[0]
+        always = shared_start(last, between)
+        following = [token for token in self._tokens_in(between)[:1] if between.lstrip().startswith(token)]
+        candidates = [
+            *(token for token in self._tokens_in(always) if token in self._stops),
+            *self._tokens_in(last),
+            *(token for token in following if token in self._stops),  # GLM ends with the next turn's opening
+            *self._stops,
+        ]
+        return Closing(last, candidates[0])
+
+    @cached_property
+    def end_of_turn_id(self) -> int:
+        return self.id_of(self.closing.token)
+
+    def id_of(self, marker: str) -> int:
+        index = self._backend.token_to_id(marker)
+        assert index is not None
+        return index
+
+    @cached_property
+    def sample(self) -> str:
+        """The text of a few simple conversations, which shows the template's own markers."""
+        texts = [self._probe(PROBE[:2]), self._probe(PROBE, add_generation_prompt=True)]
+        with suppress(BadRow):
+            texts.append(self.render([{"role": "system", "content": "probe0"}, *PROBE], {}))
+        return "\n".join(texts)
+
+    @cached_property
+    def markers(self) -> list[str]:
+        """The added tokens that give a conversation its structure, with the special flag or without."""
+        return list(dict.fromkeys([*self._tokens_in(self.sample), self.closing.token]))
+
+    @cached_property
+    def control_tokens(self) -> tuple[str, ...]:
+        special = [text for text, token in self._added.items() if token.special]
+        return tuple(
+            text for text in dict.fromkeys(self.markers + special) if not CONTENT_TAGS.fullmatch(text)
+        )
+
+    def _probe(self, messages: list[Message], add_generation_prompt: bool = False) -> str:
+        try:
+            return self.render(messages, {}, add_generation_prompt)
+        except BadRow as error:
+            raise UserError(f"The model cannot hold a simple conversation: {error}.") from None
+
+    def _tokens_in(self, text: str) -> list[str]:
+        """Some vocabularies have runs of white space among their added tokens. Those mark nothing."""
+        candidates = [token for token in self._added if token.strip() and token in text]
+        return [token for token in any_of(candidates).findall(text) if not CONTENT_TAGS.fullmatch(token)]
+
+    def _with_calls_shown(self, message: Message) -> Message:
+        """Some templates show a turn's calls only if it has no text."""
+        content = message.get("content")
+        return self._call_forms[content and "probe2"](message)
+
+    @cached_property
+    def _call_forms(self) -> dict[str | None, Callable[[Message], Message]]:
+        return {content: self._call_form(content) for content in (None, "", "probe2")}
+
+    def _call_form(self, content: str | None) -> Callable[[Message], Message]:
+        call = {
+            "id": "a" * 9,
+            "type": "function",
+            "function": {"name": "probe4", "arguments": {"key": "probe5"}},
         }
-        encoder.add_tokens(list(aliases.values()))
-        real_ids = np.arange(max(encoder.get_vocab().values()) + 1)
-        for index, alias in aliases.items():
-            real_ids[encoder.token_to_id(alias.content)] = index
-        return encoder, real_ids
+        message = normalized({"role": "assistant", "content": content, "tool_calls": [call]})
+        for form in CALL_FORMS[:-1]:
+            with suppress(BadRow):
+                if "probe5" in self.render([PROBE[0], form(message)], {}):
+                    return form
+        return CALL_FORMS[-1]
+
+    @cached_property
+    def _control_spelling(self) -> re.Pattern[str]:
+        return any_of([token for token in self.control_tokens if len(token) > 1])
+
+    @cached_property
+    def _encoder(self) -> tokenizers.Tokenizer:
+        description = json.loads(self._backend.to_str())
+        for token in description["added_tokens"]:
+            if token["content"] in self.control_tokens:
+                token["normalized"] = False  # or it would be found again once ESCAPE is dropped
+        encoder = tokenizers.Tokenizer.from_str(json.dumps(description))
+        own = [encoder.normalizer] if encoder.normalizer else []
+        encoder.normalizer = normalizers.Sequence([normalizers.Replace(ESCAPE, ""), *own])
+        return encoder
 
 
-def _content_start(before: str, content: str, core: str) -> int:
-    """Where a turn starts: at what precedes its first hidden text, if the template kept that."""
-    lead = content[: content.index(core)]
-    return len(before) - len(lead) if before.endswith(lead) else len(before)
+def shared_start(first: str, second: str) -> str:
+    """It never ends inside a tag such as <think>."""
+    pairs = zip(TAG_OR_CHARACTER.findall(first), TAG_OR_CHARACTER.findall(second), strict=False)
+    return "".join(piece for piece, _ in itertools.takewhile(lambda pair: pair[0] == pair[1], pairs))
 
 
-def _refuse(message: str) -> Any:
-    raise jinja2.TemplateError(message)
+def any_of(tokens: Collection[str]) -> re.Pattern[str]:
+    return re.compile("|".join(map(re.escape, sorted(tokens, key=len, reverse=True))) or "(?!)")
+
+
+def with_defaults(source: str, arguments: dict[str, Any]) -> str:
+    """The template with these values built in, so that every program which loads it prompts alike."""
+    lines = []
+    for name, value in arguments.items():
+        if not (name.isidentifier() and re.search(rf"\b{name}\b", source)):
+            raise UserError(
+                f"tokenizer.template_args: the chat template has no variable {name!r}. Remove it."
+            )
+        literal = json.dumps(value) if isinstance(value, bool) else repr(value)
+        lines.append(
+            f"{{%- if {name} is not defined or {name} is none %}}{{%- set {name} = {literal} %}}{{%- endif %}}\n"
+        )
+    return "".join(lines) + source

@@ -1,12 +1,20 @@
-"""Which kind of data a path holds, for `evaluate.py data.path=…` without `data=`."""
+"""Which kind of data a path holds, where no `data=` says so."""
 
 from typing import Any
 
-from lmexp.data.chat.source import ChatData
-from lmexp.data.readers.files import fetch, find_files, suffix_of
-from lmexp.data.readers.tables import TABLE_SUFFIXES, field_name, read_rows
+from lmexp.data.chat.source import ChatData, is_turn
+from lmexp.data.readers.files import suffix_of
+from lmexp.data.readers.find import fetch
+from lmexp.data.readers.tables import TABLE_SUFFIXES, read_rows
+from lmexp.data.readers.tables.cells import field_name
 from lmexp.data.readers.text import TextData
 from lmexp.data.records import Rejected
+
+FILE_SOURCES = {
+    "text": "lmexp.data.TextData",
+    "chat": "lmexp.data.ChatData",
+    "tokens": "lmexp.data.TokenData",
+}
 
 
 def detect_kind(path: str, options: dict[str, Any]) -> str:
@@ -15,15 +23,16 @@ def detect_kind(path: str, options: dict[str, Any]) -> str:
         return "tokens"
     if mapped := options.get("fields"):
         return "text" if "text" in mapped else "chat"
-    file = find_files(path, "data.path", TextData.suffixes)[0]
+    file = TextData(path).files[0]
     if suffix_of(file) not in TABLE_SUFFIXES:
         return "text"
-    chat = ChatData(str(file), encoding=options.get("encoding", "utf-8"))
+    chat = ChatData(str(file), encoding=options.get("encoding") or "utf-8")
 
     def problem(cells: list[str]) -> str | None:
         names = [field_name(cell) for cell in cells]
         return None if "text" in names else chat.check_fields(names)
 
-    rows = (row for row in read_rows(file, chat.encoding, problem) if not isinstance(row, Rejected))
-    names = [field_name(name) for name in next(rows, ("", {}))[1]]
-    return "text" if "text" in names and chat.check_fields(names) else "chat"
+    rows = read_rows(file, chat.encoding, problem, chat.notes.setdefault)
+    first = next((row[1] for row in rows if not isinstance(row, Rejected)), {})
+    names = [field_name(name) for name in first]
+    return "text" if "text" in names and chat.check_fields(names) and not is_turn(names) else "chat"

@@ -5,8 +5,11 @@ from pathlib import Path
 from typing import Any, ClassVar
 
 from lmexp.checks import Count, Share, UserError
-from lmexp.data.readers.files import check_encoding, find_files, name_of
-from lmexp.data.readers.tables import TABLE_SUFFIXES, cell_text, field_name, read_rows
+from lmexp.data.readers.files import check_encoding, name_of
+from lmexp.data.readers.find import find_files
+from lmexp.data.readers.splits import Use, by_use
+from lmexp.data.readers.tables import TABLE_SUFFIXES, read_rows
+from lmexp.data.readers.tables.cells import Row, cell_text, field_name
 from lmexp.data.records import BadRow, Record, Rejected, Turn
 from lmexp.data.source import DataSource
 from lmexp.runtime.files import digest, file_digest
@@ -24,20 +27,28 @@ class FileSource(DataSource):
 
     def __init__(
         self,
-        path: str | None,
-        val_path: str | None = None,
+        path: str | list[str] | None,
+        val_path: str | list[str] | None = None,
         val_fraction: Share | None = None,
         max_documents: Count | None = None,
-        fields: dict[str, str] | None = None,
+        fields: dict[str, str | None] | None = None,
         domain_field: str | None = None,
         encoding: str = "utf-8",
         skip_bad_rows: bool = False,
+        splits: bool | None = None,
+        system: str | None = None,
+        special_tokens: bool | None = None,
     ) -> None:
-        super().__init__(val_fraction, max_documents)
+        super().__init__(val_fraction, max_documents, system)
+        self.special_tokens = bool(special_tokens)
+        if special_tokens and self.kind == "chat":
+            raise UserError(
+                "data.special_tokens is for text that is formatted already. Drop it, or use data=text."
+            )
         if not path:
             raise UserError(f"data={self.kind} needs data.path=<a file, folder or glob>.")
         check_encoding(encoding)
-        self.fields = {field_name(ours): field_name(theirs) for ours, theirs in (fields or {}).items()}
+        self.fields = {field_name(ours): field_name(theirs or "") for ours, theirs in (fields or {}).items()}
         if unknown := sorted(self.fields.keys() - set(self.mappable)):
             raise UserError(
                 f"data.fields: {unknown[0]!r} is not one of {', '.join(self.mappable)}. "
@@ -45,13 +56,37 @@ class FileSource(DataSource):
             )
         self.path, self.encoding, self.skip_bad_rows = path, encoding, skip_bad_rows
         self.domain_field = domain_field and field_name(domain_field)
-        self.has_validation = bool(val_path)
-        self.val_files = find_files(val_path, "data.val_path", self.suffixes) if val_path else []
+        self._short_names: dict[Path, str] = {}  # of the files that were found rather than named
+        self._versions: dict[Path, tuple[str, int]] = {}  # as they were fingerprinted
+        self._assign_files(path, val_path, by_name=splits is not False)
+
+    def _assign_files(self, path: str | list[str], val_path: str | list[str] | None, by_name: bool) -> None:
+        self.val_files: list[Path] = []
+        if val_path:
+            given = self._find(val_path, "data.val_path", by_name)
+            self.val_files = given["validation"] or given["train"] or given["test"] or given["description"]
         held_out = {file.resolve() for file in self.val_files}
-        found = find_files(path, "data.path", self.suffixes)
-        self.files = [file for file in found if file.resolve() not in held_out]
-        if not self.files:
+        self.left_out = {
+            use: [file for file in files if file.resolve() not in held_out]
+            for use, files in self._find(path, "data.path", by_name).items()
+        }
+        # Files of one split alone, such as a folder of test shards, are what the user asks for.
+        main = next((use for use, files in self.left_out.items() if files), None)
+        if main is None:
             raise UserError("data.val_path names every file of data.path. Drop it to split automatically.")
+        self.files = self.left_out.pop(main)
+        if not val_path:
+            self.val_files = self.left_out.pop("validation", [])
+        self.has_validation = bool(self.val_files)
+
+    def _find(self, paths: str | list[str], key: str, by_name: bool) -> dict[Use, list[Path]]:
+        found = [
+            each
+            for path in ([paths] if isinstance(paths, str) else paths)
+            for each in find_files(path, key, self.suffixes)
+        ]
+        self._short_names |= {file: inside.as_posix() for file, inside in found if inside}
+        return by_use(found if by_name else [each._replace(inside=None) for each in found])
 
     def content_of(self, row: dict[str, Any]) -> str | list[Turn]:
         """The row's document or conversation, given fields that `check_fields` accepts."""
@@ -62,7 +97,18 @@ class FileSource(DataSource):
         raise NotImplementedError
 
     def __str__(self) -> str:
-        return self.path
+        return self.path if isinstance(self.path, str) else ", ".join(self.path)
+
+    def layout(self) -> dict[str, list[str]]:
+        if not self._short_names:
+            return {}
+        uses = {"train": self.files, "validation": self.val_files}
+        uses |= {f"left out: {use}": files for use, files in self.left_out.items()}
+        return {
+            use: [self._short_names.get(file, file.name) for file in files]
+            for use, files in uses.items()
+            if files
+        }
 
     def records(self) -> Iterator[Record | Rejected]:
         for file in self.files:
@@ -73,14 +119,26 @@ class FileSource(DataSource):
             yield from self.read(file)
 
     def content_fingerprint(self) -> str:
+        self._versions = {file: _version(file) for file in (*self.files, *self.val_files)}
         splits = [
-            [(file.name, file_digest(file)) for file in files] for files in (self.files, self.val_files)
+            [(file.name, self._versions[file][0]) for file in files] for files in (self.files, self.val_files)
         ]
         return digest(splits, self.fields, self.domain_field, self.encoding)
 
+    def check_unchanged(self) -> None:
+        for file, version in self._versions.items():
+            if _version(file) != version:
+                raise UserError(f"{file} changed while it was read. Start again once it is complete.")
+
+    def rows(self, file: Path) -> Iterator[Row | Rejected]:
+        return read_rows(file, self.encoding, self._check_header, self.notes.setdefault)
+
+    def record_of(self, row: dict[str, Any], domain: str, where: str) -> Record:
+        return Record(self.content_of(row), domain, where)
+
     def read(self, file: Path) -> Iterator[Record | Rejected]:
         name = name_of(file)
-        for item in read_rows(file, self.encoding, self._check_header):
+        for item in self.rows(file):
             if isinstance(item, Rejected):
                 yield item
                 continue
@@ -91,7 +149,7 @@ class FileSource(DataSource):
                     raise BadRow("two fields differ only in letter case; rename one")
                 if problem := self.check_fields(list(row)):
                     raise BadRow(problem)
-                yield Record(self.content_of(row), self._domain_of(row) or name, where)
+                yield self.record_of(row, self._domain_of(row) or name, where)
             except (BadRow, Unusable) as error:
                 yield Rejected(where, str(error), broken=isinstance(error, BadRow))
 
@@ -107,6 +165,12 @@ class FileSource(DataSource):
         if self.domain_field not in row:
             raise BadRow(f"data.domain_field is {self.domain_field!r}, but {found_fields(list(row))}")
         return cell_text(row[self.domain_field], self.domain_field).strip()
+
+
+def _version(file: Path) -> tuple[str, int]:
+    """The content, since a file can change and keep its date. The date, since it can change and change back."""
+    modified = file.stat().st_mtime_ns
+    return file_digest(file), modified
 
 
 def found_fields(names: list[str]) -> str:

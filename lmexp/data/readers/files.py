@@ -1,65 +1,50 @@
-"""From `data.path` to files, and from a file to text."""
+"""From a file, compressed or not, to text."""
 
+import bz2
 import codecs
-import glob
 import gzip
 import io
 import json
+import lzma
+import re
 import zlib
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import TextIO
+from typing import Any, BinaryIO, TextIO
+
+from backports import zstd
 
 from lmexp.checks import UserError
-from lmexp.runtime.hub import download
-from lmexp.tracking import console
 
-HUB_PREFIX = "hf://datasets/"
+DECOMPRESSORS: dict[str, Callable[[BinaryIO], Any]] = {
+    ".gz": gzip.open,
+    ".tgz": gzip.open,
+    ".bz2": bz2.open,
+    ".xz": lzma.open,
+    ".zst": zstd.open,
+    ".zstd": zstd.open,
+}
+# Text shrinks about 3 to 30 times. Past both of these, a file is taken to unpack without end.
+MAX_EXPANSION = 200
+FREE_BYTES = 256_000_000
+SNIFFED_BYTES = 4096
+CONTROL = re.compile("[\x00-\x07\x0e-\x1a]")
+MAX_CONTROL_SHARE = 0.02  # random bytes have 0.08
 
 
 def suffix_of(path: Path) -> str:
-    return Path(path.name.lower().removesuffix(".gz")).suffix
+    """The file's type, whatever it is compressed with."""
+    return ".tar" if path.suffix.lower() == ".tgz" else _uncompressed(path).suffix.lower()
 
 
 def name_of(path: Path) -> str:
     """The file's name without its type."""
-    return Path(path.stem).stem if path.suffix.lower() == ".gz" else path.stem
+    return path.stem if path.suffix.lower() == ".tgz" else _uncompressed(path).stem
 
 
-def fetch(path: str) -> Path:
-    """`path` on this machine. `hf://datasets/owner/name[@revision]/part` is downloaded first."""
-    if not path.startswith(HUB_PREFIX):
-        return Path(path).expanduser()
-    parts = path.removeprefix(HUB_PREFIX).strip("/").split("/")
-    inside = "/".join(parts[2:])
-    patterns = [inside, inside.replace("**/", ""), f"{inside}/*"] if inside else ["*"]
-    return download("/".join(parts[:2]), patterns, repo_type="dataset") / inside
-
-
-def find_files(path: str, key: str, suffixes: Collection[str]) -> list[Path]:
-    """The files that a file, folder or glob names, sorted. A folder gives those of a known type."""
-    local = fetch(path)
-    if local.is_file():
-        return [local]
-    if local.is_dir():
-        inside = (file for file in sorted(local.rglob("*")) if file.is_file())
-        # `~$x.csv` is the lock file of an open spreadsheet.
-        visible = [
-            f for f in inside if not any(p.startswith((".", "~$")) for p in f.relative_to(local).parts)
-        ]
-        files = [file for file in visible if suffix_of(file) in suffixes]
-        if not files:
-            raise UserError(
-                f"{key}: {path} holds no {', '.join(sorted(suffixes))} file. Name other files with a glob."
-            )
-        if others := [file for file in visible if suffix_of(file) not in suffixes]:
-            console.warn(f"{key}: ignoring {len(others)} file(s) of another type, such as {others[0]}.")
-        return files
-    matches = sorted(map(Path, glob.glob(str(local), recursive=True)))  # noqa: PTH207  (may be absolute)
-    if files := [file for file in matches if file.is_file()]:
-        return files
-    raise UserError(f"{key}: no file, folder or glob match at {path}. Check the path.")
+def _uncompressed(path: Path) -> Path:
+    return Path(path.stem) if path.suffix.lower() in DECOMPRESSORS else path
 
 
 def check_encoding(encoding: str) -> None:
@@ -69,19 +54,72 @@ def check_encoding(encoding: str) -> None:
         raise UserError(f"data.encoding: {encoding!r} is unknown. Try utf-8, cp1252 or utf-16.") from None
 
 
+def check_expansion(path: Path, unpacked: int, packed: int) -> None:
+    if unpacked > max(FREE_BYTES, MAX_EXPANSION * packed):
+        raise UserError(
+            f"{path} unpacks to more than the limit of {MAX_EXPANSION} times its size. "
+            "If it really is data, unpack it yourself."
+        )
+
+
+def binary_error(path: Path | str) -> UserError:
+    return UserError(
+        f"{path} holds binary data, not text. Convert it to text, or give it the ending of its type, such as .zip."
+    )
+
+
+@contextmanager
+def open_bytes(path: Path) -> Iterator[BinaryIO]:
+    decompress = DECOMPRESSORS.get(path.suffix.lower())
+    with path.open("rb") as packed:
+        yield (
+            io.BufferedReader(_Unpacked(path, packed, decompress(packed)), 1 << 16) if decompress else packed
+        )
+
+
 @contextmanager
 def open_text(path: Path, encoding: str) -> Iterator[TextIO]:
     """The file as text with LF line ends. A byte-order mark outranks `encoding`."""
     try:
-        with gzip.open(path) if path.suffix.lower() == ".gz" else path.open("rb") as raw:
-            announced = json.detect_encoding(raw.read(4))
+        with open_bytes(path) as raw:
+            head = raw.read(SNIFFED_BYTES)
             raw.seek(0)
-            yield io.TextIOWrapper(raw, encoding if announced == "utf-8" else announced)
+            announced = json.detect_encoding(head)
+            codec = encoding if announced == "utf-8" else announced
+            sample = head.decode(codec, errors="replace")
+            if len(CONTROL.findall(sample)) > max(MAX_CONTROL_SHARE * len(sample), 1):
+                raise binary_error(path)
+            yield io.TextIOWrapper(raw, codec)
     except UnicodeDecodeError as error:
         near = error.object[max(error.start - 20, 0) : error.end + 10]
         raise UserError(
             f"{path} is not {error.encoding} text (near {near!r}). "
             "Name its encoding, as in data.encoding=cp1252, or save it as UTF-8."
         ) from None
-    except (gzip.BadGzipFile, EOFError, zlib.error) as error:
-        raise UserError(f"{path} is not a whole gzip file ({error}). Copy or compress it again.") from None
+
+
+class _Unpacked(io.RawIOBase):
+    def __init__(self, path: Path, packed: BinaryIO, stream: Any) -> None:
+        self.path, self.packed, self.stream = path, packed, stream
+
+    def readinto(self, buffer: Any) -> int:
+        try:
+            count = self.stream.readinto(buffer)
+        except (OSError, EOFError, zlib.error, lzma.LZMAError, zstd.ZstdError) as error:
+            raise UserError(
+                f"{self.path} is not a whole {self.path.suffix} file ({error}). Copy or compress it again."
+            ) from None
+        check_expansion(self.path, self.stream.tell(), self.packed.tell())
+        return count
+
+    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
+        return self.stream.seek(offset, whence)
+
+    def tell(self) -> int:
+        return self.stream.tell()
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True

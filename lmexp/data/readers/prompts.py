@@ -7,8 +7,10 @@ from lmexp.checks import UserError
 from lmexp.data.chat.source import PARTS
 from lmexp.data.readers.file_source import found_fields
 from lmexp.data.readers.files import open_text, suffix_of
-from lmexp.data.readers.tables import TABLE_SUFFIXES, Row, cell_text, field_name, read_rows
+from lmexp.data.readers.tables import TABLE_SUFFIXES, read_rows
+from lmexp.data.readers.tables.cells import Row, cell_text, field_name
 from lmexp.data.records import BadRow, Rejected
+from lmexp.tracking import console
 
 PROMPT_FIELDS = (*PARTS["prompt"], "text")
 
@@ -20,13 +22,17 @@ def read_prompts(path: str, encoding: str) -> list[str]:
             f"task.prompts: there is no file {path[:80]}. For a prompt itself, write 'task.prompts=[\"…\"]'."
         )
     if suffix_of(file) in TABLE_SUFFIXES:
-        prompts = [_prompt_of(row) for row in read_rows(file, encoding, _check_fields)]
+        prompts = [_prompt_of(row) for row in read_rows(file, encoding, _check_fields, _warn)]
     else:
         with open_text(file, encoding) as lines:
             prompts = [line.rstrip("\n") for line in lines]
     if prompts := [prompt for prompt in prompts if prompt.strip()]:
         return prompts
     raise UserError(f"task.prompts: {path} holds no prompt.")
+
+
+def _warn(warning: str, where: str) -> None:
+    console.warn(f"{where}: {warning}.")
 
 
 def _check_fields(names: list[str]) -> str | None:

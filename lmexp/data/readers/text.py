@@ -5,21 +5,21 @@ from pathlib import Path
 from typing import Any, TextIO
 
 from lmexp.data.readers.file_source import FileSource, Unusable, found_fields
-from lmexp.data.readers.files import name_of, open_text, suffix_of
-from lmexp.data.readers.tables import TABLE_SUFFIXES, cell_text
+from lmexp.data.readers.files import binary_error, name_of, open_text, suffix_of
+from lmexp.data.readers.tables import TABLE_SUFFIXES
+from lmexp.data.readers.tables.cells import cell_text
 from lmexp.data.records import Record, Rejected
-from lmexp.tracking import console
 
 SEPARATOR = "<|endoftext|>"
 MAX_PART_CHARS = 65_536
 MIN_PART_CHARS = 512
 LONE_FILE_PARTS = 256
+BINARY = "\0" * 8
 
 
 class TextData(FileSource):
     suffixes = TABLE_SUFFIXES | {".txt", ".text", ".md", ".rst", ".raw"}
     mappable = ("text",)
-    warned = False
 
     def check_fields(self, names: list[str]) -> str | None:
         wanted = self.fields.get("text", "text")
@@ -45,12 +45,13 @@ class TextData(FileSource):
             if self.files == [file] and not self.has_validation and self.val_fraction < 1:
                 limit = _part_chars_of_lone_file(text)
             for record in _documents(text, limit, name_of(file), str(file)):
-                if SEPARATOR in record.content and not self.warned:
-                    self.warned = True
-                    console.warn(
-                        f"{file} has {SEPARATOR} inside a line, where it is text. "
-                        "To end a document, give it a line of its own."
+                if BINARY in record.content:
+                    raise binary_error(file)
+                if SEPARATOR in record.content and not self.special_tokens:
+                    warning = (
+                        f"{SEPARATOR} stands inside a line. To end a document, give it a line of its own"
                     )
+                    self.notes.setdefault(warning, str(file))
                 yield record
 
 

@@ -3,7 +3,6 @@
 import copy
 import importlib.util
 import math
-import os
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -15,6 +14,7 @@ from lmexp.inference.drafts import check_vocabularies
 from lmexp.models.formats.locate import locate
 from lmexp.models.formats.weights import weight_files
 from lmexp.runtime.files import read_json
+from lmexp.runtime.hardware import machine_memory_bytes
 from lmexp.runtime.hub import download
 
 if TYPE_CHECKING:
@@ -101,12 +101,7 @@ def fits_in_fp32(folders: list[Path], device: torch.device) -> bool:
 
 
 def memory_bytes(device: torch.device) -> int:
-    if device.type == "cuda":
-        return torch.cuda.mem_get_info(device)[0]
-    machine = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-    container = Path("/sys/fs/cgroup/memory.max")
-    limit = container.read_text().strip() if container.exists() else "max"
-    return machine if limit == "max" else min(machine, int(limit))
+    return torch.cuda.mem_get_info(device)[0] if device.type == "cuda" else machine_memory_bytes()
 
 
 def _folder(path: str) -> Path:

@@ -1,10 +1,12 @@
 """The model folder. A Llama-family one is also a transformers folder."""
 
 import json
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
+import psutil
 import torch
 from torch.overrides import TorchFunctionMode
 
@@ -24,6 +26,8 @@ from lmexp.models.formats.weights import (
 )
 from lmexp.models.quantized import quantized_layers
 from lmexp.runtime.files import check_format, digest, file_digest, read_json, staged, to_json, write_json
+from lmexp.runtime.hardware import machine_memory_bytes
+from lmexp.tracking import console
 from lmexp.tracking.runs import is_model_file
 
 FORMAT_VERSION = 1
@@ -132,12 +136,25 @@ def model_fingerprint(folder: Path) -> str:
 
 def build_empty(model_class: Callable[..., LanguageModel], arguments: dict[str, Any]) -> LanguageModel:
     """A model whose weights are about to be overwritten, so no time or random numbers go into them."""
-    with _SkipInitialization(), torch.random.fork_rng(devices=[]):
+    with _EmptyWeights(), torch.random.fork_rng(devices=[]):
         return model_class(**arguments)
 
 
-class _SkipInitialization(TorchFunctionMode):
+class _EmptyWeights(TorchFunctionMode):
+    """Skips initialization, and refuses a model that cannot fit before its memory is asked for."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.bytes, self.limit = 0, machine_memory_bytes() + psutil.swap_memory().total
+
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if getattr(func, "__module__", None) == "torch.nn.init":
             return args[0] if args else kwargs["tensor"]
+        if func in (torch.empty, torch.randn) and args:
+            self.bytes += 4 * math.prod(args[0] if isinstance(args[0], Sequence) else args)
+            if self.bytes > self.limit:
+                raise UserError(
+                    f"The model's weights would take more than this machine's {console.size(self.limit)} of memory. "
+                    "Check its sizes, or use a smaller one."
+                )
         return func(*args, **(kwargs or {}))

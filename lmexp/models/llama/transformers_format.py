@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from lmexp.checks import UserError
+from lmexp.checks import MAX_LAYERS, MAX_VOCAB_SIZE, MAX_WIDTH, UserError, check_limit
 
 FAMILIES = {
     "llama": "LlamaForCausalLM",
@@ -39,6 +39,7 @@ SILENT_BY_FAMILY: dict[str, dict[str, Any]] = {
     "qwen3": QWEN_SILENT | {"head_dim": 128},
 }
 REQUIRED = ("vocab_size", "hidden_size", "num_hidden_layers", "num_attention_heads", "intermediate_size")
+LIMITS = {"vocab_size": MAX_VOCAB_SIZE, "num_hidden_layers": MAX_LAYERS}
 MODULE_NAMES = {
     "embedding": "model.embed_tokens",
     "blocks": "model.layers",
@@ -61,6 +62,8 @@ def from_transformers(stored: dict[str, Any]) -> dict[str, Any]:
     config: dict[str, Any] = SILENT | SILENT_BY_FAMILY[family] | stored
     if missing := [name for name in REQUIRED if not isinstance(config.get(name), int)]:
         raise UserError(f"{missing[0]} is missing or not a whole number.")
+    for name in REQUIRED:
+        check_limit(name, config[name], LIMITS.get(name, MAX_WIDTH))
     rope = {
         "rope_theta": config["rope_theta"],
         **(config.get("rope_scaling") or config.get("rope_parameters") or {}),

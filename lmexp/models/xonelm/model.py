@@ -77,6 +77,8 @@ class XoneLM(LanguageModel):
             num_specialized_hubs=num_specialized_hubs,
             num_terminals=num_terminals,
             slots_per_terminal=slots_per_terminal,
+            hub_size=hub_size,
+            chunk_size=chunk_size,
         )
         if chunk_size < 2 or hub_size < 2:
             raise UserError("model.chunk_size and model.hub_size must be at least 2.")

@@ -21,6 +21,7 @@ from lmexp.tracking.metric import Metric
 CHECKPOINTS = "checkpoints of a finished run"
 STALE_JOBS = "jobs made with an earlier version of your code"
 TOKEN_STORES = "cached token stores"
+CACHED = {"stores": TOKEN_STORES, "archives": "unpacked archives"}
 
 
 class Waste(NamedTuple):
@@ -65,7 +66,7 @@ class Clean(Task):
                 "\nNothing was removed. A run without checkpoints cannot be made longer with resume=."
             )
             console.say(f"To free {size}: {again}")
-        if not self.cache and (cached := disk_usage(cache_folder() / "stores")):
+        if not self.cache and (cached := disk_usage(*(cache_folder() / section for section in CACHED))):
             console.say(f"task.cache=true also takes {console.size(cached)} of {TOKEN_STORES}.")
 
     def _find(self) -> Iterator[Waste]:
@@ -78,7 +79,7 @@ class Clean(Task):
             if (sweep / "sweep.json").exists():
                 yield Waste(sweep / sweeps.STALE, STALE_JOBS)
         if self.cache:
-            yield Waste(cache_folder() / "stores", TOKEN_STORES)
+            yield from (Waste(cache_folder() / section, kind) for section, kind in CACHED.items())
 
 
 def _is_finished(folder: Path) -> bool:

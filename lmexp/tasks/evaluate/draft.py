@@ -9,7 +9,7 @@ import torch
 
 from lmexp.checks import Count, NonNegative, Share, UserError
 from lmexp.data.examples import held_out_examples
-from lmexp.data.readers.files import find_files
+from lmexp.data.readers.find import find_files
 from lmexp.data.readers.prompts import read_prompts
 from lmexp.evaluation.drafts.agreement import Pair
 from lmexp.evaluation.drafts.report import assess, show
@@ -56,7 +56,7 @@ class Draft(Task):
     def run(self, job: Job) -> dict[str, Any]:
         if not self.draft:
             raise UserError("task=draft needs task.draft=<a model folder, a run, a sweep or a Hub id>.")
-        sampling = Sampling(self.temperature, 1.0 if self.top_p is None else self.top_p, self.top_k or 0)
+        sampling = Sampling.of(self.temperature, self.top_p, self.top_k)
         paths = {"model": str(job.model.path), "draft": self.draft}
         pair, inputs = self._speech(job, self.audio, **paths) if self.audio else self._text(job, **paths)
         cases = []
@@ -98,7 +98,10 @@ class Draft(Task):
         drafter = load_draft(draft, tokenizer, job.hardware.device, job.hardware.inference_dtype)
         pair = Pair(engine.target, TextDecoder(drafter, tokenizer, "draft"), tokenizer)
         if prompts:
-            return pair, [(prompt, engine.encode(prompt, self.chat), None) for prompt in prompts]
+            return pair, [
+                (prompt, engine.encode(prompt, self.chat, job.config["data"].get("system")), None)
+                for prompt in prompts
+            ]
 
         if self.chat:
             job.data.expect("chat")
@@ -118,7 +121,8 @@ class Draft(Task):
             read_audio,
         )
 
-        files, device = find_files(audio, "task.audio", AUDIO_SUFFIXES), job.hardware.device
+        files = [each.file for each in find_files(audio, "task.audio", AUDIO_SUFFIXES)]
+        device = job.hardware.device
         dtype: torch.dtype | None = job.hardware.inference_dtype
         unforced = dtype == torch.float32 and job.config["hardware"].get("precision") != "fp32"
         if unforced and not fits_in_fp32(folders, device):

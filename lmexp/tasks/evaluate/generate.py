@@ -1,6 +1,7 @@
 """`task=generate`: continue prompts, or talk to the model."""
 
 import itertools
+import re
 import sys
 import time
 from collections.abc import Callable, Iterator
@@ -10,7 +11,6 @@ from typing import Any
 
 from lmexp.checks import Count, UserError
 from lmexp.data.readers.prompts import read_prompts
-from lmexp.data.records import Turn
 from lmexp.inference.drafts import load_draft
 from lmexp.inference.engine import Generation, InferenceEngine, Request, acceptance_rate
 from lmexp.inference.sampling import Sampling
@@ -29,6 +29,7 @@ HELP = {
     "Ctrl-C": "stop the answer",
     "↑ and ↓": "earlier prompts",
 }
+ESCAPES = {"\\n": "\n", "\\t": "\t", "\\\\": "\\"}
 ENDINGS = {"length": " […]", "context": " [the context is full]"}
 
 
@@ -43,15 +44,26 @@ class Generate(Task):
     stop: list[str] | str
     draft: str | None = None
     draft_length: Count = 3
+    system: str | None = None
+    repetition_penalty: float | None = None
+    min_p: float | None = None
+    escapes: bool | None = None
 
     headline = Metric("tokens_per_second", higher_is_better=True)
     reads_data = None
 
     def run(self, job: Job) -> dict[str, Any]:
-        sampling = Sampling(self.temperature, 1.0 if self.top_p is None else self.top_p, self.top_k or 0)
-        stop = [self.stop] if isinstance(self.stop, str) else self.stop
+        sampling = Sampling.of(self.temperature, self.top_p, self.top_k, self.repetition_penalty, self.min_p)
+        if self.system and not self.chat:
+            raise UserError("task.system is a turn of a conversation. Add task.chat=true, or drop it.")
+        stop = self._unescaped([self.stop] if isinstance(self.stop, str) else self.stop)
+        [system] = self._unescaped([self.system or ""])
         encoding = job.config["data"].get("encoding") or "utf-8"
-        prompts = read_prompts(self.prompts, encoding) if isinstance(self.prompts, str) else self.prompts
+        prompts = (
+            read_prompts(self.prompts, encoding)
+            if isinstance(self.prompts, str)
+            else self._unescaped(self.prompts or [])
+        )
         if not prompts and not sys.stdin.isatty():
             prompts = [DEFAULT_PROMPTS[self.chat]]
             console.say(
@@ -62,7 +74,7 @@ class Generate(Task):
         def request(tokens: list[int], seed: int = job.settings.seed) -> Request:
             return Request(tokens, self.max_new_tokens, sampling, seed, stop)
 
-        requests = [request(engine.encode(prompt, self.chat)) for prompt in prompts or [""]]
+        requests = [request(engine.encode(prompt, self.chat, system)) for prompt in prompts or [""]]
         stream = engine.decode(requests)  # refuses a prompt that is too long, before the run starts
         fingerprints = {"model": job.model.fingerprint, "input": digest([each.prompt for each in requests])}
         job.run.start(fingerprints | ({"draft": Pretrained(self.draft).fingerprint} if self.draft else {}))
@@ -78,7 +90,7 @@ class Generate(Task):
             pairs = list(zip(prompts, self._show(prompts, stream), strict=True))
             seconds = time.perf_counter() - started
         else:
-            pairs, seconds = self._converse(engine, request, job.settings.seed)
+            pairs, seconds = self._converse(engine, request, job.settings.seed, system)
 
         generations = [
             {
@@ -99,6 +111,13 @@ class Generate(Task):
         )
         drafted = {"acceptance_rate": rate} if self.draft else {}
         return {"generations": generations, "tokens_per_second": speed, **drafted}
+
+    def _unescaped(self, texts: list[str]) -> list[str]:
+        if self.escapes:
+            return [re.sub(r"\\[nt\\]", lambda match: ESCAPES[match[0]], text) for text in texts]
+        if self.escapes is None and any("\\n" in text for text in texts):
+            console.warn("\\n is taken as two characters. For a new line, add task.escapes=true.")
+        return texts
 
     def _engine(self, job: Job) -> InferenceEngine:
         device, dtype = job.hardware.device, job.hardware.inference_dtype
@@ -122,13 +141,13 @@ class Generate(Task):
         return [generations[index] for index in range(len(prompts))]
 
     def _converse(
-        self, engine: InferenceEngine, request: Callable[[list[int], int], Request], seed: int
+        self, engine: InferenceEngine, request: Callable[[list[int], int], Request], seed: int, system: str
     ) -> tuple[list[tuple[str, Generation]], float]:
         """Prompts typed at the terminal, with their generations, and the seconds spent on those."""
         with suppress(ImportError):  # Windows has none, and its console keeps a history itself
             import readline  # noqa: F401  (gives input() line editing and a history)
         console.say("Type a prompt, or /help.")
-        pairs, turns, seconds = [], list[Turn](), 0.0
+        pairs, turns, seconds = [], list[dict[str, str]](), 0.0
         seeds = itertools.count(seed)
         while True:
             try:
@@ -146,11 +165,9 @@ class Generate(Task):
                 turns = []
                 console.say("A new conversation." if self.chat else "", "dim")
                 continue
-            asked, started = [*turns, Turn("user", prompt)], time.perf_counter()
+            asked, started = [*turns, {"role": "user", "content": prompt}], time.perf_counter()
             try:
-                tokens = (
-                    engine.tokenizer.template.encode_prompt(asked) if self.chat else engine.encode(prompt)
-                )
+                tokens = engine.encode_chat(asked, system=system) if self.chat else engine.encode(prompt)
                 [generation] = self._show(
                     ["" if self.chat else prompt], engine.decode([request(tokens, line_seed)])
                 )
@@ -161,5 +178,5 @@ class Generate(Task):
             else:
                 seconds += time.perf_counter() - started
                 pairs.append((prompt, generation))
-                turns = [*asked, Turn("assistant", generation.text)]
+                turns = [*asked, {"role": "assistant", "content": generation.text}]
         return pairs, seconds

@@ -18,14 +18,19 @@ class Score(Task):
     temperature: float
     top_p: float
     top_k: int
+    system: str | None = None
+    repetition_penalty: float | None = None
+    min_p: float | None = None
 
     headline = Metric("rouge_l", higher_is_better=True)
     reads_data = "chat"
 
     def run(self, job: Job) -> dict[str, Any]:
-        sampling = Sampling(self.temperature, self.top_p, self.top_k)
+        sampling = Sampling.of(self.temperature, self.top_p, self.top_k, self.repetition_penalty, self.min_p)
         scorers = load_scorers(job.settings.scorers)
         job.data.expect("chat")
+        if self.system is not None:
+            job.data.system = self.system
         corpus, engine = job.corpus(), job.engine()
         check_context(engine.model, job.seq_len)
         job.run.start(job.fingerprints(corpus))

@@ -7,9 +7,8 @@ from typing import Any
 from lmexp.checks import Count, UserError, Whole
 from lmexp.components import build_settings, section
 from lmexp.data.batch import Batch
-from lmexp.data.examples import why_empty
-from lmexp.data.sampler import Sampler, evaluation_spans, rank_micro_batches
-from lmexp.data.store import Corpus
+from lmexp.data.sampler import evaluation_spans, rank_micro_batches, training_sampler
+from lmexp.data.store import Corpus, why_empty
 from lmexp.inference.engine import InferenceEngine
 from lmexp.models.base import LanguageModel
 from lmexp.models.formats.folder import load_model, write_model
@@ -127,7 +126,7 @@ def _calibration(
     if not len(corpus.train):
         raise UserError(why_empty(corpus, str(job.data)))
     length = min(settings.seq_len, model.max_positions or wanted)
-    spans = Sampler(corpus.train, "text", -(-wanted // length), length, job.settings.seed).spans(1)
+    spans = training_sampler(corpus, "text", -(-wanted // length), length, job.settings.seed).spans(1)
     if (found := spans.num_tokens) < wanted:
         console.warn(
             f"{job.data} has {found:,} training tokens, fewer than the {wanted:,} asked for. All are used."

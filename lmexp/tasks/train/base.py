@@ -10,16 +10,16 @@ import torch
 from lmexp.checks import Interrupted, UserError
 from lmexp.components import build
 from lmexp.data.examples import show_supervision
-from lmexp.data.sampler import Sampler
+from lmexp.data.sampler import Sampler, training_sampler
 from lmexp.models.base import LanguageModel
 from lmexp.models.sources import Pretrained
-from lmexp.models.transforms import Transform, grow_embeddings
+from lmexp.models.transforms import Transform, grow_embeddings, revive_markers
 from lmexp.optim.roles import build_optimizer
 from lmexp.runtime import processes
 from lmexp.tasks.job import Job
 from lmexp.tasks.task import Task
 from lmexp.tasks.train import summaries
-from lmexp.tasks.train.data import TrainingData, prepare_data, tokenizer_settings
+from lmexp.tasks.train.data import TrainingData, prepare_data
 from lmexp.tracking.metric import Metric
 from lmexp.training.checkpoints import Checkpoints
 from lmexp.training.display import Display
@@ -76,7 +76,7 @@ class TrainingTask(Task):
 
     def train(self, job: Job, data: TrainingData) -> dict[str, Any]:
         settings, run, corpus = job.settings, job.run, data.corpus
-        sampler = Sampler(corpus.train, corpus.kind, settings.batch_size, job.seq_len, settings.seed)
+        sampler = training_sampler(corpus, corpus.kind, settings.batch_size, job.seq_len, settings.seed)
         steps = settings.steps(sampler) or self.default_steps(sampler)
         fingerprints = processes.on_main(lambda: _input_fingerprints(job, data) | self.fingerprints(job))
         run.skip_if_finished(fingerprints, steps)
@@ -96,7 +96,7 @@ class TrainingTask(Task):
         )
         run.data_source = job.data.fingerprint
         run.start(fingerprints, steps)
-        summaries.show_start(trainer, corpus, str(job.data), steps, job.source.path)
+        summaries.show_start(trainer, corpus, job.data, steps, job.source.path)
         if corpus.kind == "chat":
             show_supervision(corpus, data.tokenizer, count=1)
 
@@ -110,7 +110,7 @@ class TrainingTask(Task):
 
 def check_inputs(job: Job) -> None:
     """Validate the model and the tokenizer's settings before tokenizing."""
-    tokenizer_path = tokenizer_settings(job).path
+    tokenizer_path = job.tokenizer_settings.path
     if isinstance(job.source, Pretrained) and (tokenizer_path or job.settings.init_weights):
         raise UserError(
             "model=pretrained brings its own tokenizer and weights. Drop tokenizer.path and init_weights."
@@ -147,6 +147,8 @@ def _source_model(job: Job, data: TrainingData) -> LanguageModel:
             f"The tokenizer has {len(data.base_tokenizer):,} ids, but {source.path} has embeddings for "
             f"{model.vocab_size:,}. Use the tokenizer that the weights were trained with."
         )
+    if data.corpus.kind == "chat" and data.tokenizer.chat_template:
+        model = revive_markers(model, data.base_tokenizer, data.tokenizer, settings.seed)
     return grow_embeddings(model, data.base_tokenizer, data.tokenizer, settings.seed)
 
 

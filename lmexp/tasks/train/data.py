@@ -2,11 +2,10 @@
 
 from dataclasses import dataclass
 
-from lmexp.checks import Count, UserError
-from lmexp.components import build_settings
+from lmexp.checks import UserError
 from lmexp.data.chat.template import CHAT_TOKENS
-from lmexp.data.examples import why_empty
-from lmexp.data.store import Corpus
+from lmexp.data.findings import show_findings
+from lmexp.data.store import Corpus, why_empty
 from lmexp.data.tokenizer import Tokenizer
 from lmexp.data.tokens import TokenData
 from lmexp.models.formats.folder import load_tokenizer
@@ -16,20 +15,10 @@ from lmexp.tracking import console
 
 
 @dataclass(frozen=True)
-class TokenizerSettings:
-    path: str | None = None
-    vocab_size: Count = 2048
-
-
-@dataclass(frozen=True)
 class TrainingData:
     corpus: Corpus
     tokenizer: Tokenizer
     base_tokenizer: Tokenizer  # before chat tokens were added
-
-
-def tokenizer_settings(job: Job) -> TokenizerSettings:
-    return build_settings(TokenizerSettings, job.config, "tokenizer")
 
 
 def prepare_data(job: Job, base_tokenizer: Tokenizer | None = None) -> TrainingData:
@@ -41,16 +30,18 @@ def prepare_data(job: Job, base_tokenizer: Tokenizer | None = None) -> TrainingD
 
 def _prepare(job: Job, base_tokenizer: Tokenizer | None) -> TrainingData:
     base_tokenizer = base_tokenizer or job.source.own_tokenizer() or _new_tokenizer(job)
-    tokenizer = base_tokenizer.for_chat() if job.data.kind == "chat" else base_tokenizer
+    tokenizer = job.tokenizer_settings.apply(base_tokenizer, needs_template=job.data.kind == "chat")
     corpus = job.data.prepare(tokenizer, job.seq_len)
     if not len(corpus.train) or not len(corpus.val):
         raise UserError(why_empty(corpus, str(job.data)))
+    if processes.is_main():
+        show_findings(job.data, corpus)
     return TrainingData(corpus, tokenizer, base_tokenizer)
 
 
 def _new_tokenizer(job: Job) -> Tokenizer:
     """For a model that brings none."""
-    settings = tokenizer_settings(job)
+    settings = job.tokenizer_settings
     if settings.path:
         return load_tokenizer(settings.path)
     if job.settings.init_weights and not isinstance(job.data, TokenData):

@@ -15,7 +15,7 @@ from lmexp.models.sources import Pretrained
 from lmexp.models.transforms import Transform, chosen_layers, keep_layers
 from lmexp.tasks.job import Job, check_context
 from lmexp.tasks.train.base import TrainingTask
-from lmexp.tasks.train.data import TrainingData, prepare_data, tokenizer_settings
+from lmexp.tasks.train.data import TrainingData, prepare_data
 from lmexp.tracking import console
 from lmexp.tracking.commands import command
 from lmexp.training.distillation import Distillation
@@ -48,8 +48,8 @@ class Distill(TrainingTask):
         return changes | ({"lr": FINE_TUNING_LR} if "lr" in unset else {})
 
     def check(self, job: Job) -> None:
-        tokenizer = load_tokenizer(self.teacher.folder)
-        if tokenizer_settings(job).path:
+        tokenizer = job.tokenizer_of(self.teacher)
+        if job.tokenizer_settings.path:
             raise UserError("A draft takes its target's tokenizer. Drop tokenizer.path.")
         if job.config.get("objective"):
             raise UserError("task=distill has its own objective. Drop objective=.")

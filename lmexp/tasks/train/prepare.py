@@ -7,6 +7,7 @@ import numpy as np
 
 from lmexp.checks import Whole
 from lmexp.data.examples import show_supervision
+from lmexp.data.overlap import validation_overlap
 from lmexp.tasks.job import Job
 from lmexp.tasks.task import Task
 from lmexp.tasks.train.base import check_inputs
@@ -56,12 +57,8 @@ class Prepare(Task):
             [[name, *facts["lengths"].values()] for name, facts in splits.items()],
         )
         console.table("Training documents by domain", ["domain", "documents"], sorted(domains.items()))
-        if reasons:
-            console.table(
-                "Dropped",
-                ["reason", "rows", "first"],
-                [[why, *entry.values()] for why, entry in reasons.items()],
-            )
+        overlap = validation_overlap(corpus)
+        console.say(f"\n{overlap:.1%} of the validation text also occurs in training.")
         if splits["train"]["truncated"]:
             console.say(f"\nTruncated rows were longer than seq_len={job.seq_len}, and lost their ends.")
         show_supervision(corpus, data.tokenizer, self.examples)
@@ -71,5 +68,6 @@ class Prepare(Task):
             "validation": splits["val"],
             "domains": domains,
             "drop_reasons": reasons,
+            "validation_overlap": overlap,
         }
         return splits["train"] | extras

@@ -3,6 +3,9 @@
 import math
 from typing import Any
 
+from lmexp.data.mixture import Mixture
+from lmexp.data.overlap import validation_overlap
+from lmexp.data.source import DataSource
 from lmexp.data.store import Corpus
 from lmexp.runtime import processes
 from lmexp.tracking import console, runs
@@ -17,7 +20,7 @@ def _shortfall(corpus: Corpus) -> str:
     return "".join(f", {counts[key]:,} {key}" for key in ("dropped", "truncated") if counts[key])
 
 
-def show_start(trainer: Trainer, corpus: Corpus, data_name: str, steps: int, source: str | None) -> None:
+def show_start(trainer: Trainer, corpus: Corpus, data: DataSource, steps: int, source: str | None) -> None:
     hardware, sampler, model, count = trainer.hardware, trainer.sampler, trainer.model, processes.count()
     step_tokens = sampler.tokens_per_epoch / sampler.steps_per_epoch
     if corpus.kind == "text":
@@ -32,14 +35,22 @@ def show_start(trainer: Trainer, corpus: Corpus, data_name: str, steps: int, sou
             "precision": hardware.precision + (", activation checkpointing" if trainer.recompute else ""),
             "model": f"{model.model_type}, {model.num_parameters():,} parameters, from {source or 'random weights'}",
             "optimizer": f"{type(trainer.optimizer).__name__}, lr {trainer.settings.lr:g}",
-            "data": data_name,
+            "data": str(data),
             "train": f"{len(corpus.train):,} documents, {sampler.tokens_per_epoch:,} tokens{_shortfall(corpus)}",
-            "validation": f"{len(corpus.val):,} documents, {len(corpus.val.tokens) - len(corpus.val):,} tokens",
+            "validation": f"{len(corpus.val):,} documents, {len(corpus.val.tokens) - len(corpus.val):,} tokens, "
+            f"of which {validation_overlap(corpus):.1%} also occur in training",
             "batch": f"{sampler.batch_size} {unit} {sampler.seq_len:,} tokens, in about {micro_batches} "
             f"micro-batch(es) of up to {trainer.micro_batch_tokens:,} on each process",
             "steps": f"{steps:,} ({steps / sampler.steps_per_epoch:.2f} epochs)",
         },
     )
+    if isinstance(data, Mixture):
+        weights = corpus.weights or [None] * len(data.sources)
+        rows = [
+            [name, weight, f"{passes:.2f}"]
+            for name, weight, passes in zip(data.sources, weights, sampler.passes(steps), strict=True)
+        ]
+        console.table("Sources", ["source", "weight", "times seen"], rows)
     console.say()
 
 

@@ -1,0 +1,33 @@
+"""What a job tells of its data: which file became what, and whatever may surprise."""
+
+from lmexp.data.overlap import validation_overlap
+from lmexp.data.source import DataSource
+from lmexp.data.store import Corpus
+from lmexp.tracking import console
+
+SHOWN_FILES = 4
+WORRYING_OVERLAP = 0.1
+
+
+def show_findings(source: DataSource, corpus: Corpus) -> None:
+    if layout := source.layout():
+        console.facts("Files", {use: _listed(names) for use, names in layout.items()})
+        console.say()
+    for warning, where in corpus.metadata.get("notes", {}).items():
+        console.warn(f"{where}: {warning}.")
+    for reason, entry in corpus.metadata["drop_reasons"].items():
+        console.say(f"Left out {entry['rows']:,} row(s), first {entry['first']}: {reason}.")
+    if divided := corpus.metadata.get("divided_conversations"):
+        console.say(
+            f"The chat template rewrites earlier turns, so {divided:,} conversation(s) became several examples."
+        )
+    if len(corpus.train) and (overlap := validation_overlap(corpus)) >= WORRYING_OVERLAP:
+        console.warn(
+            f"{overlap:.0%} of the validation text also occurs in training, so its loss is too hopeful. "
+            "Remove the duplicates, or give data.val_path."
+        )
+
+
+def _listed(names: list[str]) -> str:
+    more = f" and {len(names) - SHOWN_FILES:,} more" if len(names) > SHOWN_FILES else ""
+    return ", ".join(names[:SHOWN_FILES]) + more

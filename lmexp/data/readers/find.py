@@ -1,0 +1,110 @@
+"""From a path to files: a file, a folder, a glob, an archive, or a data set on the Hub."""
+
+import glob
+import itertools
+import os
+import re
+from collections.abc import Collection, Iterator
+from pathlib import Path
+from typing import NamedTuple
+
+from lmexp.checks import UserError
+from lmexp.data.readers.archives import ARCHIVE_SUFFIXES, unpacked
+from lmexp.data.readers.files import suffix_of
+from lmexp.runtime.hub import download
+from lmexp.tracking import console
+
+HUB_PREFIX = "hf://datasets/"
+# `~$x.csv` is the lock file of an open spreadsheet.
+HIDDEN = (".", "~$", "__MACOSX")
+WILDCARD = re.compile(r"[*?[]")
+
+
+class Found(NamedTuple):
+    file: Path
+    inside: Path | None  # its path within the folder, glob or archive; None if it was named itself
+
+
+def fetch(path: str) -> Path:
+    """`path` on this machine. `hf://datasets/owner/name[@revision]/part` is downloaded first."""
+    if not path.startswith(HUB_PREFIX):
+        return Path(path).expanduser()
+    parts = path.removeprefix(HUB_PREFIX).strip("/").split("/")
+    inside = "/".join(parts[2:])
+    patterns = [inside, inside.replace("**/", ""), f"{inside}/*"] if inside else ["*"]
+    return download("/".join(parts[:2]), patterns, repo_type="dataset") / inside
+
+
+def find_files(path: str, key: str, suffixes: Collection[str]) -> list[Found]:
+    """Sorted. A folder or an archive gives its files of a known type."""
+    local = fetch(path)
+    if local.is_dir():
+        found = _in_folder(local, key, suffixes)
+    elif local.is_file():
+        found = _in_archive(local, Path(), key, suffixes) if _is_archive(local) else [Found(local, None)]
+    else:
+        found = list(_matches(local, key, suffixes))
+        if not found:
+            raise UserError(f"{key}: no file, folder or glob match at {path}. Check the path.")
+    if not found:
+        raise UserError(
+            f"{key}: {path} holds no {', '.join(sorted(suffixes))} file. Name other files with a glob."
+        )
+    return found
+
+
+def _is_archive(file: Path) -> bool:
+    return suffix_of(file) in ARCHIVE_SUFFIXES
+
+
+def _in_folder(folder: Path, key: str, suffixes: Collection[str], unpack: bool = True) -> list[Found]:
+    files = sorted(_walk(folder, key))
+    found = [Found(file, file.relative_to(folder)) for file in files if suffix_of(file) in suffixes]
+    others = [file for file in files if suffix_of(file) not in suffixes]
+    # An archive beside other data is often that data again, so it is read only where a README is all there is.
+    if unpack and not any(each.file.suffix.lower() != ".md" for each in found):
+        for archive in filter(_is_archive, list(others)):
+            found += _in_archive(archive, archive.relative_to(folder), key, suffixes)
+            others.remove(archive)
+    if found and others:
+        console.warn(f"{key}: ignoring {len(others)} file(s) of another type, such as {others[0]}.")
+    return found
+
+
+def _in_archive(archive: Path, inside: Path, key: str, suffixes: Collection[str]) -> list[Found]:
+    folder = unpacked(archive)
+    members = _in_folder(folder, key, suffixes, unpack=False)
+    return [Found(member.file, inside / member.file.relative_to(folder)) for member in members]
+
+
+def _walk(folder: Path, key: str) -> Iterator[Path]:
+    """Through links to folders too, but through each folder once."""
+    seen = set()
+    for root, folders, names in os.walk(folder, followlinks=True, onerror=_raise):
+        if os.path.realpath(root) in seen:
+            folders.clear()
+            continue
+        seen.add(os.path.realpath(root))
+        visible = (name for name in folders if not name.startswith(HIDDEN))
+        folders[:] = sorted(visible, key=lambda name: (Path(root, name).is_symlink(), name))
+        for file in (Path(root, name) for name in names if not name.startswith(HIDDEN)):
+            if file.is_file():
+                yield file
+            elif file.is_symlink():
+                console.warn(f"{key}: {file} is a link that leads to no file.")
+
+
+def _raise(error: OSError) -> None:
+    raise error
+
+
+def _matches(pattern: Path, key: str, suffixes: Collection[str]) -> Iterator[Found]:
+    root = Path(*itertools.takewhile(lambda part: not WILDCARD.search(part), pattern.parts))
+    seen = set()
+    for file in sorted(map(Path, glob.glob(str(pattern), recursive=True))):  # noqa: PTH207  (may be absolute)
+        place = file.parent.resolve() / file.name  # ** follows links to folders, even in a circle
+        if not file.is_file() or place in seen or "__MACOSX" in file.parts:
+            continue
+        seen.add(place)
+        inside = file.relative_to(root)
+        yield from _in_archive(file, inside, key, suffixes) if _is_archive(file) else [Found(file, inside)]
