@@ -4,7 +4,7 @@ SUPPORTED := import sys; sys.exit(not (3, 11) <= sys.version_info[:2] <= (3, 13)
 PYTHON ?= $(shell for python in python3 python3.13 python3.12 python3.11 python; do \
 	$$python -c '$(SUPPORTED)' 2>/dev/null && echo $$python && break; done)
 
-.PHONY: train install dev test test-promises test-all lint bench check-gpu
+.PHONY: train install dev test test-promises test-all test-lowest lint bench check-gpu bench-gpu
 
 train: install  ## the default experiment; add settings with ARGS="lr=1e-3"
 	$(BIN)/python train.py $(ARGS)
@@ -46,9 +46,12 @@ bench: dev $(TRL) $(LLMCOMPRESSOR) $(CALIBRATION) $(TEST_TEXT)
 	$(BIN)/python $(SFT) --trl-python $(TRL)
 	$(BIN)/python benchmarks/quantize.py $(CALIBRATION) $(TEST_TEXT) --types int4_gptq --peer $(LLMCOMPRESSOR)
 
-check-gpu: dev
+check-gpu: dev  ## every GPU path against the CPU; paste what it prints
+	$(BIN)/python evaluate.py task=doctor task.network=false
 	@$(BIN)/python -c "import sys, torch; torch.cuda.is_available() or sys.exit('torch finds no CUDA device.')"
-	$(BIN)/pytest -m gpu
+	$(BIN)/pytest -n 2 -m "gpu and not slow" -rA --tb=short --show-capture=no --no-header
+
+bench-gpu: dev
 	for script in benchmarks/optimizer.py benchmarks/pretrain.py "$(SFT)" benchmarks/decode.py \
 		benchmarks/quantize_speed.py benchmarks/draft.py; do $(BIN)/python $$script --device cuda || exit; done
 

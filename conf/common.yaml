@@ -5,8 +5,8 @@ plugins: [] # modules of your own to import first, as in plugins=[my_models]
 
 wandb:
   mode: auto # online if there is a key, else offline; or online, offline, disabled
-  project: lmexp
-  entity: null # the team; null is your default one
+  project: ${oc.env:WANDB_PROJECT,lmexp}
+  entity: ${oc.env:WANDB_ENTITY,null} # the team; null is your default one
   name: null # null is the run folder's name; a sweep's job adds its swept values, or is named by them
   tags: []
 

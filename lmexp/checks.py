@@ -24,6 +24,7 @@ class Interrupted(KeyboardInterrupt):
 
     def __init__(self, signal_number: int) -> None:
         super().__init__(signal_number)  # so that it survives pickling by a launcher
+        self.signal_number = signal_number
         self.exit_code = 128 + signal_number
 
 

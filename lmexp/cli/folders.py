@@ -1,6 +1,7 @@
 """The names of run and sweep folders, as resolvers for conf/common.yaml."""
 
 import hashlib
+import os
 import re
 import secrets
 from collections.abc import Sequence
@@ -9,14 +10,15 @@ from pathlib import Path
 
 from omegaconf import OmegaConf
 
+from lmexp.runtime.files import legal_name
 from lmexp.tracking.experiment import override_key
 from lmexp.tracking.sweeps import swept_keys
 
 UNNAMED = ("wandb", "hub", "log_interval", "save_interval", "keep_checkpoints", "plugins")
 UNSAFE = re.compile(r"[^\w.=+@-]+", re.ASCII)
 LONGEST_VALUE = 32
-READABLE_NAME = 80
-LONGEST_NAME = 200  # file systems allow 255
+# File systems allow 255 characters in a name, but Windows only 260 in a whole path.
+READABLE_NAME, LONGEST_NAME = (50, 70) if os.name == "nt" else (80, 200)
 
 
 def fresh_name(kind: str) -> str:
@@ -40,7 +42,8 @@ def job_name(overrides: Sequence[str], sweep: str) -> str:
         parts.popitem()
     rest = [word for key, word in words.items() if parts.get(key) != word]
     digest = [hashlib.sha256(repr(rest).encode()).hexdigest()[:6]] if rest else []
-    return ",".join([*parts.values(), *digest]) or "default"
+    name = ",".join([*parts.values(), *digest]) or "default"
+    return legal_name(name) if os.name == "nt" else name
 
 
 def _readable(value: str) -> str:

@@ -31,7 +31,7 @@ Measure or use a saved model. Settings are key=value, as in: task=generate
   task=generate   continue or chat       task=draft    is a draft model worth it?
   task=compare    rank runs              task=runs     list runs
   task=clean      free disk space        task=push     upload a model to the Hub
-  task=dashboard  save a wandb workspace
+  task=doctor     check this machine     task=dashboard  save a wandb workspace
 
   model.path=     a folder, run, sweep or Hub id; by default the newest training
   data.path=      a file, folder or glob; by default the data it was trained on

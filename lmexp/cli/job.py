@@ -4,6 +4,7 @@ import errno
 import gc
 import json
 import os
+import signal
 import sys
 import traceback
 from contextlib import suppress
@@ -17,6 +18,7 @@ from omegaconf import DictConfig
 from lmexp.checks import Interrupted, ProcessError, UserError
 from lmexp.cli.messages import JobFailed
 from lmexp.cli.settle import settle
+from lmexp.cli.sweep import restore_visible_gpus
 from lmexp.experiments.run import run, working_folder_importable
 from lmexp.runtime import processes
 from lmexp.runtime.files import to_json
@@ -25,16 +27,24 @@ from lmexp.tracking import console, runs, sweeps
 from lmexp.tracking.commands import command, short_path
 from lmexp.tracking.experiment import flatten
 from lmexp.tracking.launch import Launch
+from lmexp.tracking.metric import Metric
 from lmexp.tracking.run import write_failure
 
 
 def run_for_hydra(script: str, composed: DictConfig) -> Any:
     """Gives the headline number, for sweepers to optimize."""
     hydra = HydraConfig.get()
+    restore_visible_gpus()
     try:
         result = run_composed(script, composed)
         headline = runs.headline_of(result)
+        _check_direction(hydra, headline)
         return dict(flatten(result))[headline.name] if headline else None
+    except Interrupted as stop:
+        handler = signal.getsignal(stop.signal_number)
+        if signal.Signals(stop.signal_number).name == "SIGUSR2" and callable(handler):
+            handler(stop.signal_number, None)  # submitit's, which puts the job back into the queue
+        raise
     except Exception as error:
         _show_failure(error, Path(hydra.runtime.output_dir).name if hydra.mode == RunMode.MULTIRUN else None)
         if processes.count() > 1 and not _is_shared(error):
@@ -82,6 +92,14 @@ def run_composed(script: str, composed: DictConfig) -> dict[str, Any]:
         if not is_named and (processes.is_main() or not sweep):
             with suppress(OSError):
                 hydra_dir.rmdir()  # Hydra makes it before the job can decline; this removes an empty one only
+
+
+def _check_direction(hydra: Any, headline: Metric | None) -> None:
+    """Optuna's sweeper minimizes unless it is told otherwise."""
+    direction = hydra.sweeper.get("direction") if hydra.mode == RunMode.MULTIRUN else None
+    wanted = "maximize" if headline and headline.higher_is_better else "minimize"
+    if headline and direction and wanted not in str(direction):
+        raise UserError(f"The sweeper would look for the worst {headline}. Set hydra.sweeper.direction={wanted}.")
 
 
 def _note_failure(folder: Path, config: dict[str, Any], error: Exception, launch: Launch) -> None:

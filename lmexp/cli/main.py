@@ -15,6 +15,7 @@ from lmexp.cli.app import CommandLine, compose_sweep, hydra_app
 from lmexp.cli.help import HELP
 from lmexp.cli.messages import JobFailed
 from lmexp.cli.sweep import run_sweep
+from lmexp.runtime.terminal import harmless_output
 
 
 def train() -> None:
@@ -29,6 +30,7 @@ def quantize() -> None:
     _main("quantize")
 
 
+@harmless_output()
 def _main(script: str) -> None:
     os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")  # huge pages spare torch most of its page faults
     gc.set_threshold(100_000)  # the default spends a fifth of the start-up scanning what imports create

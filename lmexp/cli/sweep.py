@@ -1,9 +1,9 @@
 """`-m`: begin a sweep, let Hydra launch its jobs, and sum it up however it ends."""
 
 import os
+import shutil
 import signal
 from collections.abc import Callable
-from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -20,12 +20,14 @@ from lmexp.experiments.sweep import Ending, Sweep
 from lmexp.tracking import sweeps
 from lmexp.tracking.experiment import override_key
 
+VISIBLE_GPUS = "LMEXP_VISIBLE_GPUS"
 SweepWatcher = Callback  # does nothing; a copy of the first release's conf/common.yaml names it
 
 
 def run_sweep(app: Hydra, line: CommandLine, config: DictConfig, job: Callable[[DictConfig], Any]) -> None:
     sweep = _begin(line, config)
     overrides = [*line.overrides, "hydra.mode=MULTIRUN", f"hydra.sweep.dir={spell(sweep.folder)}"]
+    os.environ[VISIBLE_GPUS] = os.environ.get("CUDA_VISIBLE_DEVICES", "all")
     previous_handler = signal.signal(signal.SIGTERM, _stop)
     ending: Ending = "stopped"
     try:
@@ -45,6 +47,14 @@ def run_sweep(app: Hydra, line: CommandLine, config: DictConfig, job: Callable[[
         signal.signal(signal.SIGTERM, previous_handler)
         if os.environ.get("RANK", "0") == "0":
             _end(sweep, ending)
+
+
+def restore_visible_gpus() -> None:
+    """submitit's local launcher shows each job no GPU, or the same ones. A job picks its own among all."""
+    if os.environ.get("SUBMITIT_EXECUTOR") == "local" and VISIBLE_GPUS in os.environ:
+        os.environ["CUDA_VISIBLE_DEVICES"] = os.environ[VISIBLE_GPUS]
+        if os.environ[VISIBLE_GPUS] == "all":
+            del os.environ["CUDA_VISIBLE_DEVICES"]
 
 
 def _begin(line: CommandLine, config: DictConfig) -> Sweep:
@@ -92,12 +102,9 @@ def _check_publishing(config: DictConfig) -> None:
 
 
 def _end(sweep: Sweep, ending: Ending) -> None:
-    if {file.name for file in sweep.folder.iterdir()} <= {"sweep.json", "multirun.yaml"}:
+    if {file.name for file in sweep.folder.iterdir()} <= {"sweep.json", "multirun.yaml", ".gpus"}:
         # No job began, as after a mistyped key. This must not pass for the newest sweep.
-        for file in sweep.folder.iterdir():
-            file.unlink()
-        with suppress(OSError):
-            sweep.folder.rmdir()
+        shutil.rmtree(sweep.folder, ignore_errors=True)
         return
     from lmexp.experiments.sweep_summary import summarize  # and with it torch and matplotlib
 

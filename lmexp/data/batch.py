@@ -10,6 +10,7 @@ from torch import Tensor
 
 from lmexp.data.spans import Spans
 from lmexp.data.store import UNSUPERVISED, Split, is_supervised
+from lmexp.runtime.hardware import upload
 
 
 @dataclass(frozen=True)
@@ -77,13 +78,13 @@ class Batch:
         """(tokens,) each token's place in its document, which has `starts` tokens in a cache already."""
         lengths = np.array(self.lengths)
         first = lengths.cumsum() - lengths - np.array(starts or 0)
-        return torch.from_numpy(np.arange(lengths.sum()) - first.repeat(lengths)).to(self.tokens.device)
+        return upload(torch.from_numpy(np.arange(lengths.sum()) - first.repeat(lengths)), self.tokens.device)
 
     def pin_memory(self) -> "Batch":
         return self._map(Tensor.pin_memory)
 
     def to(self, device: torch.device) -> "Batch":
-        return self._map(lambda tensor: tensor.to(device, non_blocking=device.type == "cuda"))
+        return self._map(lambda tensor: upload(tensor, device))
 
     def _map(self, move: Callable[[Tensor], Tensor]) -> "Batch":
         moved: dict[str, Any] = {

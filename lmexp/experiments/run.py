@@ -1,18 +1,20 @@
 """One job, from a resolved config to its result."""
 
+import math
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from typing import Any
 
 import torch
 
 from lmexp.checks import UserError
-from lmexp.components import build, build_settings, section
+from lmexp.components import bind, build, build_settings, section
 from lmexp.experiments.publish import check_publishing, push_result
 from lmexp.experiments.user_code import code_fingerprints, import_plugins
 from lmexp.runtime import processes
+from lmexp.runtime.gpus import free_gpu
 from lmexp.runtime.hardware import Hardware
 from lmexp.tasks import Job, Task
 from lmexp.tracking import console, runs, sweeps
@@ -29,12 +31,13 @@ def run(config: dict[str, Any], folder: Path, launch: Launch | None = None) -> d
 
     The config alone decides the result. `launch` says how the job was started, for the record and for sweeps.
     """
-    with working_folder_importable(), torch.random.fork_rng(devices=[]):
+    gpu_claim = free_gpu(folder.parent) if launch and launch.sweep and processes.count() == 1 else nullcontext(0)
+    with working_folder_importable(), torch.random.fork_rng(devices=[]), gpu_claim as gpu:
         task = build_task(config)
         launch = launch or Launch(task.script)
         if task.script != "train" and processes.count() > 1:
             raise UserError(f"{task.script}.py runs in one process. Start it without torchrun.")
-        job = _new_job(task, config, folder, launch)
+        job = _new_job(task, config, folder, launch, gpu)
         torch.manual_seed(job.settings.seed)
         if not task.keeps_record:
             result = job.run.headline_entry() | task.run(job)
@@ -76,8 +79,12 @@ def working_folder_importable() -> Iterator[None]:
             sys.path.remove(folder)
 
 
-def _new_job(task: Task, config: dict[str, Any], folder: Path, launch: Launch) -> Job:
-    hardware = build_settings(Hardware, config, "hardware")
+def _new_job(task: Task, config: dict[str, Any], folder: Path, launch: Launch, gpu: int) -> Job:
+    sizes = [dict(flatten(config)).get(f"model.{key}") for key in ("dim", "num_layers")]
+    model_size = math.prod(sizes) if all(isinstance(size, int) for size in sizes) else None
+    hardware = bind(Hardware, section(config, "hardware"), "hardware.")(gpu=gpu, model_size=model_size)
+    if hardware.note and task.keeps_record and (task.needs_model or task.saves_model):
+        console.warn(hardware.note)
     hardware.reset_peak_memory()
     code = processes.on_main(lambda: code_fingerprints(config, in_sweep=bool(launch.sweep)))
     if launch.sweep:

@@ -1,6 +1,5 @@
 """How a sweep ends: the ranking, the report, the winner, and what to type next."""
 
-import shlex
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -13,7 +12,7 @@ from lmexp.comparison.saved_runs import SavedRun, run_folders
 from lmexp.components import bind
 from lmexp.experiments.sweep import Ending, Sweep
 from lmexp.tracking import console, runs, sweeps
-from lmexp.tracking.commands import command, override, short_path
+from lmexp.tracking.commands import command, override, quoted, short_path
 from lmexp.tracking.hub_push import HubSettings, push_model
 from lmexp.tracking.run import edited_files
 
@@ -72,7 +71,7 @@ def _mark_stale(jobs: list[SavedRun]) -> None:
 
 def _repeated(sweep: Sweep, overrides: Sequence[str]) -> str:
     folder = override("hydra.sweep.dir", short_path(sweep.folder))
-    return f"{command(sweep.script, {})} {shlex.join([*sweep.launch_words, *overrides])} {folder}"
+    return f"{command(sweep.script, {})} {quoted([*sweep.launch_words, *overrides])} {folder}"
 
 
 def _more_seeds(comparison: Comparison) -> list[str]:
@@ -103,5 +102,5 @@ def _generate(winner: SavedRun, path: str) -> str:
     # Training imports a model's class by its _target_, but loading imports nothing.
     home = winner.values["model._target_"].rpartition(".")[0]
     modules += [home] if home.partition(".")[0] != "lmexp" and home not in modules else []
-    imports = " " + shlex.quote(f"plugins=[{','.join(modules)}]") if modules else ""
+    imports = " " + quoted([f"plugins=[{','.join(modules)}]"]) if modules else ""
     return command("evaluate", {"task": "generate", "model.path": path} | chat) + imports

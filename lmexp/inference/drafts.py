@@ -8,8 +8,7 @@ import torch
 from lmexp.checks import UserError
 from lmexp.data.tokenizer import Tokenizer
 from lmexp.models.base import LanguageModel
-from lmexp.models.formats.folder import load_model, load_tokenizer
-from lmexp.models.formats.locate import locate
+from lmexp.models.formats.folder import load_model, load_tokenizer, locate_loadable
 
 FIX = "Use a draft that shares the target's tokenizer, or train one with task=distill."
 
@@ -21,7 +20,7 @@ def load_draft(
     dtype: torch.dtype = torch.float32,
 ) -> LanguageModel:
     """Like `load_model`, but refuses a draft whose tokenizer gives other ids than the target's `tokenizer`."""
-    folder = locate(path)
+    folder = locate_loadable(path)
     if (folder / "tokenizer.json").exists():
         check_tokenizers(tokenizer, load_tokenizer(folder), str(path))
     return load_model(folder, device, dtype)

@@ -1,9 +1,11 @@
 """Matrix products through the faster of torch's two CPU libraries.
 
 torch sends fp32 products to MKL, which on AMD processors runs at half of oneDNN's rate and leaves a
-matrix-vector product to one core. Everywhere else these functions are torch's own.
+matrix-vector product to one core. Elsewhere these functions are torch's own, with rows added
+where a device compiles for each shape.
 """
 
+import platform
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -12,14 +14,19 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from lmexp.kernels.fast_path import FastPath, Pairs, Unavailable, sample
+from lmexp.kernels.shapes import bucket, compiles_each_shape, padded
+
 MIN_WORK = 100_000  # multiply-adds; below this the call costs more than it saves
+ROW_BUCKETS = 4  # for each doubling, so that under a fifth of the rows are filler
 EXACT_ROWS = 16  # decoding meets few row counts, so they need no rounding
 
 
 @cache
 def _prefers_onednn() -> bool:
     cpu = Path("/proc/cpuinfo")
-    return torch.backends.mkldnn.is_available() and cpu.exists() and "AuthenticAMD" in cpu.read_text()
+    description = cpu.read_text(encoding="utf-8") if cpu.exists() else platform.processor()
+    return torch.backends.mkldnn.is_available() and "AuthenticAMD" in description
 
 
 def _suits_onednn(x: Tensor, weight: Tensor) -> bool:
@@ -30,6 +37,7 @@ def _suits_onednn(x: Tensor, weight: Tensor) -> bool:
         and x.numel() * len(weight) >= MIN_WORK
         and _prefers_onednn()
         and not torch.is_autocast_enabled("cpu")
+        and ONEDNN.works(x.device)
     )
 
 
@@ -54,10 +62,37 @@ def _weight_gradient(grad: Tensor, x: Tensor) -> Tensor:
 
 def linear_gradients(grad: Tensor, x: Tensor, weight: Tensor) -> tuple[Tensor, Tensor]:
     """The gradients of x (rows, in) and weight (out, in), from that of x @ weight.T."""
-    if not _suits_onednn(x, weight):
+    if _suits_onednn(x, weight):
+        return _onednn_gradients(grad, x, weight)
+    if not compiles_each_shape(x):
         return grad @ weight, grad.T @ x
-    padded = _rounded_up(grad)
-    return _onednn(padded, weight.T)[: len(grad)], _weight_gradient(padded, _rounded_up(x))
+    filled = _in_bucket(grad, 0)
+    return (filled @ weight)[: len(x)], filled.T @ _in_bucket(x, 0)
+
+
+def _onednn_gradients(grad: Tensor, x: Tensor, weight: Tensor) -> tuple[Tensor, Tensor]:
+    filled = _rounded_up(grad)
+    return _onednn(filled, weight.T)[: len(grad)], _weight_gradient(filled, _rounded_up(x))
+
+
+def _try_onednn(device: torch.device) -> Pairs:
+    if device.type != "cpu" or not _prefers_onednn():
+        raise Unavailable("only AMD processors gain from it")
+    x, weight, grad = sample(device, torch.float32, (70, 40), (50, 40), (70, 50))
+    found = _onednn(x, weight), *_onednn_gradients(grad, x, weight)
+    return list(zip(found, (x @ weight.T, grad @ weight, grad.T @ x), strict=True))
+
+
+ONEDNN = FastPath("oneDNN's matrix product", _try_onednn)
+
+
+def _in_bucket(x: Tensor, dim: int) -> Tensor:
+    return padded(x, dim, bucket(x.shape[dim], ROW_BUCKETS))
+
+
+def batched_product(x: Tensor, weight: Tensor) -> Tensor:
+    """(batch, rows, in) @ (batch, in, out)"""
+    return torch.bmm(_in_bucket(x, 1), weight)[:, : x.shape[1]] if compiles_each_shape(x) else torch.bmm(x, weight)
 
 
 class _OneDnnLinear(torch.autograd.Function):
@@ -72,10 +107,12 @@ class _OneDnnLinear(torch.autograd.Function):
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    if not _suits_onednn(x, weight):
+    if not (compiles_each_shape(x) or _suits_onednn(x, weight)):
         return F.linear(x, weight, bias)
     if x.ndim != 2:
-        return linear(x.reshape(-1, x.shape[-1]), weight, bias).unflatten(0, x.shape[:-1])
+        return linear(x.flatten(0, -2) if x.ndim > 1 else x[None], weight, bias).reshape(*x.shape[:-1], len(weight))
+    if not x.is_cpu:
+        return F.linear(_in_bucket(x, 0), weight, bias)[: len(x)]
     if torch.is_grad_enabled():
         product = _OneDnnLinear.apply(x, weight)
     else:

@@ -8,6 +8,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from lmexp.kernels.fast_path import FastPath, Pairs, Unavailable, sample
+
 TILE_ROWS = 64  # int4 rows are padded to a multiple of this, which every layout divides
 CUDA_INT8_ROWS = 32  # cuBLAS takes no fewer than 17
 
@@ -81,41 +83,76 @@ Int4Layout = Nibbles | CpuTiles | CudaTiles
 
 
 def int4_layout(device: torch.device) -> Int4Layout:
-    if device.type == "cpu":
-        return _cpu_int4_layout()
-    is_ampere = (
-        device.type == "cuda" and torch.version.cuda and torch.cuda.get_device_capability(device) >= (8, 0)
-    )
-    return CudaTiles() if is_ampere else Nibbles()
+    return _kernel_layout(device) if INT4_KERNEL.works(device) else Nibbles()
 
 
 @cache
-def _cpu_int4_layout() -> Int4Layout:
-    """torch's layout follows the instruction set and is not documented, so it is tried, not assumed."""
-    probe = torch.randint(-8, 8, (TILE_ROWS, 32), dtype=torch.int8, generator=torch.Generator(), device="cpu")
+def _kernel_layout(device: torch.device) -> CpuTiles | CudaTiles:
+    """On a CPU, torch's layout follows the instruction set and is not documented, so it is tried, not assumed."""
+    if device.type != "cpu":
+        _check_ampere(device)
+        return CudaTiles()
+    probe = _integers(device, (TILE_ROWS, 32), 8)
     for layout in CpuTiles(64, False), CpuTiles(32, False), CpuTiles(32, True):
         if torch.equal(layout.unpack(layout.pack(probe), slice(None)), probe):
             return layout
-    return Nibbles()
+    raise Unavailable("torch lays its weights out in a way that lmexp does not know")
+
+
+def _try_int4(device: torch.device) -> Pairs:
+    layout, values = _kernel_layout(device), _integers(device, (TILE_ROWS, 256), 8)
+    held, pairs = layout.pack(values), []
+    for group_size in 32, 128:
+        x, ranges = sample(device, torch.bfloat16, (3, 256), (256 // group_size, TILE_ROWS, 2))
+        scales, offsets = ranges.float().repeat_interleave(group_size, dim=0).unbind(2)
+        expected = x.float() @ (values.T * scales + offsets)
+        pairs.append((layout.multiply(x, held, group_size, ranges), expected.bfloat16()))
+    return [*pairs, (layout.unpack(held, slice(0, TILE_ROWS)), values)]
 
 
 def int8_product(weight: Tensor) -> Callable[[Tensor, Tensor], Tensor] | None:
     """The exact int8 × int8 → int32 product x @ weight.T, where it is fast."""
-    if weight.is_cuda and weight.shape[0] % 8 == weight.shape[1] % 8 == 0:
-        return _cuda_int8_product if torch.cuda.get_device_capability(weight.device) >= (8, 0) else None
-    return _cpu_int8_product if weight.is_cpu and _cpu_sums_int8_exactly() else None
+    fits = weight.is_cpu or weight.shape[0] % 8 == weight.shape[1] % 8 == 0
+    if not (fits and INT8_KERNEL.works(weight.device)):
+        return None
+    return _cpu_int8_product if weight.is_cpu else _cuda_int8_product
+
+
+def _try_int8(device: torch.device) -> Pairs:
+    if device.type != "cpu":
+        _check_ampere(device)
+    elif not torch.cpu._is_vnni_supported():
+        raise Unavailable("without VNNI, oneDNN adds pairs of products in 16 bits, and they saturate")
+    weight = torch.cat([_integers(device, (62, 64), 128), torch.full((2, 64), 127, dtype=torch.int8, device=device)])
+    product = _cpu_int8_product if device.type == "cpu" else _cuda_int8_product
+    return [(product(weight[-5:], weight), weight[-5:].cpu().int() @ weight.cpu().int().T)]
 
 
 def has_int8_weight_kernel(weight: Tensor) -> bool:
     """Whether `torch._weight_int8pack_mm` can multiply it with bf16 activations."""
-    return weight.is_cpu and weight.shape[1] % 32 == 0
+    return weight.shape[1] % 32 == 0 and INT8_WEIGHT_KERNEL.works(weight.device)
 
 
-@cache
-def _cpu_sums_int8_exactly() -> bool:
-    """Without VNNI, oneDNN adds pairs of products in 16 bits, and they saturate."""
-    extreme = torch.full((64, 64), 127, dtype=torch.int8, device="cpu")
-    return torch.cpu._is_vnni_supported() and bool((_cpu_int8_product(extreme, extreme) == 64 * 127**2).all())
+def _try_int8_weights(device: torch.device) -> Pairs:
+    if device.type != "cpu":
+        raise Unavailable("it is for CPUs")
+    weight, (x, scales) = _integers(device, (40, 64), 128), sample(device, torch.bfloat16, (3, 64), (40,))
+    return [(torch._weight_int8pack_mm(x, weight, scales), (x.float() @ weight.float().T * scales).bfloat16())]
+
+
+INT4_KERNEL = FastPath("The int4 kernel", _try_int4)
+INT8_KERNEL = FastPath("The int8 kernel", _try_int8)
+INT8_WEIGHT_KERNEL = FastPath("The kernel for int8 weights", _try_int8_weights)
+
+
+def _check_ampere(device: torch.device) -> None:
+    if not (device.type == "cuda" and torch.version.cuda and torch.cuda.get_device_capability(device) >= (8, 0)):
+        raise Unavailable("it needs a CPU, or an NVIDIA GPU from Ampere on")
+
+
+def _integers(device: torch.device, shape: tuple[int, int], limit: int) -> Tensor:
+    generator = torch.Generator().manual_seed(0)
+    return torch.randint(-limit, limit, shape, dtype=torch.int8, generator=generator, device="cpu").to(device)
 
 
 def _cpu_int8_product(x: Tensor, weight: Tensor) -> Tensor:

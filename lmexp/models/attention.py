@@ -1,13 +1,12 @@
 """Causal grouped-query attention within each document of a batch."""
 
-import itertools
 from collections.abc import Sequence
 from functools import cached_property
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
+from lmexp.kernels.attention import PACKED_ATTENTION, attention, document_edges, packed_attention
 from lmexp.models.length_groups import LengthGroups
 
 
@@ -19,16 +18,13 @@ def causal_attention(query: Tensor, key: Tensor, value: Tensor, window: int | No
             key, value = key[:, :, -window:], value[:, :, -window:]
         # Heads that share their keys become rows of one product, which reads the cache once.
         rows = query.reshape(*key.shape[:2], -1, query.shape[-1])
-        return F.scaled_dot_product_attention(rows, key, value).reshape(query.shape)
-    if not query.is_cpu:  # of the GPU kernels only flash takes grouped heads, and it takes no mask
-        key, value = (x.repeat_interleave(query.shape[1] // x.shape[1], dim=1) for x in (key, value))
-    grouped = key.shape[1] != query.shape[1]
+        return attention(rows, key, value).reshape(query.shape)
     if queries == keys and (window is None or keys <= window):
-        return F.scaled_dot_product_attention(query, key, value, is_causal=True, enable_gqa=grouped)
+        return attention(query, key, value, causal=True)
     visible = torch.ones(queries, keys, dtype=torch.bool, device=query.device).tril_(keys - queries)
     if window is not None:
         visible.triu_(keys - queries - window + 1)
-    return F.scaled_dot_product_attention(query, key, value, visible, enable_gqa=grouped)
+    return attention(query, key, value, visible)
 
 
 class DocumentAttention:
@@ -39,14 +35,8 @@ class DocumentAttention:
 
     def __call__(self, query: Tensor, key: Tensor, value: Tensor, window: int | None) -> Tensor:
         """All are (tokens, heads, head_dim)."""
-        if _has_flash(query):
-            from torch.nn.attention.varlen import varlen_attn
-
-            key, value = (x.repeat_interleave(query.shape[1] // x.shape[1], dim=1) for x in (key, value))
-            longest, reach = max(self.lengths), (-1 if window is None else window - 1, 0)
-            return varlen_attn(
-                query, key, value, self._edges, self._edges, longest, longest, window_size=reach
-            )  # type: ignore[return-value]
+        if PACKED_ATTENTION.works(query.device, query.dtype, query.shape[-1], window is not None):
+            return packed_attention(query, key, value, self._edges, max(self.lengths), window)
         attended = [
             causal_attention(q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2), window).transpose(1, 2)
             for q, k, v in zip(*map(self._groups.split, (query, key, value)), strict=True)
@@ -59,15 +49,4 @@ class DocumentAttention:
 
     @cached_property
     def _edges(self) -> Tensor:
-        return torch.tensor([0, *itertools.accumulate(self.lengths)], dtype=torch.int32, device=self.device)
-
-
-def _has_flash(query: Tensor) -> bool:
-    return (
-        query.is_cuda
-        and query.dtype in (torch.float16, torch.bfloat16)
-        and query.shape[-1] % 8 == 0
-        and query.shape[-1] <= 128
-        and torch.backends.cuda.is_flash_attention_available()
-        and torch.cuda.get_device_capability(query.device) >= (8, 0)
-    )
+        return document_edges(self.lengths, self.device)

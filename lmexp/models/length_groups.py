@@ -7,6 +7,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from lmexp.runtime.hardware import upload
+
 # Each call has a fixed cost, so a document this close to its group's longest is filled up to it.
 SLACK_TOKENS = 32
 GPU_SLACK_SHARE = 0.25
@@ -33,8 +35,8 @@ class LengthGroups:
             sizes = np.array(lengths)
             place = np.arange(widths.sum()) - np.repeat(widths.cumsum() - widths, widths)
             real = place < sizes.repeat(widths)
-            self._fill = torch.from_numpy(real.cumsum() - 1).to(device)  # filler repeats the last token
-            self._real = torch.from_numpy(np.flatnonzero(real)).to(device)
+            self._fill = upload(torch.from_numpy(real.cumsum() - 1), device)  # filler repeats the last token
+            self._real = upload(torch.from_numpy(np.flatnonzero(real)), device)
 
     def split(self, x: Tensor) -> list[Tensor]:
         """(tokens, …) to a (documents, length, …) tensor for each group."""

@@ -15,10 +15,10 @@ from lmexp.models.formats.folder import (
     is_quantized,
     load_model,
     load_tokenizer,
+    locate_loadable,
     model_fingerprint,
     read_config,
 )
-from lmexp.models.formats.locate import locate
 from lmexp.models.formats.weights import copy_weights, read_state_dict, weight_files
 from lmexp.models.transforms import extend_context, set_dropout
 from lmexp.runtime.files import file_digest
@@ -100,7 +100,7 @@ class Pretrained(ModelSource):
     def folder(self) -> Path:
         if not self.path:
             raise UserError("model=pretrained needs model.path=<a model folder, a run, a sweep or a Hub id>.")
-        folder = locate(self.path)
+        folder = locate_loadable(self.path)
         read_config(folder)  # an architecture that lmexp lacks is the first thing to say
         weight_files(folder)
         return folder

@@ -1,9 +1,12 @@
-"""torch's AdamW with its fused kernel."""
+"""torch's AdamW, with its fused kernel where that works."""
+
+from typing import Any
 
 import torch
 from torch.optim.optimizer import ParamsT
 
 from lmexp.checks import NonNegative, Positive, Rate
+from lmexp.kernels.fast_path import FastPath, Pairs, sample
 
 
 class AdamW(torch.optim.AdamW):
@@ -15,4 +18,33 @@ class AdamW(torch.optim.AdamW):
         eps: Positive = 1e-8,
         weight_decay: NonNegative = 0.1,
     ) -> None:
-        super().__init__(params, lr, (float(betas[0]), float(betas[1])), eps, weight_decay, fused=True)
+        given: list[Any] = list(params)
+        groups = [each | {"params": _listed(each["params"])} for each in given if isinstance(each, dict)]
+        first: Any = next((param for group in groups for param in group["params"]), next(iter(given), None))
+        first = first[1] if isinstance(first, tuple) else first  # of named_parameters()
+        fused = torch.is_tensor(first) and FUSED_ADAMW.works(first.device)
+        super().__init__(groups or given, lr, (float(betas[0]), float(betas[1])), eps, weight_decay, fused=fused or None)
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """The kernel is this machine's choice, whatever the one that saved the state took."""
+        groups = [group | {"fused": self.defaults["fused"]} for group in state_dict["param_groups"]]
+        super().load_state_dict(state_dict | {"param_groups": groups})
+
+
+def _listed(params: Any) -> list[Any]:
+    return [params] if torch.is_tensor(params) else list(params)
+
+
+def _try_fused(device: torch.device) -> Pairs:
+    results = []
+    for fused in True, False:
+        param, *grads = sample(device, torch.float32, *[(1001,)] * 3)
+        optimizer = torch.optim.AdamW([param], lr=0.5, weight_decay=0.1, fused=fused)
+        for grad in grads:
+            param.grad = grad
+            optimizer.step()
+        results.append(param)
+    return [(results[0], results[1])]
+
+
+FUSED_ADAMW = FastPath("Fused AdamW", _try_fused)

@@ -1,10 +1,8 @@
 """LuminaV as a torch optimizer. `luminav_rule.py` states the rule that its kernels compute."""
 
 import inspect
-import shutil
 from collections.abc import Callable
-from functools import cache
-from importlib.util import find_spec
+from functools import lru_cache
 from typing import Any, Literal
 
 import torch
@@ -12,11 +10,11 @@ from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
 from lmexp.checks import NonNegative, Positive, Rate, UserError
-from lmexp.kernels.luminav_rule import Update, eager_update
+from lmexp.kernels.luminav import Kernel, eager_updates, fastest_kernel, has_fused_kernel
+from lmexp.kernels.luminav_rule import Update
 from lmexp.runtime.seeds import derive_seed
 
 MASK_SCALE_DECAY = {1: 0.95, 2: 0.8}  # by buffer
-Kernel = Callable[[list[Update]], list[Tensor]]
 
 
 class LuminaV(torch.optim.Optimizer):
@@ -149,8 +147,14 @@ def _mask_scales(params: list[Tensor], agreeing: list[Tensor]) -> Tensor:
     counts = torch.stack(agreeing)
     if mesh := getattr(params[0], "device_mesh", None):
         torch.distributed.all_reduce(counts, group=mesh.get_group())
-    sizes = torch.tensor([max(param.numel(), 1) for param in params]).to(counts.device, non_blocking=True)
+    sizes = _sizes(tuple(max(param.numel(), 1) for param in params), counts.device)
     return (counts / sizes).clamp_(min=0.5).reciprocal_()
+
+
+@lru_cache(maxsize=256)
+def _sizes(sizes: tuple[int, ...], device: torch.device) -> Tensor:
+    """Kept, since sending them to the device on each step would make the host wait."""
+    return torch.tensor(sizes).to(device)
 
 
 def _local(tensor: Any) -> Tensor:
@@ -165,36 +169,10 @@ def _first_element(param: Any) -> int:
     return param.device_mesh.get_local_rank() * rows * (param.numel() // len(param))
 
 
-def _eager(updates: list[Update]) -> list[Tensor]:
-    return [eager_update(update) for update in updates]
-
-
 def _choose_kernel(update: Update, execution: str) -> Kernel:
-    param = update.param
-    if execution == "eager":
-        return _eager
-    tensors = (each for each in (param, update.exp_avg, update.exp_avg_sq) if each is not None)
-    if all(
-        each.is_contiguous() and (each.shape, each.device) == (param.shape, param.device) for each in tensors
-    ):
-        if param.is_cpu and param.dtype in (torch.float32, torch.bfloat16):
-            from lmexp.kernels.luminav_cpu import fused_updates
-
-            return fused_updates
-        if param.is_cuda and param.dtype != torch.float64 and _triton_runs(param.device):
-            from lmexp.kernels.luminav_cuda import fused_updates
-
-            return fused_updates
-    if execution == "fused":
+    if execution == "fused" and not has_fused_kernel(update):
         raise UserError(
-            f"LuminaV has no fused step for this {param.dtype} tensor on {param.device}. It needs contiguous "
-            "fp32 or bf16 on a CPU, or CUDA with Triton and a C compiler. Use execution=auto."
+            f"LuminaV has no fused step for this {update.param.dtype} tensor on {update.param.device}. It needs "
+            "contiguous fp32 or bf16, on a CPU or CUDA. Use execution=auto."
         )
-    return _eager
-
-
-@cache
-def _triton_runs(device: torch.device) -> bool:
-    """Triton builds its launcher with the system's C compiler, and has dropped cards before Turing."""
-    has_compiler = shutil.which("gcc") or shutil.which("clang")
-    return bool(find_spec("triton") and has_compiler) and torch.cuda.get_device_capability(device) >= (7, 5)
+    return eager_updates if execution == "eager" else fastest_kernel(update)

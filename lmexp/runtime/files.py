@@ -7,6 +7,7 @@ import math
 import os
 import re
 import shutil
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -14,6 +15,7 @@ from typing import Any
 
 from lmexp.checks import UserError
 
+RENAME_PAUSES = (0.01, 0.05, 0.2, 0.5, 1, 2, 4)  # seconds
 # Of file names on Windows: characters, endings and whole names.
 ILLEGAL = re.compile(r'[<>:"/\\|?*\x00-\x1f]|[. ]$|^(?=(con|prn|aux|nul|com\d|lpt\d)(\.|$))', re.IGNORECASE)
 
@@ -67,7 +69,7 @@ def write_text(path: Path, text: str) -> None:
     try:
         stage.write_text(text, encoding="utf-8", newline="\n")
         _sync(stage)
-        stage.replace(path)
+        rename(stage, path)
     finally:
         stage.unlink(missing_ok=True)
 
@@ -101,8 +103,8 @@ def publish(folder: Path) -> None:
         _sync(path)
     if folder.exists():
         shutil.rmtree(retired, ignore_errors=True)
-        folder.rename(retired)
-    stage.rename(folder)
+        rename(folder, retired)
+    rename(stage, folder)
     _sync(folder.parent)
     shutil.rmtree(retired, ignore_errors=True)
 
@@ -110,7 +112,7 @@ def publish(folder: Path) -> None:
 def discard(folder: Path) -> None:
     """Delete a folder without ever leaving half of it under its name."""
     shutil.rmtree(stage_of(folder), ignore_errors=True)
-    shutil.rmtree(folder.rename(stage_of(folder)))
+    shutil.rmtree(rename(folder, stage_of(folder)))
 
 
 def share_bytes(file: Path, twin: Path) -> None:
@@ -136,7 +138,7 @@ def recover(parent: Path) -> None:
         if folder.exists():
             shutil.rmtree(retired)
         else:
-            retired.rename(folder)
+            rename(retired, folder)
     for stage in parent.glob(".*.partial"):
         if stage.is_dir():
             shutil.rmtree(stage)
@@ -144,8 +146,19 @@ def recover(parent: Path) -> None:
             stage.unlink()
 
 
+def rename(source: Path, target: Path) -> Path:
+    """Replaces a file. On Windows a virus scanner or a reader that has one open holds this up for a moment."""
+    for pause in RENAME_PAUSES if os.name == "nt" else ():
+        with suppress(PermissionError):
+            return source.replace(target)
+        time.sleep(pause)
+    return source.replace(target)
+
+
 def _sync(path: Path) -> None:
-    descriptor = os.open(path, os.O_RDONLY)
+    if os.name == "nt" and path.is_dir():
+        return  # Windows cannot open a folder, and journals its entries by itself
+    descriptor = os.open(path, os.O_RDWR if os.name == "nt" else os.O_RDONLY)
     try:
         os.fsync(descriptor)
     finally:

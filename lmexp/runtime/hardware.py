@@ -1,10 +1,8 @@
 """From the `hardware` settings and the machine to a device, a precision and a micro-batch size."""
 
 import os
-import resource
 import sys
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
 
@@ -12,7 +10,8 @@ import psutil
 import torch
 
 from lmexp.checks import Count, UserError
-from lmexp.runtime import processes
+from lmexp.runtime import gpus, processes
+from lmexp.runtime.gpus import Card
 
 Tier = Literal["cpu", "mps", "budget", "entry", "pro", "high", "ultra"]
 Precision = Literal["fp32", "bf16", "fp16", "pure_bf16"]
@@ -24,15 +23,7 @@ TIER_TOKENS: dict[Tier, int] = {"budget": 2048, "entry": 4096, "pro": 8192, "hig
 REFERENCE_SIZE = 1280 * 24  # width × layers
 LAPTOP_TOKENS = 2048  # more is no faster on a CPU, and only takes memory
 MAX_TOKENS = 131072
-
-
-@dataclass(frozen=True)
-class Card:
-    """What matters of a CUDA device."""
-
-    name: str
-    memory_bytes: int
-    capability: tuple[int, int]
+SMALLEST_FOR_MPS = 128 * 4  # up to size=tiny, launching a kernel takes longer than its work
 
 
 def tier_of(card: Card) -> Tier:
@@ -51,14 +42,18 @@ def micro_batch_tokens_of(tier: Tier, width: int, layers: int) -> int:
     return min(1 << (tokens.bit_length() - 1), MAX_TOKENS)
 
 
-def probe_card() -> Card | None:
+def probe_card(index: int) -> Card | None:
     if not torch.cuda.is_available():
         return None
-    index = int(os.environ.get("LOCAL_RANK", 0))
     if index >= torch.cuda.device_count():
         raise UserError(f"This node has {torch.cuda.device_count()} GPUs. Lower --nproc-per-node.")
-    properties = torch.cuda.get_device_properties(index)
-    return Card(properties.name, properties.total_memory, (properties.major, properties.minor))
+    card = gpus.card_at(index)
+    return card if gpus.has_kernels_for(card) else None
+
+
+def upload(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
+    """To the device without waiting for it. Not on MPS, which would read the tensor after it is freed."""
+    return tensor.to(device, non_blocking=tensor.is_cpu and device.type != "mps")
 
 
 class Hardware:
@@ -71,24 +66,30 @@ class Hardware:
         micro_batch_tokens: Count | None = None,
         activation_checkpointing: bool | None = None,
         parallel: Literal["ddp", "fsdp"] = "ddp",
+        gpu: int = 0,
+        model_size: int | None = None,
     ) -> None:
-        # Ragged batches fragment a fixed-segment allocator. This is read when CUDA starts.
-        if "PYTORCH_ALLOC_CONF" not in os.environ:
-            os.environ.setdefault("PYTORCH_CUDA_ALLOC_CONF", "expandable_segments:True")
-        card = None if tier in ("cpu", "mps") else probe_card()
+        """torchrun's local rank outranks `gpu`. `model_size` is width × layers, if that is known yet."""
+        gpus.configure_allocator()
+        index = int(os.environ.get("LOCAL_RANK", gpu))
+        card = None if tier in ("cpu", "mps") else probe_card(index)
         has_mps = torch.backends.mps.is_available()
-        if tier == "auto":
-            alone = processes.count() == 1  # MPS has no process groups
-            tier = tier_of(card) if card else "mps" if has_mps and alone else "cpu"
+        self.note = gpus.why_unused() if card is None and tier not in ("cpu", "mps") else None  # for the user
+        if tier == "auto" and card:
+            tier = tier_of(card)
+        elif tier == "auto" and has_mps and processes.count() == 1:  # MPS has no process groups
+            is_tiny = model_size is not None and model_size <= SMALLEST_FOR_MPS
+            tier = "cpu" if is_tiny else "mps"
+            self.note = "A model this small is trained on the CPU. To try the GPU, add hardware=mps." if is_tiny else None
+        elif tier == "auto":
+            tier = "cpu"
         if (tier == "mps" and not has_mps) or (tier in TIER_TOKENS and card is None):
             needs = "Apple silicon" if tier == "mps" else "a CUDA GPU"
-            raise UserError(f"hardware={tier} needs {needs}, and torch finds none here. Use hardware=auto.")
+            raise UserError(f"hardware={tier} needs {needs}, and torch finds none here. {self.note or 'Use hardware=auto.'}")
 
         self.tier: Tier = tier
-        self.device = (
-            torch.device("cuda", int(os.environ.get("LOCAL_RANK", 0))) if card else torch.device(tier)
-        )
-        self.name = card.name if card else f"{tier.upper()}, {torch.get_num_threads()} threads"
+        self.device = torch.device("cuda", index) if card else torch.device(tier)
+        self.name = card.name if card else "Apple GPU" if tier == "mps" else f"CPU, {torch.get_num_threads()} threads"
         self.precision: Precision = (
             (precision_of(card) if card else "fp32") if precision == "auto" else precision
         )
@@ -130,8 +131,7 @@ class Hardware:
         return self.tier in ("budget", "entry", "pro", "high") and width * layers >= REFERENCE_SIZE
 
     def synchronize(self) -> None:
-        if self.device.type != "cpu":
-            torch.accelerator.synchronize()
+        torch.get_device_module(self.device).synchronize()
 
     def reset_peak_memory(self) -> None:
         """Start a new measurement: the jobs of a sweep share one process."""
@@ -148,6 +148,10 @@ class Hardware:
             return torch.mps.driver_allocated_memory()
         if sys.platform == "linux":
             return 1024 * int(Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0])
+        if sys.platform == "win32":
+            return psutil.Process().memory_info().peak_wset
+        import resource
+
         return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
 
 

@@ -1,9 +1,14 @@
 """Downloads from the Hugging Face Hub, with errors that say what to do."""
 
-from collections.abc import Sequence
+import errno
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from lmexp.checks import UserError
+
+
+class NoSuchRevision(UserError):
+    pass
 
 
 def download(name: str, patterns: Sequence[str], repo_type: str = "model") -> Path:
@@ -11,7 +16,6 @@ def download(name: str, patterns: Sequence[str], repo_type: str = "model") -> Pa
     from huggingface_hub import errors, snapshot_download
 
     repo_id, _, revision = name.partition("@")
-    what = f"{repo_type} {repo_id!r}"
     try:
         folder = snapshot_download(
             repo_id, repo_type=repo_type, revision=revision or None, allow_patterns=list(patterns)
@@ -19,18 +23,42 @@ def download(name: str, patterns: Sequence[str], repo_type: str = "model") -> Pa
     except errors.HFValidationError:
         raise UserError(f"{name} is neither a folder nor a Hub id of the form owner/name.") from None
     except errors.RevisionNotFoundError:
-        raise UserError(f"The Hub {what} has no revision {revision!r}.") from None
-    except errors.GatedRepoError:
-        raise UserError(f"The Hub {what} is gated. Accept its terms, then run `hf auth login`.") from None
-    except (OSError, errors.HfHubHTTPError) as error:
-        response = getattr(error, "response", None) or getattr(error.__cause__, "response", None)
-        if response is not None and response.status_code in (401, 403, 404):
-            raise UserError(
-                f"There is no folder {name}, and the Hub has no {what} that you can read. "
-                "Check the spelling; for a private one, run `hf auth login`."
-            ) from None
-        raise UserError(
-            f"There is no folder {name}, and it could not be downloaded from the Hub "
-            f"({str(error).splitlines()[0]}). Check the network connection, or give a local folder."
-        ) from None
+        raise NoSuchRevision(f"The Hub {repo_type} {repo_id!r} has no revision {revision!r}.") from None
+    except Exception as error:  # the client passes on those of its HTTP library and its storage backend
+        raise UserError(_explain(error, name, f"{repo_type} {repo_id!r}")) from None
     return Path(folder)
+
+
+def _explain(error: Exception, name: str, what: str) -> str:
+    from huggingface_hub import constants, errors
+
+    causes = list(_causes(error))
+    statuses = {getattr(getattr(cause, "response", None), "status_code", None) for cause in causes}
+    codes = {getattr(cause, "errno", None) for cause in causes}
+    detail = str(causes[-1]).strip().partition("\n")[0][:200]
+    if any(isinstance(cause, errors.GatedRepoError) for cause in causes):
+        return f"The Hub {what} is gated. Accept its terms, then run `hf auth login`."
+    if statuses & {401, 403, 404}:
+        return (
+            f"There is no folder {name}, and the Hub has no {what} that you can read. "
+            "Check the spelling; for a private one, run `hf auth login`."
+        )
+    if 429 in statuses:
+        return f"The Hub is limiting your requests for the {what}. Wait a few minutes, or run `hf auth login` for a higher limit."
+    if codes & {errno.EACCES, errno.EROFS, errno.ENOTDIR, errno.ENOSPC}:
+        return (
+            f"The Hub's cache {constants.HF_HUB_CACHE} cannot be written to ({detail}). "
+            "Set the environment variable HF_HOME to a folder that can."
+        )
+    if not isinstance(error, errors.LocalEntryNotFoundError):  # which is raised before a download has begun
+        return f"The download of the {what} broke off ({detail}). Repeat the command; whole files are kept."
+    return (
+        f"There is no folder {name}, and it could not be downloaded from the Hub ({detail}). "
+        "Check the network connection, or give a local folder."
+    )
+
+
+def _causes(error: BaseException | None) -> Iterator[BaseException]:
+    while error is not None:
+        yield error
+        error = error.__cause__

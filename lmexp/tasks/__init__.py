@@ -3,6 +3,7 @@
 from lmexp.tasks.evaluate.clean import Clean
 from lmexp.tasks.evaluate.compare import Compare
 from lmexp.tasks.evaluate.dashboard import Dashboard
+from lmexp.tasks.evaluate.doctor import Doctor
 from lmexp.tasks.evaluate.draft import Draft
 from lmexp.tasks.evaluate.generate import Generate
 from lmexp.tasks.evaluate.loss import Loss
@@ -23,6 +24,7 @@ __all__ = [
     "Compare",
     "Dashboard",
     "Distill",
+    "Doctor",
     "Draft",
     "FineTune",
     "Generate",

@@ -1,23 +1,35 @@
 """Commands for the user to copy."""
 
+import os
 import re
 import shlex
 import shutil
 import sys
+from collections.abc import Iterable
 from pathlib import Path
 
 SCRIPT_FILES = ("train.py", "evaluate.py", "quantize.py")
-PLAIN_VALUE = re.compile(r"[A-Za-z0-9_./@-]+")
+PLAIN_VALUE = re.compile(r"[A-Za-z0-9_./@:-]+")
+PLAIN_ON_WINDOWS = re.compile(r"[\w./:=\\-]+")
 
 
 def short_path(path: Path) -> str:
-    return str(path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path)
+    """With forward slashes, which Windows takes too and which no shell or override needs escaped."""
+    return (path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path).as_posix()
+
+
+def quoted(words: Iterable[str]) -> str:
+    """For the shell. cmd and PowerShell agree on double quotes only."""
+    if os.name != "nt":
+        return shlex.join(words)
+    return " ".join(word if PLAIN_ON_WINDOWS.fullmatch(word) else '"' + word.replace('"', '\\"') + '"' for word in words)
 
 
 def override(key: str, value: str) -> str:
     """Quoted for Hydra, then for the shell."""
-    escaped = value.replace('"', '\\"')
-    return shlex.quote(f"{key}={value}" if PLAIN_VALUE.fullmatch(value) else f'{key}="{escaped}"')
+    mark = "'" if os.name == "nt" else '"'
+    escaped = value.replace(mark, f"\\{mark}")
+    return quoted([f"{key}={value}" if PLAIN_VALUE.fullmatch(value) else f"{key}={mark}{escaped}{mark}"])
 
 
 def command(script: str, overrides: dict[str, str]) -> str:
@@ -26,6 +38,7 @@ def command(script: str, overrides: dict[str, str]) -> str:
     if started.name not in SCRIPT_FILES:
         program = [f"lmexp-{script}"]
     else:
-        python = "python" if shutil.which("python") == sys.executable else short_path(Path(sys.executable))
+        is_active = Path(shutil.which("python") or "") == Path(sys.executable)
+        python = "python" if is_active else str(Path(short_path(Path(sys.executable))))
         program = [python, short_path(started.with_name(f"{script}.py"))]
-    return " ".join([shlex.join(program), *(override(key, value) for key, value in overrides.items())])
+    return " ".join([quoted(program), *(override(key, value) for key, value in overrides.items())])

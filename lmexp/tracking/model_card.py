@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Iterator
-from pathlib import Path
+from pathlib import Path, PureWindowsPath
 from typing import Any
 
 import yaml
@@ -18,6 +18,7 @@ NOT_MEASURES = ("format_version", "headline", "metric")
 TRANSFORMERS_TYPES = ("llama", "mistral", "qwen2", "qwen3")
 HUB_ID = re.compile(r"\w[\w.-]*/[\w.-]+(@[\w./-]+)?")
 MARKUP = re.compile(r"[\\`*\[\]<>|&~]|(?<![^\W_])_|_(?![^\W_])")
+LOCAL_PATH = re.compile(r"~?[/\\]|[A-Za-z]:[/\\]")
 LONGEST_LINEAGE = 20
 
 
@@ -65,7 +66,7 @@ def without_local_paths(value: Any) -> Any:
         return {key: without_local_paths(entry) for key, entry in value.items()}
     if isinstance(value, list):
         return [without_local_paths(entry) for entry in value]
-    return Path(value).name if isinstance(value, str) and value.startswith(("/", "~/")) else value
+    return PureWindowsPath(value).name if isinstance(value, str) and LOCAL_PATH.match(value) else value
 
 
 def _lineage(folder: Path) -> Iterator[Path | str]:

@@ -63,7 +63,8 @@ class Run:
                 )
             self.wandb.finish({"status": status}, succeeded=False)
         if self._lock.is_locked and not self.record:
-            (self.folder / ".lock").unlink(missing_ok=True)
+            with suppress(PermissionError):  # Windows deletes no open file, and there the release deletes it
+                (self.folder / ".lock").unlink(missing_ok=True)
         self._lock.release()
 
     @property
@@ -93,16 +94,17 @@ class Run:
                 with suppress(ValueError):  # a power cut can leave anything
                     kept += [line.decode() + "\n"] if json.loads(line)["step"] <= step else []
             write_text(file, "".join(kept))
+            self.wandb.recall(list(map(json.loads, kept)))
 
     def log(self, row: dict[str, Any]) -> None:
         if processes.is_main():
-            with (self.folder / "metrics.jsonl").open("a", encoding="utf-8") as file:
+            with (self.folder / "metrics.jsonl").open("a", encoding="utf-8", newline="\n") as file:
                 file.write(to_json(row) + "\n")
             self.wandb.log(row)
 
     def sync_metrics(self) -> None:
         if processes.is_main():
-            with (self.folder / "metrics.jsonl").open("a") as file:
+            with (self.folder / "metrics.jsonl").open("ab") as file:
                 os.fsync(file.fileno())
 
     def finish(self, result: dict[str, Any]) -> dict[str, Any]:

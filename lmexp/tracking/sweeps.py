@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from lmexp.checks import UserError
-from lmexp.runtime.files import check_format, read_json, write_json, write_text
+from lmexp.runtime.files import check_format, read_json, rename, write_json, write_text
 from lmexp.tracking import runs
 from lmexp.tracking.experiment import (
     FILE_CHOICE,
@@ -83,7 +83,7 @@ def set_aside(job: Path) -> Path:
     places = (job.parent / STALE / f"{job.name}.{number}" for number in itertools.count(1))
     place = next(place for place in places if not place.exists())
     place.parent.mkdir(exist_ok=True)
-    return job.rename(place)
+    return rename(job, place)
 
 
 def note_refusal(run: Path, error: Exception) -> None:

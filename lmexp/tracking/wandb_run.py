@@ -1,19 +1,22 @@
 """A job's wandb run. It never prompts, and its failures never reach the job."""
 
 import os
-import shlex
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any, Literal
 
 from lmexp.tracking import console, runs, sweeps
-from lmexp.tracking.commands import short_path
+from lmexp.tracking.commands import quoted, short_path
 
 SPEED_KEYS = ("tokens_per_second", "peak_memory_bytes", "seconds", "micro_batch_tokens")
 RANKED_BY_LOWEST = ("validation/loss", "validation/perplexity", "validation/bits_per_byte")
-INIT_TIMEOUT = 30
+LOSSES = (*RANKED_BY_LOWEST, "validation/kl", "train/loss", "domains/*")  # the summary has the minimum of each
+TIMEOUTS = {"init_timeout": 30, "finish_timeout": 60}  # seconds; without the second, wandb waits for ever
+
+_unreachable: set[str | None] = set()  # servers; the next jobs of a sweep do not wait for one again
 
 
 @dataclass(frozen=True)
@@ -44,40 +47,90 @@ class WandbRun:
         self._warned = False
 
     def start(self, folder: Path, run_id: str, config: dict[str, Any], name: str, group: str | None) -> None:
-        settings = self.settings
-        mode = os.environ.get("WANDB_MODE", "auto") if settings.mode == "auto" else settings.mode
+        mode = os.environ.get("WANDB_MODE", "auto") if self.settings.mode == "auto" else self.settings.mode
         if mode == "disabled":
             return
         with self._guard():
-            import wandb
-
-            if group:
-                title = sweeps.job_title(folder, runs.read_record(folder)["overrides"])
-                name = f"{settings.name} {title}" if settings.name else title
-            else:
-                name = settings.name or name
-            quiet = wandb.Settings(silent=True, console="off", init_timeout=INIT_TIMEOUT)
-            wandb.setup(quiet)
-            options: dict[str, Any] = {
-                "dir": folder, "id": run_id, "config": config, "settings": quiet, "reinit": "create_new",
-                "project": settings.project, "entity": settings.entity, "tags": settings.tags,
-                "name": name, "group": group, "job_type": config["task"]["name"],
-            }  # fmt: skip
-            if mode != "offline":
-                with self._guard():
-                    if wandb.login(prompt=False, verify=False):
-                        self._run = wandb.init(mode="online", resume="allow", **options)
-                        console.say(f"wandb: {self._run.url}")
-                    elif mode == "online":
-                        console.warn("wandb has no key, so this run is logged offline. Run `wandb login`.")
+            options = self._options(folder, run_id, config, name, group)
+            if mode not in ("offline", "dryrun"):
+                self._run = self._online(options, is_asked_for=mode == "online")
             if self._run is None:
-                self._run = wandb.init(mode="offline", **options)
-                saved = shlex.quote(short_path(Path(self._run.dir).parent))
-                console.say(f"wandb is offline. To upload this run: wandb sync {saved}")
+                self._run = self._offline(options)
             # wandb's own step cannot go back, as a continued run's does.
             self._run.define_metric("*", step_metric="step")
-            for best in RANKED_BY_LOWEST:
-                self._run.define_metric(best, step_metric="step", summary="min")
+            for loss in LOSSES:
+                self._run.define_metric(loss, step_metric="step", summary="min")
+
+    def _options(self, folder: Path, run_id: str, config: dict[str, Any], name: str, group: str | None) -> dict[str, Any]:
+        """lmexp's settings outrank wandb's variables, and those outrank what lmexp would choose."""
+        import wandb
+
+        settings, variable = self.settings, os.environ.get
+        given_name = settings.name or variable("WANDB_NAME")
+        if group:
+            title = sweeps.job_title(folder, runs.read_record(folder)["overrides"])
+            name = f"{given_name} {title}" if given_name else title
+        else:
+            name = given_name or name
+        timeouts: dict[str, Any] = {key: float(variable(f"WANDB_{key.upper()}", seconds)) for key, seconds in TIMEOUTS.items()}
+        return {
+            "id": run_id,
+            "config": config,
+            "project": settings.project,
+            "entity": settings.entity,
+            "name": name,
+            "tags": settings.tags or None,
+            "group": variable("WANDB_RUN_GROUP") or group,
+            "job_type": variable("WANDB_JOB_TYPE") or config["task"]["name"],
+            "dir": variable("WANDB_DIR") or folder,
+            "resume": "allow",  # offline too, or syncing a continued run would overwrite its first part
+            "reinit": "create_new",
+            "settings": wandb.Settings(silent=True, console="off", **timeouts),
+        }
+
+    def _online(self, options: dict[str, Any], is_asked_for: bool) -> Any:
+        import wandb
+
+        server = os.environ.get("WANDB_BASE_URL")
+        if server in _unreachable:
+            return None
+        try:
+            wandb.setup(options["settings"])
+            if not wandb.login(prompt=False, verify=False):
+                if is_asked_for:
+                    console.warn("wandb has no key, so this run is logged offline. Run `wandb login`.")
+                return None
+            run = wandb.init(mode="online", **options)
+        except Exception as error:
+            console.warn(f"wandb cannot log online ({_first_line(error)}), so this run is logged offline.")
+            if "timed out" in str(error).lower():
+                _unreachable.add(server)
+            wandb.teardown()  # which frees the run's id
+            return None
+        console.say(f"wandb: {run.url}")
+        return run
+
+    def _offline(self, options: dict[str, Any]) -> Any:
+        import wandb
+
+        wandb.setup(options["settings"])
+        run = wandb.init(mode="offline", **options)
+        parts = sorted(Path(run.dir).parents[1].glob(f"offline-run-*-{run.id}"))
+        commands = (quoted(["wandb", "sync", short_path(part)]) for part in parts)  # one after the other
+        console.say(f"wandb is offline. To upload this run: {' && '.join(commands)}")
+        return run
+
+    def recall(self, rows: list[dict[str, Any]]) -> None:
+        """Log the lowest of each loss again, since a continued run's minima start afresh."""
+        history = [sectioned(row) for row in rows]
+        lowest: dict[int, dict[str, Any]] = {}
+        for key in {key for row in history for key in row if any(fnmatchcase(key, loss) for loss in LOSSES)}:
+            if values := [(row[key], row["step"]) for row in history if row.get(key) is not None]:
+                value, step = min(values)
+                lowest.setdefault(step, {"step": step})[key] = value
+        for step in sorted(lowest) if self._run else ():
+            with self._guard():
+                self._run.log(lowest[step])
 
     def log(self, row: dict[str, Any]) -> None:
         if self._run:
@@ -112,8 +165,11 @@ class WandbRun:
             yield
         except Exception as error:
             if not self._warned:
-                text = str(error).partition("\n")[0]
                 console.warn(
-                    f"wandb failed ({type(error).__name__}: {text}). The job goes on; its folder has all metrics."
+                    f"wandb failed ({_first_line(error)}). The job goes on; its folder has all metrics."
                 )
             self._warned = True
+
+
+def _first_line(error: Exception) -> str:
+    return f"{type(error).__name__}: " + str(error).partition("\n")[0][:200].rstrip(".")

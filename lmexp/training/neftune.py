@@ -10,6 +10,7 @@ from torch import Tensor
 
 from lmexp.data.batch import Batch
 from lmexp.models.base import LanguageModel
+from lmexp.runtime.hardware import upload
 from lmexp.runtime.seeds import derive_seed
 
 
@@ -26,7 +27,7 @@ def neftune(model: LanguageModel, batch: Batch, alpha: float, seed: int, step: i
             bound = alpha / math.sqrt(part.numel())
             generator = torch.Generator().manual_seed(derive_seed(seed, "neftune", step, origin))
             part.uniform_(-bound, bound, generator=generator)
-        return embedded + noise.to(embedded)
+        return embedded + upload(noise.to(embedded.dtype), embedded.device)
 
     handle = model.embedding.register_forward_hook(add_noise) if alpha else None
     try:

@@ -60,15 +60,19 @@ class FullySharded:
 
     def __init__(self, model: LanguageModel, hardware: Hardware) -> None:
         from torch.distributed.device_mesh import DeviceMesh
-        from torch.distributed.fsdp import fully_shard
+        from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 
         self.model = model.to(dtype=hardware.weight_dtype)
         self.gradient_scale = processes.count()
         self._class, self._dtype = type(model), hardware.weight_dtype
         mesh = DeviceMesh.from_group(processes.device_group(hardware.device), hardware.device.type)
+        # Weights are gathered in bf16, which halves the traffic, and gradients are summed in fp32. Not in fp16,
+        # whose range is too small for the residual stream that would then be in it too.
+        gathered = torch.bfloat16 if hardware.precision == "bf16" else None
+        policy = MixedPrecisionPolicy(gathered, gathered and torch.float32, cast_forward_inputs=False)
         for block in model.blocks if model.calls_blocks_once else ():
-            fully_shard(block, mesh=mesh)
-        fully_shard(model, mesh=mesh)
+            fully_shard(block, mesh=mesh, mp_policy=policy)
+        fully_shard(model, mesh=mesh, mp_policy=policy)
 
     def sum_gradients(self) -> None:
         pass

@@ -14,6 +14,7 @@ from lmexp.data.sampler import Sampler, evaluation_spans
 from lmexp.data.store import Corpus
 from lmexp.data.tokenizer import Tokenizer
 from lmexp.evaluation.loss import Validation
+from lmexp.kernels.compiled import COMPILING
 from lmexp.models.base import LanguageModel
 from lmexp.models.layers import Block
 from lmexp.optim.roles import OptimizerFactory, build_optimizer, relative_rates
@@ -52,7 +53,7 @@ class Trainer:
         self.micro_batch_tokens = self.planned_micro_batch_tokens  # halved when memory runs out
         self._longest_example = 1  # of the step, which no halving can shorten
         self.recompute = hardware.activation_checkpointing(width, layers)
-        _configure_blocks(model, self.recompute, settings.compile)
+        _configure_blocks(model, self.recompute, settings.compile and COMPILING.works(hardware.device))
 
         self.parallel = (FullySharded if hardware.sharded else DataParallel)(model, hardware)
         self.optimizer = build_optimizer(optimizer, model)
@@ -63,9 +64,11 @@ class Trainer:
         """Train on the batch of `step`. If its loss or gradient is not finite, change nothing."""
         data, sums = self.retry_on_oom(lambda: self._forward_backward(step))
         self.parallel.sum_gradients()
-        grad_norm = self._clip_gradients()
+        norm = self._clip_gradients()
+        grad_norm, *own_totals = torch.stack([norm, *sums.values()]).tolist()  # the step's one wait for the device
 
-        means = {name: total / data.divisor for name, total in processes.total_by_key(sums).items()}
+        totals = processes.total_by_key(dict(zip(sums, own_totals, strict=True)))
+        means = {name: total / data.divisor for name, total in totals.items()}
         loss = means.pop("objective")
         means.setdefault("train_loss", loss)  # NextToken logs its cross-entropy there, without the z-loss
         skipped = not (math.isfinite(loss) and math.isfinite(grad_norm))
@@ -104,15 +107,15 @@ class Trainer:
             # Outside the handler, whose traceback would keep the activations alive.
             self.optimizer.zero_grad()
             gc.collect()
-            if self.hardware.device.type == "cuda":
-                torch.cuda.empty_cache()
+            if self.hardware.device.type != "cpu":
+                torch.get_device_module(self.hardware.device).empty_cache()
             self._halve_micro_batch()
 
     def weights_are_finite(self) -> bool:
         shards = (getattr(param, "_local_tensor", param) for param in self.model.parameters())
-        return not processes.anywhere(not all(bool(shard.isfinite().all()) for shard in shards))
+        return not processes.anywhere(not torch.stack([shard.isfinite().all() for shard in shards]).all())
 
-    def _forward_backward(self, step: int) -> tuple[StepData, dict[str, float]]:
+    def _forward_backward(self, step: int) -> tuple[StepData, dict[str, Tensor]]:
         """Add up the gradients of this process's micro-batches. Gives the objective's sums over them."""
         settings, device = self.settings, self.hardware.device
         data = self.feed.get(step, self.micro_batch_tokens)
@@ -133,8 +136,7 @@ class Trainer:
                     sums[name] = sums.get(name, 0) + value.detach().float()
         if not data.batches:
             self.scaler.scale(torch.zeros((), device=device))  # fp16's scaler starts at its first call
-        totals = torch.stack(list(sums.values())).tolist() if sums else []  # one wait for the device
-        return data, dict(zip(sums, totals, strict=True))
+        return data, sums
 
     def _losses(self, model: LanguageModel, hidden: Tensor, batch: Batch) -> dict[str, Tensor]:
         losses: Any = self.objective.loss(model, hidden, batch)
@@ -146,12 +148,12 @@ class Trainer:
             )
         return {name: value.clone() for name, value in losses.items()}  # FSDP warns of outputs that are views
 
-    def _clip_gradients(self) -> float:
+    def _clip_gradients(self) -> Tensor:
         """Gives their norm before clipping."""
         self.scaler.unscale_(self.optimizer)
         limit = self.settings.grad_clip or math.inf
         norm: Any = torch.nn.utils.clip_grad_norm_(self.model.parameters(), limit)
-        return float(norm.full_tensor() if self.hardware.sharded else norm)
+        return (norm.full_tensor() if self.hardware.sharded else norm).to(self.hardware.device, torch.float32)
 
     def _update_weights(self, lr: float) -> None:
         for group, relative_rate in zip(self.optimizer.param_groups, self.relative_rates, strict=True):

@@ -70,7 +70,8 @@ def test_no_section_can_be_broken_into_a_traceback(name, script, quick, trained)
     )
     config = yaml.safe_load(script(name, "--cfg", "job", folder=False).out)
     for key in (key for key, value in config.items() if isinstance(value, dict) and key != "size"):
-        for word in f"{key}=null", f"{key}=3", f"~{key}":
+        # A config that the first release saved for evaluate.py has no tokenizer section.
+        for word in f"{key}=null", f"{key}=3", *[f"~{key}"] * (key != "tokenizer"):
             others = [each for each in job if not each.startswith((f"{key}.", f"{key}="))]
             assert script(name, *others, word).refused(key), word
 

@@ -13,7 +13,6 @@ from backports import zstd
 
 from lmexp.checks import UserError
 from lmexp.data import ChatData, Turn
-from lmexp.data.readers import find
 from lmexp.data.readers.tables import cells, json_files
 from lmexp.data.records import message_of
 from tests.samples import conversations, write_jsonl
@@ -258,20 +257,6 @@ def test_truncation_is_counted_and_never_cached_stale(chat_tokenizer):
         chat_tokenizer.backend, chat_tokenizer.named_tokens, "Hi" + chat_tokenizer.chat_template
     )
     assert source.prepare(other, 32).fingerprint != short.fingerprint
-
-
-def test_hub_paths_name_a_repository_and_a_part_of_it(monkeypatch, tmp_path):
-    (tmp_path / "data").mkdir()
-    write_jsonl(tmp_path / "data" / "train.jsonl", conversations(3))
-    asked = []
-    monkeypatch.setattr(
-        find,
-        "download",
-        lambda name, patterns, repo_type: asked.append((name, patterns[0], repo_type)) or tmp_path,
-    )
-    for part in ("data/train.jsonl", "data", "data/*.jsonl"):
-        assert len(list(ChatData(f"hf://datasets/me/chats@v2/{part}").records())) == 3
-        assert asked.pop() == ("me/chats@v2", part, "dataset")
 
 
 def test_json_numbers_keep_their_spelling_and_nan_is_an_empty_cell():

@@ -1,4 +1,3 @@
-import gzip
 import json
 import re
 
@@ -17,7 +16,7 @@ def views(monkeypatch):
     saved = []
 
     def answer(method, path, headers, body):
-        request = json.loads(gzip.decompress(body) if headers.get("Content-Encoding") == "gzip" else body)
+        request = json.loads(body)
         if "upsertView" not in request["query"]:
             return 200, {"data": {"viewer": {"id": "1", "entity": "me", "username": "me"}}}
         if request["variables"]["projectName"] != "lmexp":

@@ -120,3 +120,14 @@ def test_a_mixture_is_the_same_on_two_processes(script, mixture_args):
     codes, log = torchrun(*mixture_args, "hydra.run.dir=r")
     assert codes == [0], log
     assert_same("r", script("train", *mixture_args))
+
+
+@pytest.mark.slow
+def test_sharded_mixed_precision_follows_one_process(script, job):
+    job = [*job, "hardware.precision=bf16"]
+    codes, log = torchrun("-m", *job, "hardware.parallel=fsdp", "model=llama,xonelm", "hydra.sweep.dir=s")
+    assert codes == [0], log
+    for model in "llama", "xonelm":
+        [file] = Path("s").glob(f"*model={model}*/result.json")
+        alone = script("train", *job, f"model={model}").result
+        assert json.loads(file.read_text())["val_loss"] == pytest.approx(alone["val_loss"], rel=1e-2)

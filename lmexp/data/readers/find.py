@@ -5,16 +5,25 @@ import itertools
 import os
 import re
 from collections.abc import Collection, Iterator
+from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
 from lmexp.checks import UserError
 from lmexp.data.readers.archives import ARCHIVE_SUFFIXES, unpacked
 from lmexp.data.readers.files import suffix_of
-from lmexp.runtime.hub import download
+from lmexp.runtime.hub import NoSuchRevision, download
 from lmexp.tracking import console
 
 HUB_PREFIX = "hf://datasets/"
+CONVERTED = "refs/convert/parquet"
+HUB_ADDRESS = re.compile(
+    rf"{HUB_PREFIX}(?P<name>[^/@]+/[^/@]+)(@(?P<revision>refs/(convert|pr)/[^/]+|[^/]+))?(/(?P<inside>.+))?"
+)
+DESCRIPTION = re.compile(
+    r"(readme|licen[cs]e|copying|citation)([._-][\w.-]*)?|dataset_(infos?|dict)\.json", re.IGNORECASE
+)
+BOOKKEEPING = re.compile(r"state\.json|cache-.*\.arrow")  # in a folder that save_to_disk wrote
 # `~$x.csv` is the lock file of an open spreadsheet.
 HIDDEN = (".", "~$", "__MACOSX")
 WILDCARD = re.compile(r"[*?[]")
@@ -29,10 +38,26 @@ def fetch(path: str) -> Path:
     """`path` on this machine. `hf://datasets/owner/name[@revision]/part` is downloaded first."""
     if not path.startswith(HUB_PREFIX):
         return Path(path).expanduser()
-    parts = path.removeprefix(HUB_PREFIX).strip("/").split("/")
-    inside = "/".join(parts[2:])
+    address = HUB_ADDRESS.fullmatch(path.replace("%2F", "/").rstrip("/"))
+    if not address:
+        raise UserError(f"{path} is not a data set's address. Write {HUB_PREFIX}owner/name[@revision][/path].")
+    name, revision, inside = address["name"], address["revision"], address["inside"] or ""
     patterns = [inside, inside.replace("**/", ""), f"{inside}/*"] if inside else ["*"]
-    return download("/".join(parts[:2]), patterns, repo_type="dataset") / inside
+    revision = CONVERTED if revision == "~parquet" else revision
+    folder = download(f"{name}@{revision}" if revision else name, patterns, repo_type="dataset")
+    if not revision and not _holds_data(folder / inside):
+        with suppress(NoSuchRevision):  # it is made by a script, and the Hub keeps what that gave
+            folder = download(f"{name}@{CONVERTED}", patterns, repo_type="dataset")
+            subsets = sorted(each.name for each in folder.glob("[!.]*/")) if not inside else []
+            if len(subsets) > 1:
+                raise UserError(f"{path} has the subsets {', '.join(subsets[:8])}. Name one: {path}/{subsets[0]}")
+    return folder / inside
+
+
+def _holds_data(place: Path) -> bool:
+    """Anything besides a loading script and its description."""
+    files = place.rglob("[!.]*") if place.is_dir() else map(Path, glob.glob(str(place), recursive=True))  # noqa: PTH207
+    return any(file.is_file() and file.suffix != ".py" and not is_description(file) for file in files)
 
 
 def find_files(path: str, key: str, suffixes: Collection[str]) -> list[Found]:
@@ -53,6 +78,13 @@ def find_files(path: str, key: str, suffixes: Collection[str]) -> list[Found]:
     return found
 
 
+def is_description(file: Path) -> bool:
+    if BOOKKEEPING.fullmatch(file.name):
+        return file.with_name("dataset_info.json").exists()
+    is_prose = file.suffix.lower() in ("", ".md", ".txt", ".rst", ".cff") or file.name.startswith("dataset_")
+    return is_prose and bool(DESCRIPTION.fullmatch(file.name))
+
+
 def _is_archive(file: Path) -> bool:
     return suffix_of(file) in ARCHIVE_SUFFIXES
 
@@ -62,7 +94,7 @@ def _in_folder(folder: Path, key: str, suffixes: Collection[str], unpack: bool =
     found = [Found(file, file.relative_to(folder)) for file in files if suffix_of(file) in suffixes]
     others = [file for file in files if suffix_of(file) not in suffixes]
     # An archive beside other data is often that data again, so it is read only where a README is all there is.
-    if unpack and not any(each.file.suffix.lower() != ".md" for each in found):
+    if unpack and all(is_description(each.file) for each in found):
         for archive in filter(_is_archive, list(others)):
             found += _in_archive(archive, archive.relative_to(folder), key, suffixes)
             others.remove(archive)

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Literal
 
 from lmexp.data.readers.files import name_of
-from lmexp.data.readers.find import Found
+from lmexp.data.readers.find import Found, is_description
 
 Use = Literal["train", "validation", "test", "description"]
 SPLIT_WORDS: dict[str, Use] = {
@@ -13,10 +13,6 @@ SPLIT_WORDS: dict[str, Use] = {
     "validation": "validation", "valid": "validation", "val": "validation", "dev": "validation", "eval": "validation",
     "test": "test", "testing": "test",
 }  # fmt: skip
-DESCRIPTION = re.compile(
-    r"(readme|licen[cs]e|copying|citation)([._-][\w.-]*)?|dataset_(infos?|dict)\.json", re.IGNORECASE
-)
-BOOKKEEPING = re.compile(r"state\.json|cache-.*\.arrow")  # in a folder that save_to_disk wrote
 
 
 def by_use(found: list[Found]) -> dict[Use, list[Path]]:
@@ -27,18 +23,11 @@ def by_use(found: list[Found]) -> dict[Use, list[Path]]:
     has_training = any(_split_of(each.inside, whole_name=False) == "train" for each in found)
     files: dict[Use, list[Path]] = {"train": [], "validation": [], "test": [], "description": []}
     for file, inside in found:
-        if inside is not None and _is_description(file):
+        if inside is not None and is_description(file):
             files["description"].append(file)
         else:
             files[_split_of(inside, whole_name=not has_training) or "train"].append(file)
     return files
-
-
-def _is_description(file: Path) -> bool:
-    if BOOKKEEPING.fullmatch(file.name):
-        return file.with_name("dataset_info.json").exists()
-    is_prose = file.suffix.lower() in ("", ".md", ".txt", ".rst", ".cff") or file.name.startswith("dataset_")
-    return is_prose and bool(DESCRIPTION.fullmatch(file.name))
 
 
 def _split_of(inside: Path | None, whole_name: bool) -> Use | None:

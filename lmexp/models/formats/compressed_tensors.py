@@ -42,6 +42,8 @@ def describe(model: LanguageModel) -> dict[str, Any]:
     targets: dict[str, list[str]] = {}
     for name, layer in layers.items():
         targets.setdefault(json.dumps(_scheme(layer)), []).append(model.architecture.stored_name(name))
+        if name == "embedding":  # vLLM finds a Llama's by its class alone
+            targets[json.dumps(_scheme(layer))].append("Embedding")
     groups = [{"targets": names, **json.loads(scheme)} for scheme, names in targets.items()]
     formats = {group["format"] for group in groups}
     config = {

@@ -16,7 +16,7 @@ from lmexp.data.tokenizer import Tokenizer
 from lmexp.models import llama, xonelm  # noqa: F401  (they register their model types)
 from lmexp.models.base import MODEL_TYPES, LanguageModel
 from lmexp.models.formats import compressed_tensors
-from lmexp.models.formats.locate import locate
+from lmexp.models.formats.locate import is_hub_id, locate
 from lmexp.models.formats.weights import (
     copy_weights,
     distinct_weights,
@@ -37,7 +37,7 @@ def load_model(
     path: str | Path, device: str | torch.device = "cpu", dtype: torch.dtype = torch.float32
 ) -> LanguageModel:
     """The model of a model folder, a run, a sweep or a Hub id (`owner/name[@revision]`), in eval mode."""
-    folder = locate(path)
+    folder = locate_loadable(path)
     model_class, arguments = read_config(folder)
     weights = read_weights(folder)
     model = build_empty(model_class, arguments)
@@ -45,6 +45,13 @@ def load_model(
         compressed_tensors.restore_layers(model, read_json(folder / "config.json"), weights, folder)
     copy_weights(model, weights, folder)
     return model.to(device, dtype).eval()
+
+
+def locate_loadable(path: str | Path) -> Path:
+    """`locate`, but a Hub model that lmexp cannot load is refused from its config, before its weights are fetched."""
+    if is_hub_id(path):
+        build_empty(*read_config(locate(path, weights=False)))
+    return locate(path)
 
 
 def load_tokenizer(path: str | Path) -> Tokenizer:

@@ -11,6 +11,13 @@ from lmexp.tracking.runs import best_run, model_of
 WEIGHT_FILES = ("model*.safetensors", "model.safetensors.index.json", "lmexp.json")
 
 
+def is_hub_id(path: str | Path) -> bool:
+    """As far as its spelling tells, and unless a folder has that name."""
+    if isinstance(path, Path) or Path(path).expanduser().exists():
+        return False
+    return not (path.startswith((".", "/", "~", "outputs/")) or ":" in path or "\\" in path)
+
+
 def locate(path: str | Path, weights: bool = True) -> Path:
     """A model folder, given one, a run, a sweep, or a Hub id with an optional `@revision`."""
     folder = Path(path).expanduser()
@@ -22,9 +29,9 @@ def locate(path: str | Path, weights: bool = True) -> Path:
         )
         raise UserError(f"{path} is a file. Give the model's folder.{hint}")
     if not folder.is_dir():
-        if isinstance(path, Path) or path.startswith((".", "/", "~")) or folder.parts[:1] == ("outputs",):
+        if not is_hub_id(path):
             raise UserError(f"There is no folder {path}. Check the path.")
-        return download(path, TOKENIZER_FILES + (WEIGHT_FILES if weights else ()))
+        return download(str(path), TOKENIZER_FILES + (WEIGHT_FILES if weights else ()))
     if (folder / "config.json").exists() or (folder / "tokenizer.json").exists():
         return folder
     if found := model_of(best_run(folder) or folder):

@@ -50,10 +50,6 @@ class StandardLlama(LlamaLayers):
         return transformers_format.from_transformers(stored)
 
     def fast_step(self, model: Any) -> FastStep | None:
-        from lmexp.models.llama.graphed_step import GraphedStep
+        from lmexp.models.llama.fast_steps import fast_step  # which imports the model's own module
 
-        if GraphedStep.suits(model):
-            return GraphedStep(model)
-        from lmexp.models.llama.cpu_step import CpuStep  # and with it numba
-
-        return CpuStep(model) if CpuStep.suits(model) else None
+        return fast_step(model)

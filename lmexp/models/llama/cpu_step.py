@@ -3,7 +3,6 @@
 It computes what `Llama.hidden_states` and the head do, on the same weights and caches.
 """
 
-import platform
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, NamedTuple
@@ -51,11 +50,9 @@ class CpuStep:
 
     @staticmethod
     def suits(model: Llama) -> bool:
-        """Elsewhere numba has no OpenMP threads, and its own are slow to wake."""
         layers = [each for name, each in model.named_modules() if name.endswith(("_proj", "head"))]
         return (
-            platform.machine() in ("x86_64", "AMD64")
-            and model.norm.weight.is_cpu
+            model.norm.weight.is_cpu
             and model.norm.weight.dtype == torch.float32
             and all(map(_has_kernel, [model.head, *layers]))
         )

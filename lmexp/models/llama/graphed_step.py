@@ -7,10 +7,10 @@ from functools import partial
 from weakref import WeakKeyDictionary
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from lmexp.data.batch import Batch
+from lmexp.kernels.attention import attention
 from lmexp.models.llama.attention import KVCache
 from lmexp.models.llama.model import Llama
 from lmexp.models.quantized import quantized_layers
@@ -76,4 +76,4 @@ def _attend(
     keys.index_copy_(2, position, key[:, :, None])
     values.index_copy_(2, position, value[:, :, None])
     rows = query.view(1, key.shape[1], -1, query.shape[-1])  # heads that share their keys
-    return F.scaled_dot_product_attention(rows, keys, values, visible).reshape(query.shape)
+    return attention(rows, keys, values, visible).reshape(query.shape)

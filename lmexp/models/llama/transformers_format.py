@@ -68,10 +68,13 @@ def from_transformers(stored: dict[str, Any]) -> dict[str, Any]:
         "rope_theta": config["rope_theta"],
         **(config.get("rope_scaling") or config.get("rope_parameters") or {}),
     }
+    if by_layer := [name for name, value in rope.items() if isinstance(value, dict)]:
+        raise UserError(f"rope_parameters for each kind of layer, such as {by_layer[0]}, are not supported.")
     only = {
         "hidden_act": "silu",
         "rope_interleaved": False,
         "partial_rotary_factor": 1,
+        "llama_4_scaling_beta": 0,
         "architectures": [FAMILIES[family]],
     }
     for name, supported in only.items():
@@ -94,18 +97,23 @@ def from_transformers(stored: dict[str, Any]) -> dict[str, Any]:
             if kind == "linear"
             else {"original_max_position_embeddings": config["max_position_embeddings"]}
         )
-        arguments["rope_scaling"] = {"rope_type": kind, **context, **rope}
+        scaling = arguments["rope_scaling"] = {"rope_type": kind, **context, **rope}
+        if kind == "yarn" and scaling.get("factor") is None:
+            scaling["factor"] = config["max_position_embeddings"] / scaling["original_max_position_embeddings"]
     return arguments
 
 
 def _windows(config: dict[str, Any]) -> list[int | None]:
     layers, window = range(config["num_hidden_layers"]), config.get("sliding_window")
-    if config["model_type"] == "mistral":
-        return [window for _ in layers]
-    if config["model_type"] == "llama" or not config.get("use_sliding_window"):
+    family, kinds = config["model_type"], config.get("layer_types")
+    if kinds and (len(kinds) != len(layers) or set(kinds) - {"sliding_attention", "full_attention"}):
+        raise UserError("layer_types should name sliding_attention or full_attention for each layer.")
+    if family == "llama" or (family != "mistral" and not config.get("use_sliding_window")):
         return [None for _ in layers]
-    if config.get("layer_types"):
-        return [window if kind == "sliding_attention" else None for kind in config["layer_types"]]
+    if kinds:
+        return [window if kind == "sliding_attention" else None for kind in kinds]
+    if family == "mistral":
+        return [window for _ in layers]
     return [window if layer >= config["max_window_layers"] else None for layer in layers]
 
 
@@ -120,5 +128,6 @@ def to_transformers(arguments: dict[str, Any]) -> dict[str, Any]:
         config["sliding_window"] = window
     if family in ("qwen2", "qwen3"):
         config["use_sliding_window"] = window is not None
+    if family in ("qwen2", "qwen3") or len(set(windows)) > 1:
         config["layer_types"] = ["sliding_attention" if each else "full_attention" for each in windows]
     return config

@@ -8,7 +8,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from lmexp.kernels.matmul import Linear
+from lmexp.kernels.attention import attention
+from lmexp.kernels.matmul import Linear, batched_product
 from lmexp.models.layers import RMSNorm
 from lmexp.models.length_groups import LengthGroups
 
@@ -83,7 +84,7 @@ class LatentAttention(nn.Module):
     def project(self, x: Tensor, rotation: None) -> tuple[Tensor, Tensor]:
         """Queries (tokens, heads, latent) and latents (tokens, latent)."""
         query = self.q_proj(x).view(len(x), self.heads, -1)
-        return torch.bmm(query.transpose(0, 1), self._up(0)).transpose(0, 1), self.latents(x)
+        return batched_product(query.transpose(0, 1), self._up(0)).transpose(0, 1), self.latents(x)
 
     def attend(self, query: Tensor, latents: Tensor, context: Context) -> tuple[Tensor, Tensor]:
         groups, window = context.groups, context.window
@@ -100,16 +101,14 @@ class LatentAttention(nn.Module):
                 keys = torch.cat([hub, seen[:, before - earlier : before + count]], dim=1).to(query.dtype)
                 keys = keys[:, None].expand(-1, self.heads, -1, -1)
                 bias = window.bias(count, earlier, query)
-                mixed = F.scaled_dot_product_attention(
-                    block.transpose(1, 2), keys, keys, bias, scale=self.head_dim**-0.5
-                )
+                mixed = attention(block.transpose(1, 2), keys, keys, bias, scale=self.head_dim**-0.5)
                 blocks.append(mixed.transpose(1, 2))
                 before += count
             attended.append(torch.cat(blocks, dim=1) if len(blocks) > 1 else blocks[0])
         return groups.join(attended).contiguous(), latents
 
     def output(self, attended: Tensor) -> Tensor:
-        values = torch.bmm(attended.transpose(0, 1), self._up(1).mT)
+        values = batched_product(attended.transpose(0, 1), self._up(1).mT)
         return self.o_proj(values.transpose(0, 1).flatten(1))
 
     def _up(self, half: int) -> Tensor:

@@ -3,9 +3,9 @@
 import math
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
+from lmexp.kernels.attention import attention
 from lmexp.kernels.matmul import Linear
 from lmexp.models.layers import RMSNorm
 
@@ -35,7 +35,7 @@ class Memory(nn.Module):
         keys, values = self.key(hidden)[:, None], self.value(hidden)[:, None]
         queries = (self.terminals[:, None] + self.slots).flatten(0, 1).to(keys.dtype)
         slots = self.norm(
-            F.scaled_dot_product_attention(queries.expand(len(hidden), 1, -1, -1), keys, values)[:, 0]
+            attention(queries.expand(len(hidden), 1, -1, -1), keys, values)[:, 0]
         )
 
         distance = poincare_distance(

@@ -18,6 +18,7 @@ from lmexp.models.length_groups import LengthGroups
 from lmexp.models.xonelm.architecture import XoneLMArchitecture
 from lmexp.models.xonelm.attention import Context, LatentAttention, Window
 from lmexp.models.xonelm.memory import GATE_BIAS, Memory
+from lmexp.runtime.hardware import upload
 
 CHEBYSHEV_DEGREE = 180
 
@@ -110,7 +111,7 @@ class XoneLM(LanguageModel):
         x = self.embedding(batch.tokens)
         if self.positions:
             places = batch.positions([each.length for each in cache or ()]) % self.chunk_size
-            basis = _chebyshev_basis(self.chunk_size).to(x.device, x.dtype)
+            basis = _chebyshev_basis(self.chunk_size, x.device).to(x.dtype)
             # Whichever is fewer rows: the tokens, or the places in a chunk.
             x = x + (
                 self.positions(basis[places])
@@ -148,7 +149,7 @@ class XoneLM(LanguageModel):
         """
         size = self.chunk_size
         order, rounds = _chunk_order(lengths, size)
-        order = order.to(x.device)
+        order = upload(order, x.device)
         static, memory = self._static_hub_latents(x), None
         past = [x.new_empty(len(lengths), 0, self.kv_latent_dim)] * len(self.blocks)
         outputs = []
@@ -237,7 +238,7 @@ def _chunk_order(lengths: Sequence[int], size: int) -> tuple[Tensor, list[list[i
 
 
 @cache
-def _chebyshev_basis(chunk_size: int) -> Tensor:
+def _chebyshev_basis(chunk_size: int, device: torch.device) -> Tensor:
     """(chunk_size, degree + 1): T_0 … T_180 at each place of a chunk, spread over [−1, 1].
 
     Divided by their number, an Adam-like step moves a position's vector as far as it moves an embedding.
@@ -245,7 +246,7 @@ def _chebyshev_basis(chunk_size: int) -> Tensor:
     """
     values = np.polynomial.chebyshev.chebvander(np.linspace(-1, 1, chunk_size), CHEBYSHEV_DEGREE)
     with torch.inference_mode(False):  # training may use it after generation has cached it
-        return torch.from_numpy(values / (CHEBYSHEV_DEGREE + 1)).float().contiguous()
+        return torch.from_numpy(values / (CHEBYSHEV_DEGREE + 1)).float().contiguous().to(device)
 
 
 def _orthonormal_rows(count: int, dim: int) -> Tensor:

@@ -1,7 +1,6 @@
 """What quantize.py tells its user before and after the work."""
 
 import re
-import shlex
 from typing import Any
 
 from lmexp.data.batch import Batch
@@ -13,7 +12,7 @@ from lmexp.quant.scheme import Plan, Scheme
 from lmexp.quant.size import GIGABYTE, estimate_model_size, quantized_bytes
 from lmexp.tasks.job import Job
 from lmexp.tracking import console
-from lmexp.tracking.commands import command
+from lmexp.tracking.commands import command, quoted
 from lmexp.tracking.run import Run
 
 WORST_LAYERS = 5
@@ -80,6 +79,10 @@ def notes(model: LanguageModel, scheme: Scheme) -> list[str]:
         reason = "8-bit scales (quant.double_quant)"
     elif table and (table is model.head or isinstance(table.grid, Int4Grid)):
         reason = "tied or int4 quantized embeddings (quant.embeddings)"
+    if table and not (
+        table is not model.head and isinstance(table.grid, Int4Grid) and table.grid.symmetric
+    ):
+        said.append("vLLM loads quantized embeddings only if they are untied, symmetric int4.")
     return said + ([f"Only lmexp loads model.safetensors: transformers has no {reason}."] if reason else [])
 
 
@@ -118,6 +121,6 @@ def show_result(run: Run, result: dict[str, Any]) -> None:
         overrides = {"task": "generate", "model.path": run.path} | ({"task.chat": "true"} if chat else {})
         console.say(f"\nNext, try it: {command('evaluate', overrides)}")
     if run.config.get("export"):
-        file = shlex.quote(f"{run.path}/model/model.gguf")
+        file = quoted([f"{run.path}/model/model.gguf"])
         words = f"llama-cli -m {file}" if chat else f"llama-completion -m {file} -p The -n 64"
         console.say(f"In llama.cpp: {words}")

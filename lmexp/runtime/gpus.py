@@ -1,0 +1,100 @@
+"""NVIDIA GPUs: which one a job takes, and why torch cannot use one that is there."""
+
+import itertools
+import os
+import platform
+import re
+import shutil
+import subprocess
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
+
+import torch
+from filelock import FileLock, Timeout
+
+from lmexp.runtime.files import digest
+
+OTHER_BUILD = "Install torch's build for CUDA {}, as PyTorch's “Get started” page shows."
+OLDEST_DRIVERS = {12: 525, 13: 580}  # by CUDA's major version
+
+
+@dataclass(frozen=True)
+class Card:
+    """What matters of a CUDA device."""
+
+    name: str
+    memory_bytes: int
+    capability: tuple[int, int]
+
+
+def card_at(index: int) -> Card:
+    properties = torch.cuda.get_device_properties(index)
+    return Card(properties.name, properties.total_memory, (properties.major, properties.minor))
+
+
+def has_kernels_for(card: Card) -> bool:
+    """torch calls a card available even if it was built for newer ones only."""
+    built_for = [int(match[1]) for name in torch.cuda.get_arch_list() if (match := re.match(r"(?:sm|compute)_(\d+)", name))]
+    return not built_for or 10 * card.capability[0] + card.capability[1] >= min(built_for)
+
+
+@cache
+def driver() -> tuple[str, str] | None:
+    """The first GPU's name and its driver's version, whether or not torch can use them."""
+    if program := shutil.which("nvidia-smi"):
+        with suppress(OSError, subprocess.SubprocessError, ValueError):
+            query = [program, "--query-gpu=name,driver_version", "--format=csv,noheader"]
+            answer = subprocess.run(query, capture_output=True, text=True, timeout=10, check=True).stdout
+            name, version = answer.partition("\n")[0].rsplit(",", 1)
+            return name.strip(), version.strip()
+    return None
+
+
+def why_unused() -> str | None:
+    """For a job that runs without CUDA: what stands in the way, if this machine has an NVIDIA GPU."""
+    if torch.cuda.is_available():
+        card = card_at(0)
+        if has_kernels_for(card):
+            return None
+        return f"This build of torch has no kernels for the {card.name}. {OTHER_BUILD.format('12.6')}"
+    if os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1") or (found := driver()) is None:
+        return None
+    name, version = found
+    if torch.version.cuda is None:
+        return f"This build of torch is for CPUs only, so the {name} is unused. {OTHER_BUILD.format('12.6 or later')}"
+    needed = OLDEST_DRIVERS.get(int(torch.version.cuda.partition(".")[0]), 0)
+    if int(version.partition(".")[0]) < needed:
+        return (
+            f"The {name} is unused: torch is built for CUDA {torch.version.cuda}, which needs driver {needed} or "
+            f"later, and this one is {version}. {OTHER_BUILD.format('12.6')} Or update the driver."
+        )
+    return f"torch cannot open the {name}. Check CUDA_VISIBLE_DEVICES, and that a container was started with its GPUs."
+
+
+def configure_allocator() -> None:
+    """Ragged batches fragment fixed segments. Expandable ones do not exist on Windows, and fail on WSL2."""
+    is_plain_linux = platform.system() == "Linux" and "microsoft" not in platform.release().lower()
+    if is_plain_linux and "PYTORCH_ALLOC_CONF" not in os.environ:
+        os.environ.setdefault("PYTORCH_CUDA_ALLOC_CONF", "expandable_segments:True")  # read when CUDA starts
+
+
+@contextmanager
+def free_gpu(sweep: Path) -> Iterator[int]:
+    """The index of a GPU that no other job of the sweep is using, or else of one that the fewest are."""
+    count = torch.cuda.device_count()
+    if count < 2:
+        yield 0
+        return
+    view = digest(platform.node(), os.environ.get("CUDA_VISIBLE_DEVICES"))
+    for seat in itertools.count():
+        lock = FileLock(sweep / ".gpus" / f"{view}-{seat}.lock", blocking=False)
+        with suppress(Timeout):
+            lock.acquire()
+            break
+    try:
+        yield seat % count
+    finally:
+        lock.release()

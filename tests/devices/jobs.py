@@ -1,0 +1,95 @@
+"""Every task that uses a device, small enough to run in seconds. As a script, it runs them on the pretend one."""
+
+import json
+import sys
+from pathlib import Path
+
+import lmexp
+from tests.samples import SMALL, conversations, stories, write_jsonl, write_stories
+
+TRAIN = [
+    *SMALL[1:], "size.dim=64", "size.num_layers=1", "max_steps=4", "eval_interval=4", "eval_max_tokens=256",
+]  # fmt: skip
+TEXT = [*TRAIN, "data=text", "data.path=stories.txt"]
+CHAT = [*TRAIN, "task=sft", "data=chat", "data.path=chats.jsonl"]
+GREEDY = ["task.temperature=0", "task.max_new_tokens=6"]
+QUANTIZE = ["calibration.samples=2", "calibration.seq_len=32", "eval_max_tokens=128"]
+# By name: the script, its arguments, and a number of the result that the device must not change.
+JOBS = {
+    "xonelm": ("train", [*TEXT, "previews=null"], "val_loss"),
+    "llama": ("train", [*TEXT, "model=llama", "optimizer=adamw", "hardware.activation_checkpointing=true"], "val_loss"),
+    "sft": ("train", [*CHAT, "model=pretrained", "model.path=llama", "score_samples=2", "task.max_new_tokens=4"], "val_loss"),
+    "distill": ("train", [*TEXT, "task=distill", "task.target=llama"], "val_kl"),
+    "prepare": ("train", [*TEXT, "task=prepare"], "tokens"),
+    "loss": ("evaluate", ["model.path=xonelm"], "loss"),
+    "score": ("evaluate", ["task=score", "model.path=sft", "task.samples=2", *GREEDY], "scored"),
+    "generate": (
+        "evaluate",
+        ["task=generate", "model.path=llama", "task.prompts=[a,The]", "task.draft=distill", "task.max_new_tokens=6",
+         "task.repetition_penalty=1.2", "task.min_p=0.1"],
+        "acceptance_rate",
+    ),
+    "draft": (
+        "evaluate",
+        ["task=draft", "model.path=llama", "task.draft=distill", "task.samples=1", "task.timing_seconds=0", *GREEDY],
+        "positions",
+    ),
+    **{
+        kind: ("quantize", [f"model.path={model}", f"quant={kind}", *QUANTIZE, *more], "after.perplexity")
+        for kind, model, *more in [
+            ("int4_gptq", "xonelm"), ("int4_awq", "llama", "export=gguf"), ("int4_rtn", "llama", "quant.embeddings=true"),
+            ("int8_dynamic", "llama"), ("int8_static", "llama"), ("fp8", "llama"),
+        ]
+    },
+}  # fmt: skip
+
+
+def write_data():
+    write_stories(Path("stories.txt"), stories(120))
+    write_jsonl(Path("chats.jsonl"), conversations(120))
+
+
+def run_jobs(*settings):
+    """In the working folder. Gives each job's number."""
+    write_data()
+    numbers = {}
+    for name, (script, arguments, key) in JOBS.items():
+        result = getattr(lmexp, script)(*arguments, *settings, f"hydra.run.dir={name}")
+        for part in key.split("."):
+            result = result[part]
+        numbers[name] = result
+    lmexp.train("resume=xonelm", "max_steps=6")
+    numbers["resume"] = json.loads(Path("xonelm/result.json").read_text())["val_loss"]
+    return numbers
+
+
+def step_costs(*arguments):
+    """For each step of a run on the pretend accelerator: its counts, and the shapes that are known after it."""
+    from lmexp.training.trainer import Trainer
+    from tests.devices import pretend
+
+    costs, step = [], Trainer.step
+
+    def counted(self, number, lr):
+        pretend.counts.clear()
+        if number == 1:
+            pretend.shapes.clear()
+        metrics = step(self, number, lr)
+        costs.append({**pretend.counts, "shapes": len(pretend.shapes)})
+        return metrics
+
+    Trainer.step = counted
+    lmexp.train(*arguments, "eval_interval=1000")
+    Trainer.step = step
+    return costs
+
+
+if __name__ == "__main__":
+    from tests.devices import pretend  # noqa: F401
+
+    if sys.argv[1] == "jobs":
+        found = run_jobs("hardware=cpu")
+    else:
+        write_data()
+        found = {arguments: step_costs("hardware=cpu", *arguments.split()) for arguments in sys.argv[2:]}
+    Path("found.json").write_text(json.dumps(found))

@@ -1,0 +1,72 @@
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from lmexp.cli.app import CONF
+from tests.devices.jobs import CHAT, JOBS, TEXT, run_jobs
+from tests.samples import ROOT
+
+WITHOUT_A_MODEL = {"clean", "compare", "dashboard", "doctor", "push", "runs"}
+
+
+def on_pretend(*arguments):
+    done = subprocess.run(
+        [sys.executable, *arguments], env=os.environ | {"PYTHONPATH": str(ROOT)}, capture_output=True, text=True
+    )
+    assert done.returncode == 0 and "failed" not in done.stderr, done.stderr[-3000:]
+    return json.loads(Path("found.json").read_text())
+
+
+def in_folder(name, monkeypatch, tmp_path):
+    (tmp_path / name).mkdir()
+    monkeypatch.chdir(tmp_path / name)
+
+
+def test_the_jobs_cover_every_task_and_quantization():
+    words = {word for _, arguments, _ in JOBS.values() for word in arguments} | {"task=pretrain", "task=loss"}
+    options = {f"{file.parent.name}={file.stem}" for group in ("task", "quant") for file in CONF.glob(f"{group}/*")}
+    assert options - words == {f"task={name}" for name in WITHOUT_A_MODEL}
+
+
+def test_the_pretend_accelerator_refuses_and_counts():
+    program = """
+import json, pytest, torch
+from tests.devices.pretend import DEVICE, counts, shapes
+x = torch.ones(2, 3).to(DEVICE, non_blocking=True)
+for fault in lambda: x + torch.ones(3), x.double, x.numpy:
+    pytest.raises((RuntimeError, TypeError), fault)
+counts.clear()
+(x @ torch.ones(3, 4).to(DEVICE)).sum().item()
+json.dump([counts["blocking_transfers"], len(shapes)], open("found.json", "w"))
+"""
+    assert on_pretend("-c", program) == [2, 1]
+
+
+def test_every_task_gives_the_cpus_result_on_the_pretend_accelerator(monkeypatch, tmp_path):
+    found = on_pretend("-m", "tests.devices.jobs", "jobs")
+    in_folder("cpu", monkeypatch, tmp_path)
+    assert found == pytest.approx(run_jobs("hardware=cpu"), rel=2e-3)
+
+
+def test_a_step_waits_for_the_device_at_most_twice_and_shapes_stop_growing():
+    ragged = [*CHAT, "max_steps=150", "size.dim=32"]
+    runs = [ragged, [*ragged, "model=llama", "optimizer=adamw"], [*TEXT, "hardware.precision=fp16", "dropout=0.1"]]
+    for arguments, costs in on_pretend("-m", "tests.devices.jobs", "steps", *map(" ".join, runs)).items():
+        # The first steps also check the fast paths, and send tables that are then kept.
+        assert max(cost["blocking_transfers"] for cost in costs[2:]) <= 2, arguments
+        assert len(costs) < 100 or costs[-1]["shapes"] <= min(1.2 * costs[49]["shapes"], 200), arguments
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("precision", "tolerance"), [("fp32", 2e-3), ("auto", 5e-2)])
+def test_every_task_gives_the_cpus_result_on_a_gpu(precision, tolerance, monkeypatch, tmp_path, capsys):
+    found = run_jobs("hardware=auto", f"hardware.precision={precision}")
+    assert "failed its check" not in capsys.readouterr().err
+    in_folder("cpu", monkeypatch, tmp_path)
+    expected = run_jobs("hardware=cpu")
+    del found["generate"], expected["generate"]  # rounding can turn a sample
+    assert found == pytest.approx(expected, rel=tolerance)
