@@ -22,6 +22,15 @@ test-promises: dev  ## the slow tests of what docs/guarantees.md says
 test-all: dev
 	$(BIN)/pytest -n 2 $(ARGS)
 
+# The peers that tests compare with need newer libraries, so the tests that import one are left out.
+LOWEST := $(VENV)/lowest
+test-lowest: | $(BIN)/pip  ## on the lowest versions that pyproject.toml accepts, with Python 3.11
+	$(BIN)/python -m venv $(LOWEST)
+	sed -n '/^dependencies/,/^]/s/^ *"\(.*\)>=\([0-9.]*\).*/\1==\2/p' pyproject.toml > $(LOWEST)/versions.txt
+	$(LOWEST)/bin/pip install --quiet -c $(LOWEST)/versions.txt -e ".[cluster,gguf]" pytest pytest-xdist
+	$(LOWEST)/bin/pytest -n 2 -m "not slow" $(ARGS) $$(grep -rLE --include='test_*.py' \
+		'import.*(transformers|luminamoon|soundfile)|from (transformers|luminamoon|compressed_tensors|tests.(templates|speech))' tests)
+
 lint: dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .

@@ -9,12 +9,15 @@ defaults:
   - model: xonelm
   - task: pretrain
   - objective: null # the task's; docs/extending.md adds one
+  - search: null # contest says which of the swept values is better
   - experiment: null
   - override hydra/job_logging: none
   - override hydra/hydra_logging: none
 
 lr: 1.0e-3 # the peak learning rate; lmexp's optimizers take theirs from the size
-min_lr: null # where the cosine ends; null is lr / 10
+schedule: cosine # after the warm-up; or linear, constant, or wsd, which holds lr and then decays
+decay_ratio: 0.2 # the share of the steps in which wsd decays
+min_lr: null # where the decay ends; null is lr / 10
 warmup_ratio: 0.05 # the share of the steps in which lr rises from 0
 min_warmup_steps: 0
 weight_decay: 0.1 # never applied to norms and biases

@@ -14,6 +14,7 @@ _HOMES = {
     "Llama": "lmexp.models.llama",
     "LuminaV": "lmexp.optim.luminav",
     "Metric": "lmexp.tracking.metric",
+    "Muon": "lmexp.optim.muon",
     "Objective": "lmexp.training.objective",
     "Pretrained": "lmexp.models.sources",
     "UserError": "lmexp.checks",

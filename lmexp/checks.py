@@ -19,6 +19,10 @@ class ProcessError(UserError):
     """One that struck only this process of a torchrun job, which must exit to release the others."""
 
 
+class Diverged(UserError):
+    """Training ended in numbers that are not finite. Unlike a crash, that is a result of its settings."""
+
+
 class Interrupted(KeyboardInterrupt):
     """Training stopped at a signal's request, after saving."""
 

@@ -154,17 +154,30 @@ class Wandb:
         if "upsertBucket" in query:
             return 200, {"data": {"upsertBucket": self.upsert(variables)}}
         if "RunResumeStatus" in query:
-            return 200, {"data": {"model": {"id": "1", "name": "p", "bucket": self.resumed(variables["name"])}}}
+            return 200, {
+                "data": {"model": {"id": "1", "name": "p", "bucket": self.resumed(variables["name"])}}
+            }
         if "createRunFiles" in query:
             return 200, {"data": {"createRunFiles": {"runID": "1", "uploadHeaders": [], "files": []}}}
         return 200, {"data": {"viewer": {"id": "1", "entity": "me", "username": "me", "flags": "{}"}}}
 
     def upsert(self, variables):
         name = variables.get("name") or variables["id"]
-        run = self.runs.setdefault(name, {"settings": {}, "wandb-history.jsonl": [], "wandb-summary.json": ["{}"]})
+        run = self.runs.setdefault(
+            name, {"settings": {}, "wandb-history.jsonl": [], "wandb-summary.json": ["{}"]}
+        )
         run["settings"] |= {key: value for key, value in variables.items() if value is not None}
-        project = {"id": "1", "name": run["settings"]["project"], "entity": {"id": "1", "name": run["settings"].get("entity", "me")}}
-        bucket = {"id": name, "name": name, "displayName": run["settings"].get("displayName"), "project": project}
+        project = {
+            "id": "1",
+            "name": run["settings"]["project"],
+            "entity": {"id": "1", "name": run["settings"].get("entity", "me")},
+        }
+        bucket = {
+            "id": name,
+            "name": name,
+            "displayName": run["settings"].get("displayName"),
+            "project": project,
+        }
         return {"bucket": bucket | {"historyLineCount": len(run["wandb-history.jsonl"])}, "inserted": True}
 
     def resumed(self, name):

@@ -12,7 +12,7 @@ Train a model. Settings are key=value, as in: model=llama optimizer=adamw lr=3e-
   task=        pretrain, sft, distill, prepare
   model=       xonelm, llama, pretrained (with model.path=)
   size=        tiny, small, base, 500m
-  optimizer=   luminav, adamw
+  optimizer=   luminav, muon, adamw
   data=        text, chat, tokens (each with data.path=); mix; or one of
                stdlib, stdlib_chat, tinystories, dolly
   hardware=    auto, cpu, mps, budget, entry, pro, high, ultra
@@ -22,6 +22,7 @@ Train a model. Settings are key=value, as in: model=llama optimizer=adamw lr=3e-
   max_steps=  max_tokens=  epochs=     the length of training
   resume=FOLDER                        continue a run, or make it longer
   hydra.run.dir=FOLDER                 name the run's folder
+  search=contest optimizer=muon,adamw  tune each, and say which is better
 
 {FLAGS}""",
     "evaluate": f"""\

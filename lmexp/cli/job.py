@@ -99,7 +99,9 @@ def _check_direction(hydra: Any, headline: Metric | None) -> None:
     direction = hydra.sweeper.get("direction") if hydra.mode == RunMode.MULTIRUN else None
     wanted = "maximize" if headline and headline.higher_is_better else "minimize"
     if headline and direction and wanted not in str(direction):
-        raise UserError(f"The sweeper would look for the worst {headline}. Set hydra.sweeper.direction={wanted}.")
+        raise UserError(
+            f"The sweeper would look for the worst {headline}. Set hydra.sweeper.direction={wanted}."
+        )
 
 
 def _note_failure(folder: Path, config: dict[str, Any], error: Exception, launch: Launch) -> None:

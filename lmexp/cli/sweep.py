@@ -9,7 +9,9 @@ from typing import Any
 
 from hydra._internal.hydra import Hydra
 from hydra.core.override_parser.overrides_parser import OverridesParser
+from hydra.core.override_parser.types import Override
 from hydra.experimental.callback import Callback
+from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf
 
 from lmexp.checks import UserError
@@ -25,13 +27,20 @@ SweepWatcher = Callback  # does nothing; a copy of the first release's conf/comm
 
 
 def run_sweep(app: Hydra, line: CommandLine, config: DictConfig, job: Callable[[DictConfig], Any]) -> None:
-    sweep = _begin(line, config)
+    parsed = _parse_overrides(config)
+    sweep, is_contest = _begin(line, config, parsed), bool(config.get("search"))
     overrides = [*line.overrides, "hydra.mode=MULTIRUN", f"hydra.sweep.dir={spell(sweep.folder)}"]
     os.environ[VISIBLE_GPUS] = os.environ.get("CUDA_VISIBLE_DEVICES", "all")
     previous_handler = signal.signal(signal.SIGTERM, _stop)
     ending: Ending = "stopped"
     try:
-        app.multirun(line.config_name, job, overrides, line.configures_logging)
+        if is_contest:
+            from lmexp.cli.contest import run_contest  # and with it torch
+
+            named = app.compose_config(line.config_name, overrides, RunMode.MULTIRUN, line.configures_logging)
+            run_contest(app, line, named, parsed, sweep, job)
+        else:
+            app.multirun(line.config_name, job, overrides, line.configures_logging)
         ending = "finished"
     except JobFailed:
         ending = "failed"  # Hydra raises a job's failure only after the last job
@@ -46,7 +55,7 @@ def run_sweep(app: Hydra, line: CommandLine, config: DictConfig, job: Callable[[
     finally:
         signal.signal(signal.SIGTERM, previous_handler)
         if os.environ.get("RANK", "0") == "0":
-            _end(sweep, ending)
+            _end(sweep, ending, is_contest)
 
 
 def restore_visible_gpus() -> None:
@@ -57,13 +66,17 @@ def restore_visible_gpus() -> None:
             del os.environ["CUDA_VISIBLE_DEVICES"]
 
 
-def _begin(line: CommandLine, config: DictConfig) -> Sweep:
+def _parse_overrides(config: DictConfig) -> dict[str, Override]:
     typed: Any = OmegaConf.to_container(config.hydra.overrides, resolve=False)
     # An experiment's file can hold the lists of values; the command line outranks it.
     words = [f"{key}={values}" for key, values in (config.hydra.sweeper.get("params") or {}).items()]
-    parsed = {
+    return {
         override_key(word): OverridesParser.create().parse_override(word) for word in words + typed["task"]
     }
+
+
+def _begin(line: CommandLine, config: DictConfig, parsed: dict[str, Override]) -> Sweep:
+    typed: Any = OmegaConf.to_container(config.hydra.overrides, resolve=False)
     swept = [key for key, override in parsed.items() if override.is_sweep_override()]
 
     hub = config.get("hub") if OmegaConf.is_dict(config.get("hub")) else OmegaConf.create()
@@ -101,11 +114,18 @@ def _check_publishing(config: DictConfig) -> None:
     check_publishing(build_settings(HubSettings, {"hub": dict(config.hub)}, "hub"), task_class)
 
 
-def _end(sweep: Sweep, ending: Ending) -> None:
-    if {file.name for file in sweep.folder.iterdir()} <= {"sweep.json", "multirun.yaml", ".gpus"}:
+def _end(sweep: Sweep, ending: Ending, is_contest: bool) -> None:
+    if {file.name for file in sweep.folder.iterdir()} <= {
+        "sweep.json",
+        "multirun.yaml",
+        ".gpus",
+        sweeps.INDEX,
+    }:
         # No job began, as after a mistyped key. This must not pass for the newest sweep.
         shutil.rmtree(sweep.folder, ignore_errors=True)
         return
+    if is_contest:
+        return  # it has summed itself up
     from lmexp.experiments.sweep_summary import summarize  # and with it torch and matplotlib
 
     summarize(sweep, ending)

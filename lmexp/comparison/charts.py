@@ -10,6 +10,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from lmexp.comparison.comparison import Comparison
+from lmexp.comparison.contest.outcome import Stage, at
 from lmexp.comparison.groups import Group, spelled
 from lmexp.comparison.saved_runs import is_number
 from lmexp.tracking.console import cell, printable
@@ -17,6 +18,8 @@ from lmexp.tracking.console import cell, printable
 STYLE: Any = {
     "svg.fonttype": "none",  # the browser draws the text, in whatever script it is
     "text.parse_math": False,  # a $ in a user's value is a $
+    "pdf.fonttype": 42,  # TrueType, as publishers want it
+    "svg.hashsalt": "lmexp",  # the same figure gives the same file
     "font.size": 9,
     "axes.spines.top": False,
     "axes.spines.right": False,
@@ -25,6 +28,7 @@ STYLE: Any = {
     "grid.color": "#e8e8e8",
     "legend.frameon": False,
 }
+OUTCOME_COLOURS = {"better": "C0", "equal": "C2", "undecided": "C1"}
 WIDTH = 11  # inches
 MOST_LINES = 8
 MOST_DOMAINS = 16
@@ -178,6 +182,27 @@ def quality_against_size(groups: Sequence[Group]) -> Figure | None:
     ax.set(xlabel="size on disk, MB", ylabel="perplexity", xlim=(0, 1.15 * max(size for size, _ in points)))
     ax.margins(y=0.15)
     ax.yaxis.set_major_formatter("{x:,.6g}")
+    return figure
+
+
+def leads(stages: Sequence[Stage]) -> Figure | None:
+    """A contest's pairs, each with its interval."""
+    rows = [(stage, verdict) for stage in stages for verdict in stage.verdicts if verdict.interval]
+    if not rows:
+        return None
+    figure, (ax,) = _figure(1, 0.9 + 0.27 * len(rows))
+    margin = stages[0].standing.rules.margin
+    ax.axvspan(-margin, margin, color="#dddddd", linewidth=0)
+    ax.axvline(0, color="grey", linewidth=0.8)
+    for place, (_, verdict) in enumerate(rows):
+        colour = OUTCOME_COLOURS[verdict.outcome]
+        ax.plot(np.array(verdict.interval), [place, place], color=colour, linewidth=2)
+        ax.plot(np.array([verdict.lead]), [place], "o", color=colour)
+    names = [at(stage, f"{verdict.ahead}  over  {verdict.behind}") for stage, verdict in rows]
+    ax.set_yticks(range(len(rows)), [_text(name, 110) for name in names])
+    ax.secondary_yaxis("right").set_yticks(range(len(rows)), [verdict.outcome for _, verdict in rows])
+    metric = stages[0].metric
+    ax.set(xlabel=_text(f"lead in {metric.name if metric else ''}"), ylim=(len(rows) - 0.5, -0.5))
     return figure
 
 

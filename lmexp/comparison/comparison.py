@@ -3,14 +3,15 @@
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 from pathlib import Path
+from statistics import fmean
 from typing import Any
 
 from lmexp.checks import UserError
-from lmexp.comparison.contest import Contest, hold_contest
-from lmexp.comparison.groups import Group, group_runs, is_setting, name_groups, spelled
+from lmexp.comparison.by_key import ByKey, compare_by
+from lmexp.comparison.groups import Group, best_of, group_runs, is_setting, lead_over, name_groups, spelled
 from lmexp.comparison.metric import choose_metric, comparability_warnings, known_direction, tokenizers_differ
 from lmexp.comparison.saved_runs import SavedRun, is_number, tell_versions_apart
-from lmexp.comparison.statistics import Gap, gap, mean_interval, spread
+from lmexp.comparison.statistics import MARGIN, Gap, mean_interval, spread
 from lmexp.tracking.commands import short_path
 from lmexp.tracking.experiment import LENGTH_KEYS
 from lmexp.tracking.metric import Metric
@@ -30,10 +31,11 @@ class Comparison:
     groups: list[Group]  # best first
     varied: list[str]  # the keys of their settings
     lead: Gap | None  # of the best over the next
-    contest: Contest | None
+    by: ByKey | None
     curve: str  # the validation metric that is comparable along the way
     left_out: list[LeftOut]
     warnings: list[str]
+    margin: float = MARGIN  # two settings that differ by less are equal
 
     @property
     def winner(self) -> SavedRun:
@@ -46,11 +48,12 @@ class Comparison:
             "metric": self.metric.name,
             "higher_is_better": self.metric.higher_is_better,
             "confidence": self.confidence,
+            "margin": self.margin,
             "best_mean": self.groups[0].mean,
             "winner": str(self.winner.folder),
             "groups": [self._group(group) for group in self.groups],
-            "lead": _gap(self.lead),
-            "by": self.contest and self._contest(self.contest),
+            "lead": self._gap(self.lead),
+            "by": self.by and self._by(self.by),
             "left_out": [{"run": str(each.folder), "reason": each.reason} for each in self.left_out],
             "warnings": self.warnings,
         }
@@ -63,20 +66,36 @@ class Comparison:
             "mean": group.mean,
             "std": spread(group.scores),
             "interval": mean_interval(group.scores, self.confidence),
+            "seconds_interval": mean_interval(group.numbers("seconds"), self.confidence),
         }
 
-    def _contest(self, contest: Contest) -> dict[str, Any]:
+    def _gap(self, found: Gap | None) -> dict[str, Any] | None:
+        if found is None:
+            return None
+        return asdict(found) | {
+            "distinguishable": found.distinguishable,
+            "outcome": found.outcome(self.margin),
+        }
+
+    def _time(self, name: str, values: list[float]) -> dict[str, Any]:
+        return {
+            name: fmean(values) if values else None,
+            f"{name}_interval": mean_interval(values, self.confidence),
+        }
+
+    def _by(self, by: ByKey) -> dict[str, Any]:
         values = [
-            {"value": entrant.name, **self._group(entrant.group), "behind": _gap(entrant.behind)}
-            | {"tokens_to_target": entrant.tokens_to_target, "seconds_to_target": entrant.seconds_to_target}
-            for entrant in contest.entrants
+            {"value": entrant.name, **self._group(entrant.group), "behind": self._gap(entrant.behind)}
+            | self._time("tokens_to_target", entrant.tokens_to_target)
+            | self._time("seconds_to_target", entrant.seconds_to_target)
+            for entrant in by.entrants
         ]
         return {
-            "keys": contest.keys,
+            "keys": by.keys,
             "values": values,
-            "corrected_for": contest.corrected_for,
-            "target": {contest.curve: contest.target},
-            "other_defaults": contest.other_defaults,
+            "corrected_for": by.corrected_for,
+            "target": {by.curve: by.target},
+            "other_defaults": by.other_defaults,
         }
 
 
@@ -86,6 +105,7 @@ def compare_runs(
     by: Sequence[str] = (),
     confidence: float = 0.95,
     higher_is_better: bool | None = None,
+    margin: float = MARGIN,
 ) -> Comparison:
     reasons = {run: run.problem for run in runs if run.problem}
     finished = [run for run in runs if not run.problem]
@@ -106,7 +126,7 @@ def compare_runs(
             raise UserError(f"task.by: {key} is not a setting to compare by. Those that vary: {choices}.")
     varied = name_groups(groups, failed, by)
     curve = "val_bits_per_byte" if tokenizers_differ(ranked) or "bits_per_byte" in metric.name else "val_loss"
-    contest = hold_contest(groups, list(by), confidence, curve) if by else None
+    by_key = compare_by(groups, list(by), confidence, curve) if by else None
 
     warnings = comparability_warnings(ranked, metric, varied)
     warnings += [f"The runs were made with different versions of {file}." for file in edited]
@@ -115,17 +135,26 @@ def compare_runs(
             f"Nothing says which way {metric.name} is better, so higher is taken. "
             "If that is wrong, add task.higher_is_better=false."
         )
-    for best in [entrant.group for entrant in contest.entrants] if contest else groups[:1]:
-        warnings += _edge_warnings(best, [*ranked, *(run for run in failed if _diverged(run))], by)
-    lead = gap(groups[0].costs, groups[1].costs, confidence) if len(groups) > 1 else None
-    return Comparison(
-        metric, confidence, groups, varied, lead, contest, curve, _left_out(reasons, runs), warnings
-    )
+    finalists = [entrant.group for entrant in by_key.entrants] if by_key else _best_of_each_kind(groups)
+    for best in finalists:
+        # A run that diverged shows a limit of the range, as a bad result does.
+        warnings += _edge_warnings(best, [*ranked, *(run for run in failed if run.diverged)], by)
+    if len(groups) > 1 and metric.cost(groups[0].mean) > metric.cost(groups[1].mean):
+        warnings.append(
+            "The settings ran different seeds. The first is the best on the seeds that they share."
+        )
+    lead = lead_over(groups[0], groups[1], confidence, finalists) if len(groups) > 1 else None
+    left_out = _left_out(reasons, runs)
+    return Comparison(metric, confidence, groups, varied, lead, by_key, curve, left_out, warnings, margin)
 
 
-def _diverged(run: SavedRun) -> bool:
-    """Whether it began and then failed, which shows a limit of the range as a bad result does."""
-    return bool(run.config) and run.result.get("status") == "failed"
+def _best_of_each_kind(groups: Sequence[Group]) -> list[Group]:
+    """A kind is what is left of the settings without their numbers, such as an optimizer."""
+    kinds: dict[str, list[Group]] = {}
+    for group in groups:
+        kind = {key: value for key, value in group.settings.items() if not is_number(value)}
+        kinds.setdefault(spelled(kind), []).append(group)
+    return [best_of(members) for members in kinds.values()]
 
 
 def _edge_warnings(best: Group, tried: Sequence[SavedRun], by: Sequence[str]) -> list[str]:
@@ -163,7 +192,3 @@ def _left_out(reasons: dict[SavedRun, str], runs: Sequence[SavedRun]) -> list[Le
         LeftOut(run.folder, names[run] if one_sweep and names[run] else short_path(run.folder), reason)
         for run, reason in reasons.items()
     ]
-
-
-def _gap(found: Gap | None) -> dict[str, Any] | None:
-    return asdict(found) | {"distinguishable": found.distinguishable} if found else None

@@ -2,10 +2,11 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from statistics import fmean
 from typing import Any
 
+from lmexp.comparison.by_key import ByKey
 from lmexp.comparison.comparison import Comparison
-from lmexp.comparison.contest import Contest
 from lmexp.comparison.groups import Group, spelled
 from lmexp.comparison.statistics import MOST_SEEDS, Gap, mean_interval, spread
 from lmexp.tracking import console
@@ -27,7 +28,7 @@ def ranking(comparison: Comparison) -> Table:
     columns = ["rank", *keys, "seeds", "mean", *(["std", f"{_level(comparison)} interval"] * repeated)]
     rows: list[list[Any]] = [
         [rank, *(spelled(group.settings.get(key, "-")) for key in keys), len(group.runs), group.mean]
-        + [spread(group.scores), _span(mean_interval(group.scores, comparison.confidence))] * repeated
+        + [spread(group.scores), span(mean_interval(group.scores, comparison.confidence))] * repeated
         for rank, group in enumerate(groups, start=1)
     ]
     return Table(f"Ranked by {comparison.metric}", columns, rows)
@@ -37,18 +38,18 @@ def left_out(comparison: Comparison) -> Table:
     return Table("Not ranked", ["job", "reason"], [[each.name, each.reason] for each in comparison.left_out])
 
 
-def contest_tables(comparison: Comparison, contest: Contest) -> list[Table]:
-    entrants, by = contest.entrants, " and ".join(contest.keys)
+def by_key_tables(comparison: Comparison, by_key: ByKey) -> dict[str, Table]:
+    entrants, by = by_key.entrants, " and ".join(by_key.keys)
     rows = [
         [
             entrant.name,
-            " ".join(word for word in entrant.group.overrides if word.partition("=")[0] not in contest.keys)
+            " ".join(word for word in entrant.group.overrides if word.partition("=")[0] not in by_key.keys)
             or None,
             len(entrant.tried),
             len(entrant.group.runs),
             entrant.group.mean,
             entrant.behind and entrant.behind.mean,
-            entrant.behind and _span(entrant.behind.interval),
+            entrant.behind and span(entrant.behind.interval),
         ]
         for entrant in entrants
     ]
@@ -61,22 +62,30 @@ def contest_tables(comparison: Comparison, contest: Contest) -> list[Table]:
         "behind by",
         f"{_level(comparison)} interval",
     ]
-    tables = [Table(f"Each {by} at its best", columns, rows)]
-    if contest.target is not None:
-        rows = [
-            [
-                each.name,
-                _whole(each.tokens_to_target),
-                each.seconds_to_target and f"{each.seconds_to_target:,.1f}",
-            ]
-            for each in entrants
-        ]
-        title = f"To reach a {contest.curve} of {cell(contest.target)}"
-        tables.append(Table(title, [by, "tokens", "seconds"], rows))
-    if contest.other_defaults:
-        rows = [[key, *map(spelled, values)] for key, values in contest.other_defaults.items()]
-        tables.append(Table("Defaults that differ too", ["key", *(each.name for each in entrants)], rows))
+    tables = {"best": Table(f"Each {by} at its best", columns, rows)}
+    if by_key.target is not None:
+        tables["time_to_target"] = time_to_target(comparison, by_key)
+    if by_key.other_defaults:
+        rows = [[key, *map(spelled, values)] for key, values in by_key.other_defaults.items()]
+        tables["defaults"] = Table(
+            "Defaults that differ too", ["key", *(each.name for each in entrants)], rows
+        )
     return tables
+
+
+def time_to_target(comparison: Comparison, by_key: ByKey) -> Table:
+    def timed(values: list[float], style: str) -> list[str | None]:
+        interval = mean_interval(values, comparison.confidence)
+        bounds = " to ".join(format(bound, style) for bound in interval) if interval else None
+        return [format(fmean(values), style) if values else None, bounds]
+
+    rows = [
+        [each.name, *timed(each.tokens_to_target, ",.0f"), *timed(each.seconds_to_target, ",.1f")]
+        for each in by_key.entrants
+    ]
+    interval = f"{_level(comparison)} interval"
+    title = f"To reach a {by_key.curve} of {cell(by_key.target)}"
+    return Table(title, [" and ".join(by_key.keys), "tokens", interval, "seconds", interval], rows)
 
 
 def resources(groups: Sequence[Group]) -> Table:
@@ -102,15 +111,15 @@ def resources(groups: Sequence[Group]) -> Table:
 
 
 def verdicts(comparison: Comparison) -> list[str]:
-    groups, contest = comparison.groups, comparison.contest
+    groups, by_key = comparison.groups, comparison.by
     if not groups:
         return ["No job has a result to rank."]
-    if contest:
-        winner, *others = contest.entrants
+    if by_key:
+        winner, *others = by_key.entrants
         lines = [_verdict(comparison, winner.name, each.name, each.behind) for each in others if each.behind]
-        if contest.corrected_for > 1 and any(each.behind and each.behind.interval for each in others):
+        if by_key.corrected_for > 1 and any(each.behind and each.behind.interval for each in others):
             lines.append(
-                f"The intervals are widened to hold for {contest.corrected_for} comparisons at once, "
+                f"The intervals are widened to hold for {by_key.corrected_for} comparisons at once, "
                 "since the winner was picked from several."
             )
         return lines
@@ -125,7 +134,7 @@ def show(comparison: Comparison) -> None:
     if hidden > 0:
         title = f"{tables[0].title}; the report has {hidden} more"
         tables[0] = Table(title, tables[0].columns, tables[0].rows[:SHOWN_GROUPS])
-    for table in tables + (contest_tables(comparison, comparison.contest) if comparison.contest else []):
+    for table in [*tables, *(by_key_tables(comparison, comparison.by).values() if comparison.by else ())]:
         if table.rows:
             console.table(table.title, table.columns, table.rows)
     console.say()
@@ -136,6 +145,11 @@ def show(comparison: Comparison) -> None:
 
 
 def _verdict(comparison: Comparison, best: str, other: str, lead: Gap) -> str:
+    if lead.mean < 0:  # with different seeds for each, no setting may be ahead of all others
+        return (
+            f"{other} is ahead of {best} on the seeds that they share, by {cell(-lead.mean)}. "
+            "Run both on the same seeds."
+        )
     if lead.interval is None and (lead.seeds > 1 or comparison.winner.task == "loss"):
         return (
             f"{best} leads {other} by {cell(lead.mean)}. The seed changes nothing here, so there is no interval: "
@@ -144,29 +158,28 @@ def _verdict(comparison: Comparison, best: str, other: str, lead: Gap) -> str:
     if lead.interval is None:
         return (
             f"{best} leads {other} by {cell(lead.mean)}, but one seed cannot tell that from noise. "
-            "More seeds are needed."
+            "search=contest settles it."
         )
     evidence = (
-        f"{cell(lead.mean)} ({_level(comparison)} interval {_span(lead.interval)}, "
+        f"{cell(lead.mean)} ({_level(comparison)} interval {span(lead.interval)}, "
         f"{lead.seeds} {'paired' if lead.paired else 'unpaired'} seeds)"
     )
     if lead.distinguishable:
         return f"{best} is better than {other} by {evidence}."
+    if lead.outcome(comparison.margin) == "equal":
+        return f"{best} and {other} are equal within {comparison.margin:g}: they differ by {evidence}."
+    # Adding seeds until a lead shows would name a false winner one time in five.
     advice = (
-        f"More seeds are needed: about {lead.seeds_needed} in all, if the lead is real."
+        f"To settle it, use search=contest, or run about {lead.seeds_needed} fresh seeds and judge those alone, once."
         if lead.seeds_needed
-        else f"More seeds may not help: a lead like this would need over {MOST_SEEDS}."
+        else f"A lead like this would need over {MOST_SEEDS} seeds."
     )
-    return f"{best} is not distinguishable from {other}: it leads by {evidence}. {advice}"
+    return f"It is undecided between {best} and {other}: the first leads by {evidence}. {advice}"
 
 
 def _level(comparison: Comparison) -> str:
     return f"{100 * comparison.confidence:g}%"
 
 
-def _span(interval: tuple[float, float] | None) -> str | None:
+def span(interval: tuple[float, float] | None) -> str | None:
     return f"{cell(interval[0])} to {cell(interval[1])}" if interval else None
-
-
-def _whole(value: float | None) -> int | None:
-    return None if value is None else round(value)

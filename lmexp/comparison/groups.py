@@ -9,6 +9,7 @@ from statistics import fmean
 from typing import Any
 
 from lmexp.comparison.saved_runs import SavedRun
+from lmexp.comparison.statistics import Gap, gap
 from lmexp.tracking.commands import short_path
 from lmexp.tracking.experiment import LOCATIONS, RUNTIME_KEYS, experiment_of
 from lmexp.tracking.metric import Metric
@@ -44,9 +45,11 @@ class Group:
         return {run.seed: self.metric.cost(run.numbers[self.metric.name]) for run in self.runs}
 
     def average(self, key: str) -> float | None:
-        """Of another number of the results."""
-        found = [run.numbers[key] for run in self.runs if key in run.numbers]
-        return fmean(found) if found else None
+        return fmean(found) if (found := self.numbers(key)) else None
+
+    def numbers(self, key: str) -> list[float]:
+        """Another number of the results, from each run that has it."""
+        return [run.numbers[key] for run in self.runs if key in run.numbers]
 
 
 def spelled(value: Any) -> str:
@@ -75,7 +78,25 @@ def group_runs(
         repeats += [run for same in by_seed for run in same[1:]]
         firsts = sorted((same[0] for same in by_seed), key=lambda run: metric.cost(run.numbers[metric.name]))
         groups.append(Group(firsts, metric))
-    return sorted(groups, key=lambda group: metric.cost(group.mean)), repeats
+    ranked = sorted(groups, key=lambda group: metric.cost(group.mean))
+    first = best_of(ranked)
+    return sorted(ranked, key=lambda group: group is not first), repeats
+
+
+def best_of(groups: Sequence[Group]) -> Group:
+    """Judged on the seeds that two settings share: a lucky seed must not outrank a mean that holds it too."""
+    best, *rest = sorted(groups, key=lambda group: -len(group.runs))
+    for group in rest:
+        if gap(group.costs, best.costs, 0.5).mean > 0:
+            best = group
+    return best
+
+
+def lead_over(best: Group, other: Group, confidence: float, field: Sequence[Group]) -> Gap:
+    """With the noise pooled over the whole `field`."""
+    return gap(
+        best.costs, other.costs, confidence, [each.costs for each in field if each not in (best, other)]
+    )
 
 
 def name_groups(groups: Sequence[Group], others: Sequence[SavedRun], by: Sequence[str] = ()) -> list[str]:

@@ -3,6 +3,9 @@
 import base64
 import io
 import warnings
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
 from importlib.resources import files
 from pathlib import Path
 
@@ -13,6 +16,8 @@ from matplotlib.figure import Figure
 from lmexp import __version__
 from lmexp.comparison import charts, findings
 from lmexp.comparison.comparison import Comparison
+from lmexp.comparison.findings import Table
+from lmexp.comparison.paper import write_paper
 from lmexp.runtime.files import write_text
 from lmexp.tracking.commands import short_path
 from lmexp.tracking.console import cell, printable
@@ -20,20 +25,47 @@ from lmexp.tracking.console import cell, printable
 PREVIEWED_GROUPS = 4
 
 
-def write_report(comparison: Comparison, title: str, folder: Path) -> Path:
-    contest, groups = comparison.contest, comparison.groups
-    drawn = ([entrant.group for entrant in contest.entrants] if contest else groups)[: charts.MOST_LINES]
+@dataclass(frozen=True)
+class Headlines:
+    """What the report opens with."""
+
+    verdicts: list[str]
+    warnings: list[str]
+    tables: dict[str, Table]
+    charts: dict[str, Callable[[], Figure | None]]  # besides the usual ones, or in their place
+
+    @classmethod
+    def of(cls, comparison: Comparison) -> "Headlines":
+        tables = findings.by_key_tables(comparison, comparison.by) if comparison.by else {}
+        return cls(findings.verdicts(comparison), comparison.warnings, tables, {})
+
+
+def write_report(
+    comparison: Comparison,
+    title: str,
+    folder: Path,
+    headlines: Headlines | None = None,
+    for_paper: bool = False,
+) -> Path:
+    headlines, groups = headlines or Headlines.of(comparison), comparison.groups
+    drawn = ([entrant.group for entrant in comparison.by.entrants] if comparison.by else groups)[
+        : charts.MOST_LINES
+    ]
+    drawings: dict[str, Callable[[], Figure | None]] = {
+        "curves": partial(charts.loss_curves, drawn, comparison.curve),
+        "keys": partial(charts.against_keys, comparison),
+        "heat_map": partial(charts.heat_map, comparison),
+        "domains": partial(charts.domain_losses, drawn),
+        "speed": partial(charts.speed_and_memory, drawn),
+        "size": partial(charts.quality_against_size, groups),
+    }
+    tables = {"ranking": findings.ranking(comparison), "resources": findings.resources(groups)}
     with matplotlib.rc_context(charts.STYLE), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph .* missing")  # from matplotlib's font, not the browser's
-        figures = {
-            "curves": charts.loss_curves(drawn, comparison.curve),
-            "keys": charts.against_keys(comparison),
-            "heat_map": charts.heat_map(comparison),
-            "domains": charts.domain_losses(drawn),
-            "speed": charts.speed_and_memory(drawn),
-            "size": charts.quality_against_size(groups),
-        }
-        images = {name: _image(figure) for name, figure in figures.items() if figure}
+        figures = {name: figure for name, draw in (drawings | headlines.charts).items() if (figure := draw())}
+        images = {name: _image(figure) for name, figure in figures.items()}
+        if for_paper:
+            write_paper(folder / "paper", figures, tables | headlines.tables)
 
     environment = jinja2.Environment(
         autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True, lstrip_blocks=True
@@ -48,12 +80,12 @@ def write_report(comparison: Comparison, title: str, folder: Path) -> Path:
         settings=len(groups),
         drawn=len(drawn),
         winner=short_path(comparison.winner.folder) if groups else None,
-        verdicts=findings.verdicts(comparison),
-        warnings=comparison.warnings,
-        contest=findings.contest_tables(comparison, contest) if contest else [],
-        ranking=findings.ranking(comparison),
+        verdicts=headlines.verdicts,
+        warnings=headlines.warnings,
+        tables=list(headlines.tables.values()),
+        ranking=tables["ranking"],
         left_out=findings.left_out(comparison),
-        resources=findings.resources(groups),
+        resources=tables["resources"],
         images=images,
         previews=[(g.label, rows) for g in drawn[:PREVIEWED_GROUPS] if (rows := g.runs[0].previews())],
     )

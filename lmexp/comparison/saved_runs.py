@@ -41,7 +41,9 @@ class SavedRun:
         except (UserError, OSError) as error:
             run.problem = f"unreadable: {error}"
             return run
-        if status == "failed":
+        if run.diverged:
+            run.problem = "diverged" + (f" by step {run.result['step']}" if "step" in run.result else "")
+        elif status == "failed":
             run.problem = f"failed: {run.result.get('error')}"
         elif status == "interrupted":
             run.problem = "interrupted" + (f" at step {run.result['step']}" if "step" in run.result else "")
@@ -52,6 +54,11 @@ class SavedRun:
     @property
     def task(self) -> str:
         return str(self.result.get("task") or self.values.get("task.name"))
+
+    @property
+    def diverged(self) -> bool:
+        """As against a crash, which says nothing of its settings."""
+        return older_runs.diverged(self.result)
 
     @property
     def seed(self) -> int:

@@ -1,33 +1,30 @@
 """Student's t intervals for a mean over seeds, and for the gap between two such means."""
 
 import math
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache
+from typing import Literal
 
 import numpy as np
 
 POWER = 0.8  # the chance of a verdict that the suggested number of seeds gives
 MOST_SEEDS = 100
+MARGIN = 0.01
+# A setting whose seeds spread this many times as far as a pair's says nothing of that pair's noise.
+UNRULY = 5
+
+Costs = Mapping[int, float]  # by seed; lower is better
+Interval = tuple[float, float]
+Outcome = Literal["better", "equal", "undecided"]
 
 
 @cache
 def t_critical(coverage: float, df: int) -> float:
-    """The t for which P(|T| < t) = coverage. With t = √df·tan θ, that chance is a finite series in cos θ."""
+    """The t for which P(|T| < t) = coverage."""
+    from scipy.special import stdtrit  # here, since every job imports this module and few need it
 
-    def within(angle: float) -> float:
-        odd, cosine = df % 2, math.cos(angle)
-        series, term = 0.0, cosine if odd else 1.0
-        for power in range(odd, df - 1, 2):
-            series += term
-            term *= cosine**2 * (power + 1) / (power + 2)
-        return (angle + math.sin(angle) * series) * 2 / math.pi if odd else math.sin(angle) * series
-
-    low, high = 0.0, math.pi / 2
-    for _ in range(60):
-        middle = (low + high) / 2
-        low, high = (middle, high) if within(middle) < coverage else (low, middle)
-    return math.sqrt(df) * math.tan(low)
+    return float(stdtrit(df, (1 + coverage) / 2))
 
 
 def spread(values: Collection[float]) -> float | None:
@@ -35,14 +32,12 @@ def spread(values: Collection[float]) -> float | None:
     return float(np.std(list(values), ddof=1)) if len(values) > 1 else None
 
 
-def mean_interval(values: Collection[float], confidence: float) -> tuple[float, float] | None:
+def mean_interval(values: Collection[float], confidence: float) -> Interval | None:
     if (std := spread(values)) is None:
         return None
-    mean, margin = (
-        float(np.mean(list(values))),
-        t_critical(confidence, len(values) - 1) * std / len(values) ** 0.5,
-    )
-    return mean - margin, mean + margin
+    mean = float(np.mean(list(values)))
+    reach = t_critical(confidence, len(values) - 1) * std / math.sqrt(len(values))
+    return mean - reach, mean + reach
 
 
 @dataclass(frozen=True)
@@ -50,7 +45,7 @@ class Gap:
     """How far one setting is ahead of another. Positive is better, whichever way the metric runs."""
 
     mean: float
-    interval: tuple[float, float] | None  # None with a single seed, or if the seed changes nothing
+    interval: Interval | None  # None with a single seed, or if the seed changes nothing
     seeds: int
     paired: bool
     seeds_needed: int | None  # for a verdict, if the gap and the noise stay as they are
@@ -59,10 +54,15 @@ class Gap:
     def distinguishable(self) -> bool:
         return self.interval is not None and self.interval[0] > 0
 
+    def outcome(self, margin: float) -> Outcome:
+        if self.distinguishable:
+            return "better"
+        return "equal" if self.interval and max(map(abs, self.interval)) <= margin else "undecided"
 
-def gap(ahead: Mapping[int, float], behind: Mapping[int, float], confidence: float) -> Gap:
-    """Of two {seed: cost}. A seed fixes the data's order in both, so pairs cancel the noise they share."""
-    shared, seeds = ahead.keys() & behind.keys(), min(len(ahead), len(behind))
+
+def gap(ahead: Costs, behind: Costs, confidence: float, others: Sequence[Costs] = ()) -> Gap:
+    """A seed fixes the data's order in both, so pairs cancel the noise they share. `others` help to measure it."""
+    shared, seeds = sorted(ahead.keys() & behind.keys()), min(len(ahead), len(behind))
     paired = len(shared) >= max(seeds / 2, min(seeds, 2))
     if paired:
         samples, seeds = [[behind[seed] - ahead[seed] for seed in shared]], len(shared)
@@ -71,12 +71,29 @@ def gap(ahead: Mapping[int, float], behind: Mapping[int, float], confidence: flo
     mean = float(sum(np.mean(sample) for sample in samples))
     if seeds < 2 or len(set(ahead.values())) == len(set(behind.values())) == 1:
         return Gap(mean, None, seeds, paired, None)
-    variances = [float(np.var(sample, ddof=1)) for sample in samples]
+
+    # Unpaired, the smaller group's degrees of freedom: Welch's estimate claims too much from two or three seeds.
+    variances, df = [float(np.var(sample, ddof=1)) for sample in samples], seeds - 1
+    if paired and others:
+        residual, df = _pooled_noise(ahead, behind, others, shared)
+        variances = [max(variances[0], 2 * residual)]
     error = math.sqrt(sum(v / len(sample) for v, sample in zip(variances, samples, strict=True)))
-    # The smaller group's degrees of freedom: Welch's estimate claims too much from two or three seeds.
-    margin = t_critical(confidence, seeds - 1) * error
-    needed = None if mean > margin else _seeds_needed(mean, math.sqrt(sum(variances)), seeds, confidence)
-    return Gap(mean, (mean - margin, mean + margin), seeds, paired, needed)
+    reach = t_critical(confidence, df) * error
+    needed = None if mean > reach else _seeds_needed(mean, math.sqrt(sum(variances)), seeds, confidence)
+    return Gap(mean, (mean - reach, mean + reach), seeds, paired, needed)
+
+
+def _pooled_noise(
+    first: Costs, second: Costs, others: Sequence[Costs], seeds: list[int]
+) -> tuple[float, int]:
+    """The residual variance of the table of settings × seeds, and its degrees of freedom."""
+    rows = [each for each in (first, second, *others) if all(seed in each for seed in seeds)]
+    table = np.array([[costs[seed] for seed in seeds] for costs in rows])
+    spreads = table.std(1)
+    table = table[spreads <= UNRULY * spreads[:2].max()]
+    residuals = table - table.mean(0) - table.mean(1, keepdims=True) + table.mean()
+    df = (len(table) - 1) * (len(seeds) - 1)
+    return float(np.square(residuals).sum() / df), df
 
 
 def _seeds_needed(mean: float, std: float, seeds: int, confidence: float) -> int | None:

@@ -31,7 +31,9 @@ def run(config: dict[str, Any], folder: Path, launch: Launch | None = None) -> d
 
     The config alone decides the result. `launch` says how the job was started, for the record and for sweeps.
     """
-    gpu_claim = free_gpu(folder.parent) if launch and launch.sweep and processes.count() == 1 else nullcontext(0)
+    gpu_claim = (
+        free_gpu(folder.parent) if launch and launch.sweep and processes.count() == 1 else nullcontext(0)
+    )
     with working_folder_importable(), torch.random.fork_rng(devices=[]), gpu_claim as gpu:
         task = build_task(config)
         launch = launch or Launch(task.script)
@@ -80,7 +82,7 @@ def working_folder_importable() -> Iterator[None]:
 
 
 def _new_job(task: Task, config: dict[str, Any], folder: Path, launch: Launch, gpu: int) -> Job:
-    sizes = [dict(flatten(config)).get(f"model.{key}") for key in ("dim", "num_layers")]
+    sizes: list[Any] = [dict(flatten(config)).get(f"model.{key}") for key in ("dim", "num_layers")]
     model_size = math.prod(sizes) if all(isinstance(size, int) for size in sizes) else None
     hardware = bind(Hardware, section(config, "hardware"), "hardware.")(gpu=gpu, model_size=model_size)
     if hardware.note and task.keeps_record and (task.needs_model or task.saves_model):

@@ -17,7 +17,7 @@ from lmexp.tracking.hub_push import HubSettings, push_model
 from lmexp.tracking.run import edited_files
 
 FIRST_SEEDS = 3  # with two, an interval is 13 standard errors wide on each side
-MOST_SUGGESTED_SEEDS = 10
+MOST_SUGGESTED_SEEDS = 20
 
 
 def summarize(sweep: Sweep, ending: Ending) -> None:
@@ -35,16 +35,17 @@ def summarize(sweep: Sweep, ending: Ending) -> None:
     model = runs.model_of(comparison.winner.folder) if comparison.groups else None
     places = {"winner": short_path(model or comparison.winner.folder)} if comparison.groups else {}
     places["report"] = short_path(write_report(comparison, sweep.folder.name, sweep.folder))
-    failed = sum(each.reason.startswith("failed") for each in comparison.left_out)
+    failed = sum(each.reason.startswith(("failed", "diverged")) for each in comparison.left_out)
     counts = f"{sum(not job.problem for job in jobs)} finished, {failed} failed"
     earlier = " in an earlier launch" if failed and ending == "finished" else ""
     console.facts(f"The sweep {'has ended' if complete else 'was stopped'}: {counts}{earlier}", places)
 
     steps = {}
     if ending != "finished":
-        steps["retry what failed" if complete else "continue"] = _repeated(sweep, sweep.overrides)
-    if complete and (overrides := _more_seeds(comparison)):
-        steps["add seeds to the best two"] = _repeated(sweep, overrides)
+        steps["retry what failed" if complete else "continue"] = repeated(sweep, sweep.overrides)
+    if complete and (overrides := _fresh_seeds(comparison)):
+        fresh = replace(sweep, folder=sweep.folder.with_name(f"{sweep.folder.name}-fresh"))
+        steps["the best two on fresh seeds"] = repeated(fresh, overrides)
     if len(comparison.groups) > 1:
         kinds = [key for key in comparison.varied if key in comparison.winner.record.get("choices", {})]
         asked = {"task": "compare", "task.runs": short_path(sweep.folder)}
@@ -69,20 +70,27 @@ def _mark_stale(jobs: list[SavedRun]) -> None:
             job.problem = f"stale: it ran an earlier version of {edited[0]}"
 
 
-def _repeated(sweep: Sweep, overrides: Sequence[str]) -> str:
+def repeated(sweep: Sweep, overrides: Sequence[str]) -> str:
     folder = override("hydra.sweep.dir", short_path(sweep.folder))
     return f"{command(sweep.script, {})} {quoted([*sweep.launch_words, *overrides])} {folder}"
 
 
-def _more_seeds(comparison: Comparison) -> list[str]:
-    """The overrides of the smallest grid that holds the best two settings, if training cannot part them yet."""
+def _fresh_seeds(comparison: Comparison) -> list[str]:
+    """The overrides of the smallest grid that holds the best two settings, if it is undecided between them.
+
+    The seeds are new and their number is fixed beforehand, so the one verdict on them has its stated error rate.
+    """
     lead = comparison.lead
-    if not lead or lead.distinguishable or comparison.winner.record.get("script") != "train":
+    if (
+        not lead
+        or lead.outcome(comparison.margin) != "undecided"
+        or comparison.winner.record.get("script") != "train"
+    ):
         return []
-    count = min(lead.seeds_needed or 0, MOST_SUGGESTED_SEEDS) if lead.interval else FIRST_SEEDS
+    count = (lead.seeds_needed or 0) if lead.interval else FIRST_SEEDS
     pair = [group.runs[0] for group in comparison.groups[:2]]
-    seeds = sorted({run.seed for group in comparison.groups[:2] for run in group.runs})
-    if count <= lead.seeds:
+    first_seed = 1 + max(run.seed for group in comparison.groups for run in group.runs)
+    if not 0 < count <= MOST_SUGGESTED_SEEDS:
         return []
     words = dict(pair[1].typed | pair[0].typed)
     for key in words.keys() & set(comparison.varied):
@@ -91,7 +99,7 @@ def _more_seeds(comparison: Comparison) -> list[str]:
             for run in pair
         ]
         words[key] = f"{words[key].partition('=')[0]}={','.join(dict.fromkeys(values))}"
-    seeds += range(seeds[-1] + 1, seeds[-1] + 1 + count - len(seeds))
+    seeds = range(first_seed, first_seed + count)
     return list((words | {"seed": f"seed={','.join(map(str, seeds))}"}).values())
 
 

@@ -21,12 +21,19 @@ SHORTEST_BUCKET = 16
 
 
 def attention(
-    query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None = None, causal: bool = False, scale: float | None = None
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    mask: Tensor | None = None,
+    causal: bool = False,
+    scale: float | None = None,
 ) -> Tensor:
     """All are (documents, heads, length, head_dim). `mask` is boolean or a bias. Heads may share their keys."""
     if query.is_cpu:
         grouped = key.shape[1] != query.shape[1]
-        return F.scaled_dot_product_attention(query, key, value, mask, is_causal=causal, scale=scale, enable_gqa=grouped)
+        return F.scaled_dot_product_attention(
+            query, key, value, mask, is_causal=causal, scale=scale, enable_gqa=grouped
+        )
     # Of the GPU kernels only flash takes grouped heads, and it takes no mask. And the memory-efficient one is
     # wrong at some lengths for keys with a stride of 0 (pytorch issue 191937).
     key, value = (_for_each_head(x, query.shape[1]) for x in (key, value))
@@ -38,7 +45,12 @@ def attention(
 
 
 def plain_attention(
-    query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None = None, causal: bool = False, scale: float | None = None
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    mask: Tensor | None = None,
+    causal: bool = False,
+    scale: float | None = None,
 ) -> Tensor:
     scores = (query * (scale or query.shape[-1] ** -0.5) @ key.mT).float()
     if causal:
@@ -55,7 +67,12 @@ def _for_each_head(x: Tensor, heads: int) -> Tensor:
 
 
 def _fused(
-    query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None = None, causal: bool = False, scale: float | None = None
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    mask: Tensor | None = None,
+    causal: bool = False,
+    scale: float | None = None,
 ) -> Tensor:
     with sdpa_kernel(CUDA_BACKENDS) if query.is_cuda else nullcontext():
         return F.scaled_dot_product_attention(query, key, value, mask, is_causal=causal, scale=scale)
@@ -68,11 +85,16 @@ def _in_buckets(
     documents = bucket(len(query), 1)
     queries, keys = (max(bucket(x.shape[2], 2), SHORTEST_BUCKET) for x in (query, key))
     if not causal:
-        mask = query.new_ones(1, key.shape[2], dtype=torch.bool).expand(query.shape[2], -1) if mask is None else mask
+        mask = (
+            query.new_ones(1, key.shape[2], dtype=torch.bool).expand(query.shape[2], -1)
+            if mask is None
+            else mask
+        )
         seen, hidden = (1, 0) if mask.dtype == torch.bool else (0, -math.inf)
         mask = padded(padded(mask, mask.ndim - 2, queries, seen), mask.ndim - 1, keys, hidden)
     query, key, value = (
-        padded(padded(x, 2, length), 0, documents) for x, length in ((query, queries), (key, keys), (value, keys))
+        padded(padded(x, 2, length), 0, documents)
+        for x, length in ((query, queries), (key, keys), (value, keys))
     )
     return query, key, value, mask
 
@@ -91,7 +113,9 @@ def document_edges(lengths: Sequence[int], device: torch.device) -> Tensor:
     return upload(torch.tensor([0, *itertools.accumulate(lengths)], dtype=torch.int32), device)
 
 
-def packed_attention(query: Tensor, key: Tensor, value: Tensor, edges: Tensor, longest: int, window: int | None) -> Tensor:
+def packed_attention(
+    query: Tensor, key: Tensor, value: Tensor, edges: Tensor, longest: int, window: int | None
+) -> Tensor:
     """Causal, within each document, in one call of flash attention. All are (tokens, heads, head_dim)."""
     from torch.nn.attention.varlen import varlen_attn
 

@@ -59,7 +59,9 @@ def sample(device: torch.device, dtype: torch.dtype, *shapes: tuple[int, ...]) -
     return [torch.randn(shape, generator=generator, device="cpu").to(device, dtype) for shape in shapes]
 
 
-def with_gradients(fast: Callable[..., Tensor], plain: Callable[..., Tensor], inputs: Sequence[Tensor]) -> Pairs:
+def with_gradients(
+    fast: Callable[..., Tensor], plain: Callable[..., Tensor], inputs: Sequence[Tensor]
+) -> Pairs:
     """Both functions' outputs, and their gradients for each input."""
     results = []
     for function in fast, plain:

@@ -23,7 +23,9 @@ def eager_updates(updates: list[Update]) -> list[Tensor]:
 def has_fused_kernel(update: Update) -> bool:
     param = update.param
     tensors = (each for each in (param, update.exp_avg, update.exp_avg_sq) if each is not None)
-    is_dense = all(each.is_contiguous() and (each.shape, each.device) == (param.shape, param.device) for each in tensors)
+    is_dense = all(
+        each.is_contiguous() and (each.shape, each.device) == (param.shape, param.device) for each in tensors
+    )
     dtypes = {"cpu": (torch.float32, torch.bfloat16), "cuda": (torch.float32, torch.bfloat16, torch.float16)}
     return is_dense and param.dtype in dtypes.get(param.device.type, ())
 
@@ -56,7 +58,9 @@ def _check_triton(device: torch.device) -> None:
         raise RuntimeError("Triton needs Python.h; install Python's headers, as in python3-dev")
 
 
-def _try_fused(device: torch.device, dtype: torch.dtype, two_buffers: bool, cautious: bool, bound: bool) -> Pairs:
+def _try_fused(
+    device: torch.device, dtype: torch.dtype, two_buffers: bool, cautious: bool, bound: bool
+) -> Pairs:
     if device.type != "cpu":
         _check_triton(device)
     results = []

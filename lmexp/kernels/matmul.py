@@ -92,7 +92,11 @@ def _in_bucket(x: Tensor, dim: int) -> Tensor:
 
 def batched_product(x: Tensor, weight: Tensor) -> Tensor:
     """(batch, rows, in) @ (batch, in, out)"""
-    return torch.bmm(_in_bucket(x, 1), weight)[:, : x.shape[1]] if compiles_each_shape(x) else torch.bmm(x, weight)
+    return (
+        torch.bmm(_in_bucket(x, 1), weight)[:, : x.shape[1]]
+        if compiles_each_shape(x)
+        else torch.bmm(x, weight)
+    )
 
 
 class _OneDnnLinear(torch.autograd.Function):
@@ -110,7 +114,9 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     if not (compiles_each_shape(x) or _suits_onednn(x, weight)):
         return F.linear(x, weight, bias)
     if x.ndim != 2:
-        return linear(x.flatten(0, -2) if x.ndim > 1 else x[None], weight, bias).reshape(*x.shape[:-1], len(weight))
+        return linear(x.flatten(0, -2) if x.ndim > 1 else x[None], weight, bias).reshape(
+            *x.shape[:-1], len(weight)
+        )
     if not x.is_cpu:
         return F.linear(_in_bucket(x, 0), weight, bias)[: len(x)]
     if torch.is_grad_enabled():
@@ -121,6 +127,8 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
 
 
 class Linear(nn.Linear):
+    parameter_role: str  # set where it is not that of an ordinary matrix
+
     def __init__(self, in_features: int, out_features: int, bias: bool = False) -> None:
         super().__init__(in_features, out_features, bias)
 

@@ -123,7 +123,9 @@ def _try_int8(device: torch.device) -> Pairs:
         _check_ampere(device)
     elif not torch.cpu._is_vnni_supported():
         raise Unavailable("without VNNI, oneDNN adds pairs of products in 16 bits, and they saturate")
-    weight = torch.cat([_integers(device, (62, 64), 128), torch.full((2, 64), 127, dtype=torch.int8, device=device)])
+    weight = torch.cat(
+        [_integers(device, (62, 64), 128), torch.full((2, 64), 127, dtype=torch.int8, device=device)]
+    )
     product = _cpu_int8_product if device.type == "cpu" else _cuda_int8_product
     return [(product(weight[-5:], weight), weight[-5:].cpu().int() @ weight.cpu().int().T)]
 
@@ -137,7 +139,9 @@ def _try_int8_weights(device: torch.device) -> Pairs:
     if device.type != "cpu":
         raise Unavailable("it is for CPUs")
     weight, (x, scales) = _integers(device, (40, 64), 128), sample(device, torch.bfloat16, (3, 64), (40,))
-    return [(torch._weight_int8pack_mm(x, weight, scales), (x.float() @ weight.float().T * scales).bfloat16())]
+    return [
+        (torch._weight_int8pack_mm(x, weight, scales), (x.float() @ weight.float().T * scales).bfloat16())
+    ]
 
 
 INT4_KERNEL = FastPath("The int4 kernel", _try_int4)
@@ -146,7 +150,9 @@ INT8_WEIGHT_KERNEL = FastPath("The kernel for int8 weights", _try_int8_weights)
 
 
 def _check_ampere(device: torch.device) -> None:
-    if not (device.type == "cuda" and torch.version.cuda and torch.cuda.get_device_capability(device) >= (8, 0)):
+    if not (
+        device.type == "cuda" and torch.version.cuda and torch.cuda.get_device_capability(device) >= (8, 0)
+    ):
         raise Unavailable("it needs a CPU, or an NVIDIA GPU from Ampere on")
 
 

@@ -23,7 +23,9 @@ class AdamW(torch.optim.AdamW):
         first: Any = next((param for group in groups for param in group["params"]), next(iter(given), None))
         first = first[1] if isinstance(first, tuple) else first  # of named_parameters()
         fused = torch.is_tensor(first) and FUSED_ADAMW.works(first.device)
-        super().__init__(groups or given, lr, (float(betas[0]), float(betas[1])), eps, weight_decay, fused=fused or None)
+        super().__init__(
+            groups or given, lr, (float(betas[0]), float(betas[1])), eps, weight_decay, fused=fused or None
+        )
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """The kernel is this machine's choice, whatever the one that saved the state took."""

@@ -1,11 +1,15 @@
 """What each parameter is for, and the groups in which an optimizer gets them."""
 
 from collections.abc import Callable
+from dataclasses import dataclass
 from functools import partial
 from typing import Any, Literal, get_args
 
 import torch
 from torch import nn
+
+from lmexp.optim.adamw import AdamW
+from lmexp.optim.combined import Combined
 
 Role = Literal["embedding", "head", "matrix", "adapter", "vector"]
 Group = dict[str, Any]
@@ -55,6 +59,24 @@ def build_optimizer(factory: OptimizerFactory, model: nn.Module) -> torch.optim.
     """An optimizer's class asks for a group for each role with `groups_by_role = True`."""
     optimizer_class = factory.func if isinstance(factory, partial) else factory
     return factory(parameter_groups(model, getattr(optimizer_class, "groups_by_role", False)))
+
+
+@dataclass(frozen=True)
+class ForRoles:
+    """A factory for an optimizer that takes only some roles. AdamW takes the others."""
+
+    factory: OptimizerFactory
+    roles: list[Role]
+    lr: float
+    weight_decay: float
+
+    groups_by_role = True
+
+    def __call__(self, groups: list[Group]) -> torch.optim.Optimizer:
+        own = [group for group in groups if group["role"] in self.roles]
+        others = [group for group in groups if group["role"] not in self.roles]
+        parts = [self.factory(own)] if own else []
+        return Combined(parts + ([AdamW(others, self.lr, weight_decay=self.weight_decay)] if others else []))
 
 
 def relative_rates(optimizer: torch.optim.Optimizer, lr: float) -> list[float]:

@@ -80,16 +80,24 @@ class Hardware:
         elif tier == "auto" and has_mps and processes.count() == 1:  # MPS has no process groups
             is_tiny = model_size is not None and model_size <= SMALLEST_FOR_MPS
             tier = "cpu" if is_tiny else "mps"
-            self.note = "A model this small is trained on the CPU. To try the GPU, add hardware=mps." if is_tiny else None
+            self.note = (
+                "A model this small is trained on the CPU. To try the GPU, add hardware=mps."
+                if is_tiny
+                else None
+            )
         elif tier == "auto":
             tier = "cpu"
         if (tier == "mps" and not has_mps) or (tier in TIER_TOKENS and card is None):
             needs = "Apple silicon" if tier == "mps" else "a CUDA GPU"
-            raise UserError(f"hardware={tier} needs {needs}, and torch finds none here. {self.note or 'Use hardware=auto.'}")
+            raise UserError(
+                f"hardware={tier} needs {needs}, and torch finds none here. {self.note or 'Use hardware=auto.'}"
+            )
 
         self.tier: Tier = tier
         self.device = torch.device("cuda", index) if card else torch.device(tier)
-        self.name = card.name if card else "Apple GPU" if tier == "mps" else f"CPU, {torch.get_num_threads()} threads"
+        self.name = (
+            card.name if card else "Apple GPU" if tier == "mps" else f"CPU, {torch.get_num_threads()} threads"
+        )
         self.precision: Precision = (
             (precision_of(card) if card else "fp32") if precision == "auto" else precision
         )

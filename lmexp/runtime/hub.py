@@ -44,7 +44,10 @@ def _explain(error: Exception, name: str, what: str) -> str:
             "Check the spelling; for a private one, run `hf auth login`."
         )
     if 429 in statuses:
-        return f"The Hub is limiting your requests for the {what}. Wait a few minutes, or run `hf auth login` for a higher limit."
+        return (
+            f"The Hub is limiting your requests for the {what}. "
+            "Wait a few minutes, or run `hf auth login` for a higher limit."
+        )
     if codes & {errno.EACCES, errno.EROFS, errno.ENOTDIR, errno.ENOSPC}:
         return (
             f"The Hub's cache {constants.HF_HUB_CACHE} cannot be written to ({detail}). "

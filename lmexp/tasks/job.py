@@ -20,7 +20,7 @@ from lmexp.inference.engine import InferenceEngine
 from lmexp.models.base import LanguageModel
 from lmexp.models.formats.folder import load_model, load_tokenizer
 from lmexp.models.sources import ModelSource, Pretrained, RandomWeights, StateDictWeights
-from lmexp.optim.roles import OptimizerFactory
+from lmexp.optim.roles import ForRoles, OptimizerFactory
 from lmexp.runtime.hardware import Hardware
 from lmexp.tracking import console, runs
 from lmexp.tracking.older_runs import as_first_read
@@ -66,7 +66,17 @@ class Job:
 
     @cached_property
     def optimizer(self) -> OptimizerFactory:
-        return factory(self.config.get("optimizer"), "optimizer")
+        optimizer = factory(self.config.get("optimizer"), "optimizer")
+        is_muon = isinstance(optimizer.func, type) and issubclass(optimizer.func, torch.optim.Muon)
+        roles = self.config["optimizer"].get("_roles_", ["matrix"] if is_muon else None)
+        if roles is None:
+            return optimizer
+        try:
+            return bind(ForRoles, {"roles": roles})(
+                optimizer, lr=self.settings.lr, weight_decay=self.settings.weight_decay
+            )
+        except UserError as error:
+            raise UserError(f"optimizer._roles_: {error}") from None
 
     @cached_property
     def tokenizer_settings(self) -> TokenizerSettings:

@@ -22,7 +22,9 @@ def quoted(words: Iterable[str]) -> str:
     """For the shell. cmd and PowerShell agree on double quotes only."""
     if os.name != "nt":
         return shlex.join(words)
-    return " ".join(word if PLAIN_ON_WINDOWS.fullmatch(word) else '"' + word.replace('"', '\\"') + '"' for word in words)
+    return " ".join(
+        word if PLAIN_ON_WINDOWS.fullmatch(word) else '"' + word.replace('"', '\\"') + '"' for word in words
+    )
 
 
 def override(key: str, value: str) -> str:

@@ -8,7 +8,7 @@ from lmexp.tracking.older_runs import ADDED_KEYS
 
 # These change where, how fast or how visibly a job runs, but not its result.
 RUNTIME_KEYS = (
-    "hardware", "compile", "wandb", "hub", "resume", "plugins",
+    "hardware", "compile", "wandb", "hub", "resume", "plugins", "search",
     "log_interval", "previews", "save_interval", "keep_checkpoints",
 )  # fmt: skip
 # Fingerprints of the content stand in for these, so that files may move.
@@ -17,6 +17,7 @@ LOCATIONS = re.compile(
 )
 # And for this, which changes nothing but the files that are read.
 FILE_CHOICE = "data.splits"
+EXTENSIBLE = ("wsd", "constant")  # schedules under which an extended run equals a straight one
 LENGTH_KEYS = ("max_steps", "max_tokens", "epochs")
 
 
@@ -37,6 +38,11 @@ def experiment_of(config: dict[str, Any]) -> dict[str, Any]:
         for key, value in values.items()
         if value is not None and key != FILE_CHOICE
     }
+
+
+def changeable_keys(config: dict[str, Any]) -> tuple[str, ...]:
+    """What `resume=` may change. Under these schedules a run goes back as far as the change reaches."""
+    return (*LENGTH_KEYS, *("warmup_ratio", "min_warmup_steps") * (config.get("schedule") in EXTENSIBLE))
 
 
 def differences(saved: dict[str, Any], config: dict[str, Any]) -> dict[str, tuple[Any, Any]]:

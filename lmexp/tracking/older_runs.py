@@ -6,7 +6,7 @@ from lmexp.tracking.metric import Metric
 
 # Config keys that the first release lacks, each with the value that gives its behaviour. A key that is
 # missing here counts as null.
-ADDED_KEYS: dict[str, Any] = {}
+ADDED_KEYS: dict[str, Any] = {"schedule": "cosine", "decay_ratio": 0.2, "task.margin": 0.01}
 
 # The first release recorded neither a run's headline nor whether it is an experiment to rank.
 HEADLINES = {
@@ -39,6 +39,10 @@ def as_first_read(data: dict[str, Any]) -> dict[str, Any]:
     """A run's `data`, for reading it again. The first release trained on every file of a folder."""
     reads_files = data.get("_target_") in ("lmexp.data.TextData", "lmexp.data.ChatData")
     return {"splits": False} | data if reads_files else data
+
+
+def diverged(result: dict[str, Any]) -> bool:
+    return bool(result.get("diverged", str(result.get("error")).startswith("Training diverged")))
 
 
 def metric_of_model(origin: dict[str, Any]) -> Metric:

@@ -15,12 +15,12 @@ import yaml
 from filelock import Timeout
 
 from lmexp import __version__
-from lmexp.checks import UserError
+from lmexp.checks import Diverged, UserError
 from lmexp.runtime import processes
 from lmexp.runtime.files import recover, to_json, write_json, write_text
 from lmexp.tracking import console, runs
 from lmexp.tracking.commands import override, short_path
-from lmexp.tracking.experiment import LENGTH_KEYS, differences
+from lmexp.tracking.experiment import LENGTH_KEYS, changeable_keys, differences
 from lmexp.tracking.launch import Launch
 from lmexp.tracking.metric import Metric
 from lmexp.tracking.wandb_run import WandbRun, WandbSettings
@@ -140,7 +140,7 @@ class Run:
             return {}
         record = runs.read_record(self.folder)
         changed = differences(runs.read_config(self.folder), self.config)
-        grown = {key: changed.pop(key) for key in LENGTH_KEYS if key in changed}
+        grown = {key: changed.pop(key) for key in changeable_keys(self.config) if key in changed}
         if changed or (grown and not self.config.get("resume")):
             items = [f"{key} ({old} there, {new} here)" for key, (old, new) in (changed or grown).items()]
             more = f" and {len(items) - SHOWN_DIFFERENCES} more" if len(items) > SHOWN_DIFFERENCES else ""
@@ -168,7 +168,9 @@ class Run:
         result, before = runs.read_result(self.folder), self.record["steps"]
         finished = result.get("status") == "finished"
         if steps is None or steps == before:
-            return finished
+            return finished and not differences(runs.read_config(self.folder), self.config).keys() - set(
+                LENGTH_KEYS
+            )
         length = "/".join(LENGTH_KEYS)
         saved = runs.checkpoints(self.folder)
         # You can shorten an extended run, down to its newest checkpoint.
@@ -221,7 +223,11 @@ def _differing(saved: dict[str, str], now: dict[str, str]) -> list[str]:
 
 def write_failure(folder: Path, config: dict[str, Any], error: BaseException, known: dict[str, Any]) -> None:
     reason = str(error) if isinstance(error, UserError) else f"{type(error).__name__}: {error}"
-    cause = {} if isinstance(error, KeyboardInterrupt) else {"error": reason}
+    cause = (
+        {}
+        if isinstance(error, KeyboardInterrupt)
+        else {"error": reason, "diverged": isinstance(error, Diverged)}
+    )
     write_json(folder / "result.json", {"status": "failed", **_provenance(config), **cause, **known})
 
 

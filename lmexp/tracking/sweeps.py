@@ -1,6 +1,7 @@
 """A sweep's folder: which keys it sweeps, and which of its runs already holds a job's experiment."""
 
 import itertools
+import re
 import shutil
 from collections.abc import Sequence
 from contextlib import suppress
@@ -8,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from lmexp.checks import UserError
-from lmexp.runtime.files import check_format, read_json, rename, write_json, write_text
+from lmexp.runtime.files import check_format, digest, read_json, rename, write_json, write_text
 from lmexp.tracking import runs
 from lmexp.tracking.experiment import (
     FILE_CHOICE,
@@ -21,6 +22,7 @@ from lmexp.tracking.experiment import (
 
 FORMAT_VERSION = 1
 REFUSALS = ".refusals"  # of the latest launch: jobs that failed where their folder could not say so
+INDEX = ".index"  # a line for each job: a digest of its experiment, and its name. Each launch makes it anew.
 STALE = ".stale"  # jobs that were made with an earlier version of the user's code
 
 
@@ -32,6 +34,7 @@ def begin(sweep: Path, swept: Sequence[str]) -> None:
     sweep.mkdir(parents=True, exist_ok=True)
     write_json(sweep / "sweep.json", {"format_version": FORMAT_VERSION, "swept": keys})
     shutil.rmtree(sweep / REFUSALS, ignore_errors=True)
+    _index_jobs(sweep)
 
 
 def swept_keys(sweep: Path) -> list[str]:
@@ -59,23 +62,51 @@ def folder_for(job: Path, config: dict[str, Any]) -> Path:
     """`job`, unless its sweep has this experiment under another name, as lr=1 has that of lr=1,seed=0."""
     if runs.is_run(job):
         return job
-    experiment, values = experiment_of(config), dict(flatten(config))
+    if found := find_job(job.parent, config):
+        (job / "result.json").unlink(missing_ok=True)  # of an attempt that failed before it began
+        return found
+    with (job.parent / INDEX).open("a", encoding="utf-8") as index:
+        index.write(_index_line(job, config))
+    return job
+
+
+def find_job(sweep: Path, config: dict[str, Any]) -> Path | None:
+    """The run that holds this experiment. Only those that the index lists for it are opened."""
+    values, key = dict(flatten(config)), _index_key(config)
     # Two files are one experiment only if their contents agree, which is not known yet. And a sweep over
     # the hardware wants each of its jobs run.
-    runtime_keys = [key for key in swept_keys(job.parent) if key.split(".")[0] in RUNTIME_KEYS]
-    strict = [
-        key
-        for key in values
-        if LOCATIONS.fullmatch(key) or {key, key.split(".")[0]} & {*runtime_keys, FILE_CHOICE}
-    ]
-    for record in sorted(job.parent.glob("*/run.json")):
+    apart = {FILE_CHOICE, *(name for name in swept_keys(sweep) if name.split(".")[0] in RUNTIME_KEYS)}
+    strict = [name for name in values if LOCATIONS.fullmatch(name) or {name, name.split(".")[0]} & apart]
+    listed = (sweep / INDEX).read_text(encoding="utf-8") if (sweep / INDEX).exists() else ""
+    for name in sorted(set(re.findall(f"^{key} (.+)$", listed, re.MULTILINE))):
         with suppress(UserError):  # a damaged neighbour is not this job's concern
-            saved = runs.read_config(record.parent)
+            saved = runs.read_config(sweep / name)
             there = dict(flatten(saved))
-            if experiment_of(saved) == experiment and all(there.get(key) == values[key] for key in strict):
-                (job / "result.json").unlink(missing_ok=True)  # of an attempt that failed before it began
-                return record.parent
-    return job
+            is_same = _index_key(saved) == key and all(there.get(name) == values[name] for name in strict)
+            if is_same and runs.is_run(sweep / name):
+                return sweep / name
+    return None
+
+
+def _index_jobs(sweep: Path) -> None:
+    lines = []
+    for record in sweep.glob("*/run.json"):
+        with suppress(UserError):
+            lines.append(_index_line(record.parent, runs.read_config(record.parent)))
+    write_text(sweep / INDEX, "".join(lines))
+
+
+def _index_line(job: Path, config: dict[str, Any]) -> str:
+    return f"{_index_key(config)} {job.name}\n"
+
+
+def _index_key(config: dict[str, Any]) -> str:
+    def plain(value: Any) -> Any:
+        if isinstance(value, list):
+            return list(map(plain, value))
+        return int(value) if isinstance(value, float) and value.is_integer() else value
+
+    return digest({key: plain(value) for key, value in experiment_of(config).items()})
 
 
 def set_aside(job: Path) -> Path:

@@ -13,7 +13,12 @@ from lmexp.tracking.commands import quoted, short_path
 
 SPEED_KEYS = ("tokens_per_second", "peak_memory_bytes", "seconds", "micro_batch_tokens")
 RANKED_BY_LOWEST = ("validation/loss", "validation/perplexity", "validation/bits_per_byte")
-LOSSES = (*RANKED_BY_LOWEST, "validation/kl", "train/loss", "domains/*")  # the summary has the minimum of each
+LOSSES = (
+    *RANKED_BY_LOWEST,
+    "validation/kl",
+    "train/loss",
+    "domains/*",
+)  # the summary has the minimum of each
 TIMEOUTS = {"init_timeout": 30, "finish_timeout": 60}  # seconds; without the second, wandb waits for ever
 
 _unreachable: set[str | None] = set()  # servers; the next jobs of a sweep do not wait for one again
@@ -61,7 +66,9 @@ class WandbRun:
             for loss in LOSSES:
                 self._run.define_metric(loss, step_metric="step", summary="min")
 
-    def _options(self, folder: Path, run_id: str, config: dict[str, Any], name: str, group: str | None) -> dict[str, Any]:
+    def _options(
+        self, folder: Path, run_id: str, config: dict[str, Any], name: str, group: str | None
+    ) -> dict[str, Any]:
         """lmexp's settings outrank wandb's variables, and those outrank what lmexp would choose."""
         import wandb
 
@@ -72,7 +79,9 @@ class WandbRun:
             name = f"{given_name} {title}" if given_name else title
         else:
             name = given_name or name
-        timeouts: dict[str, Any] = {key: float(variable(f"WANDB_{key.upper()}", seconds)) for key, seconds in TIMEOUTS.items()}
+        timeouts: dict[str, Any] = {
+            key: float(variable(f"WANDB_{key.upper()}", seconds)) for key, seconds in TIMEOUTS.items()
+        }
         return {
             "id": run_id,
             "config": config,

@@ -17,12 +17,15 @@ from lmexp.runtime.files import (
     read_json,
     recover,
     stage_of,
+    staged,
     write_json,
 )
 from lmexp.tracking import console, runs
 from lmexp.tracking.commands import override
+from lmexp.tracking.experiment import EXTENSIBLE
 from lmexp.tracking.run import Run
 from lmexp.training.progress import Progress
+from lmexp.training.settings import Settings
 from lmexp.training.state import load_state, save_state
 from lmexp.training.trainer import Trainer
 
@@ -30,8 +33,16 @@ FORMAT_VERSION = 1
 
 
 class Checkpoints:
-    def __init__(self, run: Run, keep: int) -> None:
+    def __init__(self, run: Run, keep: int, settings: Settings, steps: int) -> None:
         self.run, self.keep, self.folder = run, keep, run.folder / "checkpoints"
+        self.is_extensible = settings.schedule in EXTENSIBLE
+        self.schedule = {
+            "warmup": settings.warmup_steps(steps),
+            "peak": settings.last_step_at_peak(steps),
+            "steps": steps,
+        }
+        # A longer run would have been the same up to here, so this one outlasts newer ones.
+        self.branch_step = self.schedule["peak"] if settings.schedule == "wsd" else None
 
     def save(self, trainer: Trainer, progress: Progress) -> None:
         target = self.folder / f"step-{progress.step}"
@@ -44,6 +55,7 @@ class Checkpoints:
                 "planned": trainer.planned_micro_batch_tokens,
                 "used": trainer.micro_batch_tokens,
             },
+            "schedule": self.schedule,
             "wandb_id": self.run.record["wandb_id"],
             "fingerprints": self.run.record["fingerprints"],
         }
@@ -53,6 +65,8 @@ class Checkpoints:
             write_json(stage / "state.json", state)
             # Of the values as they are read back, in which a NaN is null.
             write_json(stage / "state.json", state | {"checksum": digest(read_json(stage / "state.json"))})
+            if progress.step == self.branch_step and (self.run.folder / "best").exists():
+                shutil.copytree(self.run.folder / "best", stage / "best")
             self.run.sync_metrics()
             publish(target)
             self.prune(max(self.keep, 1))
@@ -70,6 +84,8 @@ class Checkpoints:
 
     def restore(self, trainer: Trainer) -> Progress | None:
         """Load the newest sound checkpoint, if there is one."""
+        if self.is_extensible:
+            processes.on_main(self._go_back_to_shared_steps)
         found = processes.on_main(self._newest_sound)
         if found is None:
             return None
@@ -83,13 +99,14 @@ class Checkpoints:
         return Progress(**state["progress"])
 
     def prune(self, keep: int) -> None:
-        for folder in list(runs.checkpoints(self.run.folder).values())[keep:]:
-            discard(folder)
+        for step, folder in list(runs.checkpoints(self.run.folder).items())[keep:]:
+            if step != self.branch_step or not keep:
+                discard(folder)
 
     def check_space(self, parameters: int, saves: int) -> None:
         """Refuse a run that would fill the disk: best/ and final/, the checkpoints, and one being written."""
         weights = 4 * parameters
-        needed = 2 * weights + 3 * weights * min(max(self.keep, 1) + 1, saves)
+        needed = 2 * weights + 3 * weights * (min(max(self.keep, 1) + 1, saves) + bool(self.branch_step))
         own = disk_usage(*(self.run.folder / name for name in ("best", "final", "checkpoints")))
         available = shutil.disk_usage(self.run.folder).free + own
         if available < needed:
@@ -97,6 +114,35 @@ class Checkpoints:
                 f"This run needs {console.size(needed)} of disk space, and {self.run.path} has "
                 f"{console.size(available)}. Free some, lower keep_checkpoints, or move it with hydra.run.dir."
             )
+
+    def _go_back_to_shared_steps(self) -> None:
+        """Drop the checkpoints that a straight run of the present length would not have made."""
+        recover(self.folder)
+        states = {step: _sound_state(folder) for step, folder in runs.checkpoints(self.run.folder).items()}
+        apart = {
+            step: state["schedule"]
+            for step, state in states.items()
+            if state and not self._shares(step, state["schedule"])
+        }
+        if not apart:
+            return
+        left = [step for step in states if step not in apart]
+        if not left:
+            before = next(iter(apart.values()))["warmup"]
+            console.warn(
+                f"No checkpoint lies on the new schedule, whose warm-up has {self.schedule['warmup']} steps where the "
+                f"old one had {before}, so training starts over. A warm-up of fixed length, as with warmup_ratio=0 "
+                f"min_warmup_steps={before}, lets a run grow from before its decay."
+            )
+        elif (earlier_best := self.folder / f"step-{left[0]}" / "best").exists():
+            with staged(self.run.folder / "best") as stage:
+                shutil.copytree(earlier_best, stage, dirs_exist_ok=True)
+        for step in apart:
+            discard(self.folder / f"step-{step}")
+
+    def _shares(self, step: int, other: dict[str, int]) -> bool:
+        is_before_decay = step <= min(other["peak"], self.schedule["peak"])
+        return other == self.schedule or (other["warmup"] == self.schedule["warmup"] and is_before_decay)
 
     def _newest_sound(self) -> tuple[Path, dict[str, Any]] | None:
         recover(self.folder)

@@ -5,7 +5,7 @@ import time
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
-from lmexp.checks import Interrupted, UserError
+from lmexp.checks import Diverged, Interrupted, UserError
 from lmexp.data.store import Corpus
 from lmexp.data.tokenizer import Tokenizer
 from lmexp.models.base import LanguageModel
@@ -50,7 +50,8 @@ class Loop:
             while not self._done():
                 self._advance()
                 signal = stop_requests.received()
-                if signal or (progress.step % save_interval == 0 and not self._done()):
+                is_due = progress.step % save_interval == 0 or progress.step == self.checkpoints.branch_step
+                if signal or (is_due and not self._done()):
                     self._checkpoint()
                 if signal:
                     raise Interrupted(signal)
@@ -112,8 +113,8 @@ class Loop:
         self.display.validated(self.progress.step, validation, is_best, model)
         return validation
 
-    def _diverged(self, sign: str) -> UserError:
-        return UserError(
+    def _diverged(self, sign: str) -> Diverged:
+        return Diverged(
             f"Training diverged by step {self.progress.step}: {sign}. Whatever was saved before is intact. "
             "Lower lr, or use a higher hardware.precision."
         )
@@ -159,5 +160,6 @@ class Loop:
             **progress.totals(),
             "parameters": self.trainer.model.num_parameters(),
             "stopped_early": progress.step < self.steps,
-            "schedule_changed": bool(self.run.record["earlier_lengths"]),
+            "schedule_changed": bool(self.run.record["earlier_lengths"])
+            and not self.checkpoints.is_extensible,
         }

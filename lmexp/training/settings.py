@@ -1,13 +1,21 @@
 """The flat keys, which conf/train.yaml explains, and the schedule that follows from them."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass, field
+from typing import Literal
 
 from lmexp.checks import Count, NonNegative, Positive, Rate, Share, UserError, Whole
 from lmexp.data.sampler import Sampler
 
 EVALUATIONS = 5  # in a run, unless they would be further apart than this:
 LONGEST_EVAL_INTERVAL = 500
+# From the share of the decay that is done to the share of the rate that is left.
+DECAYS: dict[str, Callable[[float], float]] = {
+    "cosine": lambda done: (1 + math.cos(math.pi * done)) / 2,
+    "linear": lambda done: 1 - done,
+    "wsd": lambda done: 1 - math.sqrt(done),  # Hägele et al., 2024
+}
 
 
 @dataclass(frozen=True)
@@ -23,6 +31,8 @@ class Preview:
 class Settings:
     lr: Positive = 1e-3
     min_lr: NonNegative | None = None
+    schedule: Literal["cosine", "wsd", "linear", "constant"] = "cosine"
+    decay_ratio: Share = 0.2
     warmup_ratio: Share = 0.05
     min_warmup_steps: Whole = 0
     weight_decay: NonNegative = 0.1
@@ -66,11 +76,17 @@ class Settings:
     def steps_between_checkpoints(self, steps: int) -> int:
         return self.save_interval or self.steps_between_evaluations(steps)
 
+    def warmup_steps(self, steps: int) -> int:
+        return min(max(round(self.warmup_ratio * steps), self.min_warmup_steps, 1), steps)
+
+    def last_step_at_peak(self, steps: int) -> int:
+        held = {"constant": steps, "wsd": steps - round(self.decay_ratio * steps)}
+        return max(held.get(self.schedule, 0), self.warmup_steps(steps))
+
     def learning_rate(self, step: int, steps: int) -> float:
-        """Linear warm-up, then a cosine that reaches min_lr at the last step. `step` counts from 1."""
-        warmup = min(max(round(self.warmup_ratio * steps), self.min_warmup_steps, 1), steps)
-        if step <= warmup:
-            return self.lr * step / warmup
+        """A linear warm-up, lr for as long as the schedule holds it, and a decay to min_lr. `step` counts from 1."""
+        warmup, peak = self.warmup_steps(steps), self.last_step_at_peak(steps)
+        if step <= peak:
+            return self.lr * step / warmup if step <= warmup else self.lr
         floor = self.lr / 10 if self.min_lr is None else self.min_lr
-        angle = math.pi * (step - warmup) / (steps - warmup)
-        return floor + (self.lr - floor) * (1 + math.cos(angle)) / 2
+        return floor + (self.lr - floor) * DECAYS[self.schedule]((step - peak) / (steps - peak))

@@ -65,7 +65,8 @@ class Trainer:
         data, sums = self.retry_on_oom(lambda: self._forward_backward(step))
         self.parallel.sum_gradients()
         norm = self._clip_gradients()
-        grad_norm, *own_totals = torch.stack([norm, *sums.values()]).tolist()  # the step's one wait for the device
+        numbers = torch.stack([norm, *sums.values()])
+        grad_norm, *own_totals = numbers.tolist()  # the step's one wait for the device
 
         totals = processes.total_by_key(dict(zip(sums, own_totals, strict=True)))
         means = {name: total / data.divisor for name, total in totals.items()}

@@ -23,7 +23,9 @@ def signal_at_step_one(monkeypatch):
     def arrange(name, handler):
         number, step = getattr(signal, name), Trainer.step
         previous[number] = signal.signal(number, handler)
-        monkeypatch.setattr(Trainer, "step", lambda *arguments: signal.raise_signal(number) or step(*arguments))
+        monkeypatch.setattr(
+            Trainer, "step", lambda *arguments: signal.raise_signal(number) or step(*arguments)
+        )
         return number
 
     previous = {}
@@ -67,7 +69,9 @@ def test_a_run_finishes_into_a_closed_pipe_in_a_narrow_encoding_without_posix_mo
 
 @pytest.mark.parametrize(("parent", "shown"), [("2,3", "2,3"), ("all", None)])
 def test_a_local_submitit_job_sees_the_gpus_of_its_launch(parent, shown, monkeypatch):
-    monkeypatch.setattr(os, "environ", {"SUBMITIT_EXECUTOR": "local", "CUDA_VISIBLE_DEVICES": "", VISIBLE_GPUS: parent})
+    monkeypatch.setattr(
+        os, "environ", {"SUBMITIT_EXECUTOR": "local", "CUDA_VISIBLE_DEVICES": "", VISIBLE_GPUS: parent}
+    )
     restore_visible_gpus()
     assert os.environ.get("CUDA_VISIBLE_DEVICES") == shown
 
@@ -88,7 +92,12 @@ def test_a_rename_on_windows_waits_for_a_reader(monkeypatch):
 
 
 def test_names_and_commands_suit_windows(monkeypatch):
-    assert [files.legal_name(name) for name in ("a:b?.txt", "NUL.txt", "lr=1.", "console")] == ["a_b_.txt", "_NUL.txt", "lr=1_", "console"]
+    assert [files.legal_name(name) for name in ("a:b?.txt", "NUL.txt", "lr=1.", "console")] == [
+        "a_b_.txt",
+        "_NUL.txt",
+        "lr=1_",
+        "console",
+    ]
     monkeypatch.setattr(commands, "os", SimpleNamespace(name="nt"))
     assert commands.override("resume", "C:/runs/a") == "resume=C:/runs/a"
     assert commands.override("resume", "my runs/a=b") == "\"resume='my runs/a=b'\""

@@ -12,13 +12,14 @@ TRAIN = [
 ]  # fmt: skip
 TEXT = [*TRAIN, "data=text", "data.path=stories.txt"]
 CHAT = [*TRAIN, "task=sft", "data=chat", "data.path=chats.jsonl"]
+FROM_LLAMA = ["model=pretrained", "model.path=llama"]
 GREEDY = ["task.temperature=0", "task.max_new_tokens=6"]
 QUANTIZE = ["calibration.samples=2", "calibration.seq_len=32", "eval_max_tokens=128"]
 # By name: the script, its arguments, and a number of the result that the device must not change.
 JOBS = {
     "xonelm": ("train", [*TEXT, "previews=null"], "val_loss"),
     "llama": ("train", [*TEXT, "model=llama", "optimizer=adamw", "hardware.activation_checkpointing=true"], "val_loss"),
-    "sft": ("train", [*CHAT, "model=pretrained", "model.path=llama", "score_samples=2", "task.max_new_tokens=4"], "val_loss"),
+    "sft": ("train", [*CHAT, *FROM_LLAMA, "score_samples=2", "task.max_new_tokens=4"], "val_loss"),
     "distill": ("train", [*TEXT, "task=distill", "task.target=llama"], "val_kl"),
     "prepare": ("train", [*TEXT, "task=prepare"], "tokens"),
     "loss": ("evaluate", ["model.path=xonelm"], "loss"),
@@ -37,7 +38,8 @@ JOBS = {
     **{
         kind: ("quantize", [f"model.path={model}", f"quant={kind}", *QUANTIZE, *more], "after.perplexity")
         for kind, model, *more in [
-            ("int4_gptq", "xonelm"), ("int4_awq", "llama", "export=gguf"), ("int4_rtn", "llama", "quant.embeddings=true"),
+            ("int4_gptq", "xonelm"), ("int4_awq", "llama", "export=gguf"),
+            ("int4_rtn", "llama", "quant.embeddings=true"),
             ("int8_dynamic", "llama"), ("int8_static", "llama"), ("fp8", "llama"),
         ]
     },

@@ -16,8 +16,18 @@ from lmexp.runtime.hardware import Hardware
 aten = torch.ops.aten
 TRANSFERS = (aten._to_copy.default, aten.copy_.default, aten._copy_from.default)
 # The host must wait for these to learn a number or a shape.
-WAITING = (aten._local_scalar_dense.default, aten.equal.default, aten.nonzero.default, aten.masked_select.default)
-TAKE_CPU_INDICES = (aten.index.Tensor, aten.index_put_.default, aten.index_put.default, aten._index_put_impl_.default)
+WAITING = (
+    aten._local_scalar_dense.default,
+    aten.equal.default,
+    aten.nonzero.default,
+    aten.masked_select.default,
+)
+TAKE_CPU_INDICES = (
+    aten.index.Tensor,
+    aten.index_put_.default,
+    aten.index_put.default,
+    aten._index_put_impl_.default,
+)
 PRODUCTS = (aten.mm.default, aten.addmm.default, aten.bmm.default)  # attention too is made of these here
 
 counts = Counter()  # launches and blocking_transfers
@@ -25,7 +35,8 @@ shapes = set()  # of the products
 
 
 class Backend(backend_registration._DummyBackendModule):
-    get_rng_state = staticmethod(lambda device=None: torch.zeros(1))  # its numbers come from the CPU's generator
+    # Its random numbers come from the CPU's generator.
+    get_rng_state = staticmethod(lambda device=None: torch.zeros(1))
     set_rng_state = manual_seed = synchronize = empty_cache = staticmethod(lambda *arguments: None)
     get_amp_supported_dtype = staticmethod(lambda: [torch.float16, torch.bfloat16])
 
@@ -41,7 +52,11 @@ class OnDevice(torch.Tensor):
     def __new__(cls, numbers):
         if numbers.dtype == torch.float64:
             raise TypeError("The pretend accelerator has no float64, as MPS has none.")
-        layout = {"strides": numbers.stride(), "storage_offset": numbers.storage_offset(), "dtype": numbers.dtype}
+        layout = {
+            "strides": numbers.stride(),
+            "storage_offset": numbers.storage_offset(),
+            "dtype": numbers.dtype,
+        }
         tensor = torch.Tensor._make_wrapper_subclass(cls, numbers.shape, device=DEVICE, **layout)
         tensor.numbers = numbers
         return tensor
@@ -68,7 +83,9 @@ def run(operator, *arguments, **options):
 
     wrappers = {id(each.numbers): each for each in tensors if isinstance(each, OnDevice)}
     inner, inner_options = tree_map(lambda each: getattr(each, "numbers", each), (arguments, options))
-    result = operator(*inner, **inner_options | ({"device": torch.device("cpu")} if "device" in options else {}))
+    result = operator(
+        *inner, **inner_options | ({"device": torch.device("cpu")} if "device" in options else {})
+    )
     if not stays or (operator is aten.copy_.default and not isinstance(arguments[0], OnDevice)):
         return result
 
@@ -94,7 +111,9 @@ def account(operator, arguments, options, tensors, stays):
         counts["blocking_transfers"] += sum(waits)
         on_host = [each for each in arguments[2:3] if each.is_cpu]
     if operator not in TRANSFERS and "device" not in options and any(each.ndim for each in on_host):
-        raise RuntimeError(f"Expected all tensors to be on the same device, but {operator} got one on the CPU.")
+        raise RuntimeError(
+            f"Expected all tensors to be on the same device, but {operator} got one on the CPU."
+        )
     counts["blocking_transfers"] += operator in WAITING
     counts["launches"] += not operator.is_view and "empty" not in operator.name()
     if operator in PRODUCTS:

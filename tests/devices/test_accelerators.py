@@ -15,7 +15,10 @@ WITHOUT_A_MODEL = {"clean", "compare", "dashboard", "doctor", "push", "runs"}
 
 def on_pretend(*arguments):
     done = subprocess.run(
-        [sys.executable, *arguments], env=os.environ | {"PYTHONPATH": str(ROOT)}, capture_output=True, text=True
+        [sys.executable, *arguments],
+        env=os.environ | {"PYTHONPATH": str(ROOT)},
+        capture_output=True,
+        text=True,
     )
     assert done.returncode == 0 and "failed" not in done.stderr, done.stderr[-3000:]
     return json.loads(Path("found.json").read_text())
@@ -28,7 +31,9 @@ def in_folder(name, monkeypatch, tmp_path):
 
 def test_the_jobs_cover_every_task_and_quantization():
     words = {word for _, arguments, _ in JOBS.values() for word in arguments} | {"task=pretrain", "task=loss"}
-    options = {f"{file.parent.name}={file.stem}" for group in ("task", "quant") for file in CONF.glob(f"{group}/*")}
+    options = {
+        f"{file.parent.name}={file.stem}" for group in ("task", "quant") for file in CONF.glob(f"{group}/*")
+    }
     assert options - words == {f"task={name}" for name in WITHOUT_A_MODEL}
 
 
@@ -54,7 +59,11 @@ def test_every_task_gives_the_cpus_result_on_the_pretend_accelerator(monkeypatch
 
 def test_a_step_waits_for_the_device_at_most_twice_and_shapes_stop_growing():
     ragged = [*CHAT, "max_steps=150", "size.dim=32"]
-    runs = [ragged, [*ragged, "model=llama", "optimizer=adamw"], [*TEXT, "hardware.precision=fp16", "dropout=0.1"]]
+    runs = [
+        ragged,
+        [*ragged, "model=llama", "optimizer=adamw"],
+        [*TEXT, "hardware.precision=fp16", "dropout=0.1"],
+    ]
     for arguments, costs in on_pretend("-m", "tests.devices.jobs", "steps", *map(" ".join, runs)).items():
         # The first steps also check the fast paths, and send tables that are then kept.
         assert max(cost["blocking_transfers"] for cost in costs[2:]) <= 2, arguments

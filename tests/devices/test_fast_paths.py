@@ -44,7 +44,9 @@ def assert_said_once(text, name):
 
 def break_luminav(monkeypatch, fault):
     real = luminav_cpu.fused_updates
-    monkeypatch.setattr(luminav_cpu, "fused_updates", broken(lambda updates: real(updates) and real(updates), fault))
+    monkeypatch.setattr(
+        luminav_cpu, "fused_updates", broken(lambda updates: real(updates) and real(updates), fault)
+    )
 
 
 def break_adamw(monkeypatch, fault):
@@ -64,7 +66,9 @@ def break_compiling(monkeypatch, fault):
 
 def break_packed_attention(monkeypatch, fault):
     monkeypatch.setattr(attention, "_check_flash", lambda *case: None)
-    monkeypatch.setattr(attention, "packed_attention", broken(lambda query, key, value, **_: query + key + value, fault))
+    monkeypatch.setattr(
+        attention, "packed_attention", broken(lambda query, key, value, **_: query + key + value, fault)
+    )
 
 
 @pytest.mark.parametrize("fault", FAULTS)
@@ -137,7 +141,9 @@ def test_decoding_takes_the_twin(step, fault, script, trained, monkeypatch, forg
 
 @pytest.mark.parametrize("fault", [None, *FAULTS])
 @pytest.mark.parametrize("name", ["llama", "xonelm"])
-def test_attention_on_an_accelerator_takes_the_twin_and_has_no_stride_of_zero(name, fault, monkeypatch, capsys):
+def test_attention_on_an_accelerator_takes_the_twin_and_has_no_stride_of_zero(
+    name, fault, monkeypatch, capsys
+):
     model, ids, real = small_model(name), torch.randint(64, (3, 21)), F.scaled_dot_product_attention
     expected = model(ids).logits
 
@@ -148,7 +154,9 @@ def test_attention_on_an_accelerator_takes_the_twin_and_has_no_stride_of_zero(na
     monkeypatch.setattr(torch.Tensor, "is_cpu", False)
     monkeypatch.setattr(F, "scaled_dot_product_attention", broken(kernel, fault) if fault else kernel)
     torch.testing.assert_close(model(ids).logits, expected, atol=1e-4, rtol=1e-4)
-    assert capsys.readouterr().err.count("Fused attention failed its check") == bool(fault) * (1 if name == "llama" else 2)
+    assert capsys.readouterr().err.count("Fused attention failed its check") == bool(fault) * (
+        1 if name == "llama" else 2
+    )
 
 
 def test_a_trial_disturbs_neither_random_numbers_nor_a_checkpointed_block():

@@ -61,7 +61,7 @@ def test_equal_groups_are_told_apart_no_more_often_than_the_level(optimizers, ra
     random, claims = np.random.default_rng(0), np.zeros(2)
     for _ in range(TRIALS):
         found = compare_runs(noisy_sweep(random, optimizers, rates, seeds), by=["optimizer"], confidence=0.8)
-        others = found.contest.entrants[1:]
+        others = found.by.entrants[1:]
         claims += found.lead.distinguishable, any(each.behind.distinguishable for each in others)
     assert claims.max() <= stats.binom.ppf(0.99, TRIALS, 0.2)
     if (optimizers, rates) == ("ab", 1):  # here the test is exact, so too few would be a fault as well
@@ -73,16 +73,14 @@ def test_a_setting_tuned_more_often_does_not_win_by_luck():
     for _ in range(TRIALS // 2):
         runs = noisy_sweep(random, "ab", 10, 3)
         runs = [run for run in runs if run.values["optimizer"] == "a" or run.config["lr"] == 1]
-        claims += (
-            compare_runs(runs, by=["optimizer"], confidence=0.8).contest.entrants[1].behind.distinguishable
-        )
+        claims += compare_runs(runs, by=["optimizer"], confidence=0.8).by.entrants[1].behind.distinguishable
     assert claims <= 0.2 * TRIALS // 2
 
 
 def test_a_real_difference_is_found_under_larger_seed_noise():
     random, found = np.random.default_rng(0), 0
     for _ in range(100):
-        winner, other = compare_runs(noisy_sweep(random, "ab", 2, 5, 0.04), by=["optimizer"]).contest.entrants
+        winner, other = compare_runs(noisy_sweep(random, "ab", 2, 5, 0.04), by=["optimizer"]).by.entrants
         found += winner.name == "optimizer=a" and other.behind.distinguishable
     assert found >= 90
 

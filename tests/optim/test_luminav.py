@@ -165,7 +165,7 @@ from tests.optim.test_luminav import distance, trajectory
 
 for dtype, buffer in [(torch.float32, 1), (torch.float32, 2), (torch.float16, 2), (torch.bfloat16, 2)]:
     moved = []
-    for kernel in (luminav._eager, luminav_cuda.fused_updates):
+    for kernel in (luminav.eager_updates, luminav_cuda.fused_updates):
         luminav._choose_kernel = lambda *_: kernel
         moved.append(trajectory(lambda p: luminav.LuminaV(p, buffer=buffer, seed=0), 8, dtype=dtype, dirty=True))
     assert distance(*moved) < 1e-5 if dtype == torch.float32 else (moved[0] == moved[1]).float().mean() > 0.98

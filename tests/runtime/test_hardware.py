@@ -81,7 +81,11 @@ def test_a_job_says_why_a_gpu_is_unused(cuda, driver, card, words, script, quick
     monkeypatch.setattr(torch.version, "cuda", cuda)
     monkeypatch.setattr(gpus, "driver", lambda: ("RTX", driver))
     monkeypatch.setattr(gpus, "card_at", lambda index: card)
-    described = {"is_available": lambda: bool(card), "device_count": lambda: 1, "get_arch_list": lambda: ["sm_75", "sm_120"]}
+    described = {
+        "is_available": lambda: bool(card),
+        "device_count": lambda: 1,
+        "get_arch_list": lambda: ["sm_75", "sm_120"],
+    }
     described = SimpleNamespace(**vars(torch) | {"cuda": SimpleNamespace(**described)})
     monkeypatch.setattr(gpus, "torch", described)
     monkeypatch.setattr(hardware, "torch", described)
@@ -92,7 +96,11 @@ def test_a_job_says_why_a_gpu_is_unused(cuda, driver, card, words, script, quick
 
 @pytest.mark.parametrize(
     ("system", "release", "expandable"),
-    [("Linux", "6.8.0-generic", True), ("Linux", "5.15.167.4-microsoft-standard-WSL2", False), ("Windows", "11", False)],
+    [
+        ("Linux", "6.8.0-generic", True),
+        ("Linux", "5.15.167.4-microsoft-standard-WSL2", False),
+        ("Windows", "11", False),
+    ],
 )
 def test_expandable_segments_are_for_plain_linux(system, release, expandable, monkeypatch):
     monkeypatch.setattr(os, "environ", {})

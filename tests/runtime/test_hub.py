@@ -15,10 +15,14 @@ from tests.stand_ins import HubDownloads, serving
 @pytest.fixture
 def hub(monkeypatch, tmp_path, trained):
     stand_in = HubDownloads()
-    stand_in.repositories["me/model"] = {"main": {f.name: f.read_bytes() for f in (trained("llama") / "best").iterdir()}}
+    stand_in.repositories["me/model"] = {
+        "main": {f.name: f.read_bytes() for f in (trained("llama") / "best").iterdir()}
+    }
     with serving(stand_in) as address:
         monkeypatch.setattr(constants, "ENDPOINT", address)
-        monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", address + "/{repo_id}/resolve/{revision}/{filename}")
+        monkeypatch.setattr(
+            constants, "HUGGINGFACE_CO_URL_TEMPLATE", address + "/{repo_id}/resolve/{revision}/{filename}"
+        )
         monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "hub"))
         monkeypatch.setattr("time.sleep", lambda seconds: None)  # between the client's attempts
         yield stand_in
@@ -53,7 +57,10 @@ def test_a_cache_that_cannot_be_written_names_its_setting(hub):
     [
         ({"model_type": "nobody_has_this"}, "nobody_has_this"),
         ({"rope_scaling": {"rope_type": "longrope"}}, "longrope"),
-        ({"rope_scaling": {"rope_type": "yarn", "factor": 2, "llama_4_scaling_beta": 0.1}}, "llama_4_scaling_beta"),
+        (
+            {"rope_scaling": {"rope_type": "yarn", "factor": 2, "llama_4_scaling_beta": 0.1}},
+            "llama_4_scaling_beta",
+        ),
         ({"quantization_config": {"quant_method": "awq"}}, "awq"),
     ],
 )
@@ -67,7 +74,9 @@ def test_a_model_that_cannot_load_is_refused_before_its_weights_are_fetched(chan
 
 def texts(path):
     source = TextData(f"hf://datasets/me/data{path}")
-    return [[record.content for record in records] for records in (source.records(), source.validation_records())]
+    return [
+        [record.content for record in records] for records in (source.records(), source.validation_records())
+    ]
 
 
 def test_a_published_data_set_is_read_by_its_splits(hub):
@@ -78,9 +87,14 @@ def test_a_published_data_set_is_read_by_its_splits(hub):
 
 def test_a_data_set_that_a_script_makes_is_read_from_the_hubs_conversion(hub):
     converted = {f"en/{split}/0000.txt": split.encode() for split in ("train", "validation", "test")}
-    hub.repositories["me/data"] = {"main": {"data.py": b"", "README.md": b"About"}, "refs/convert/parquet": converted}
+    hub.repositories["me/data"] = {
+        "main": {"data.py": b"", "README.md": b"About"},
+        "refs/convert/parquet": converted,
+    }
     for path in "", "/en", "@refs/convert/parquet/en", "@refs%2Fconvert%2Fparquet", "@~parquet/en":
         assert texts(path) == [["train"], ["validation"]]
-    hub.repositories["me/two"] = hub.repositories["me/data"] | {"refs/convert/parquet": converted | {"de/train/0.txt": b"Zug"}}
+    hub.repositories["me/two"] = hub.repositories["me/data"] | {
+        "refs/convert/parquet": converted | {"de/train/0.txt": b"Zug"}
+    }
     with pytest.raises(UserError, match="subsets de, en"):
         TextData("hf://datasets/me/two")

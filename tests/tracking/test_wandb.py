@@ -32,7 +32,14 @@ def trained_steps(run):
 
 
 def test_wandbs_own_variables_are_honoured_below_lmexps_settings(server, script, quick, monkeypatch):
-    variables = {"PROJECT": "p", "ENTITY": "team", "NAME": "n", "TAGS": "a,b", "RUN_GROUP": "g", "NOTES": "hi"}
+    variables = {
+        "PROJECT": "p",
+        "ENTITY": "team",
+        "NAME": "n",
+        "TAGS": "a,b",
+        "RUN_GROUP": "g",
+        "NOTES": "hi",
+    }
     for name, value in variables.items():
         monkeypatch.setenv(f"WANDB_{name}", value)
     wandb.teardown()
@@ -43,7 +50,9 @@ def test_wandbs_own_variables_are_honoured_below_lmexps_settings(server, script,
         ["p", "team", "n", ["a", "b"], "g", "hi"],
         ["mine", "team", "own", ["c"], "g", "hi"],
     ]
-    assert not any(Wandb.key.encode() in file.read_bytes() for file in outcome.folder.rglob("*") if file.is_file())
+    assert not any(
+        Wandb.key.encode() in file.read_bytes() for file in outcome.folder.rglob("*") if file.is_file()
+    )
 
 
 @pytest.mark.parametrize("mode", ["online", "offline"])
@@ -61,7 +70,9 @@ def test_a_continued_run_is_one_run_whose_summary_has_the_lowest_loss(mode, serv
     assert summary["domains/stories"]["min"] == pytest.approx(min(losses))
 
 
-def test_a_server_that_does_not_answer_is_waited_for_once_and_the_runs_are_offline(server, script, quick, monkeypatch):
+def test_a_server_that_does_not_answer_is_waited_for_once_and_the_runs_are_offline(
+    server, script, quick, monkeypatch
+):
     server.answer = lambda *request: (503, {})
     monkeypatch.setenv("WANDB_INIT_TIMEOUT", "2")
     sweep = script("train", "-m", *quick, "seed=0,1")

@@ -40,7 +40,9 @@ def fetch(path: str) -> Path:
         return Path(path).expanduser()
     address = HUB_ADDRESS.fullmatch(path.replace("%2F", "/").rstrip("/"))
     if not address:
-        raise UserError(f"{path} is not a data set's address. Write {HUB_PREFIX}owner/name[@revision][/path].")
+        raise UserError(
+            f"{path} is not a data set's address. Write {HUB_PREFIX}owner/name[@revision][/path]."
+        )
     name, revision, inside = address["name"], address["revision"], address["inside"] or ""
     patterns = [inside, inside.replace("**/", ""), f"{inside}/*"] if inside else ["*"]
     revision = CONVERTED if revision == "~parquet" else revision
@@ -50,7 +52,9 @@ def fetch(path: str) -> Path:
             folder = download(f"{name}@{CONVERTED}", patterns, repo_type="dataset")
             subsets = sorted(each.name for each in folder.glob("[!.]*/")) if not inside else []
             if len(subsets) > 1:
-                raise UserError(f"{path} has the subsets {', '.join(subsets[:8])}. Name one: {path}/{subsets[0]}")
+                raise UserError(
+                    f"{path} has the subsets {', '.join(subsets[:8])}. Name one: {path}/{subsets[0]}"
+                )
     return folder / inside
 
 

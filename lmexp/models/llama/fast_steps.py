@@ -14,7 +14,9 @@ from lmexp.models.quantized import quantized_layers
 
 
 def fast_step(model: Llama) -> FastStep | None:
-    layers = frozenset((type(layer), getattr(layer, "has_kernel", None)) for layer in model.blocks[0].modules())
+    layers = frozenset(
+        (type(layer), getattr(layer, "has_kernel", None)) for layer in model.blocks[0].modules()
+    )
     case = model.norm.weight.dtype, model.head_dim, layers
     return _step_for(model) if DECODING_STEP.works(model.device, *case, model=model) else None
 

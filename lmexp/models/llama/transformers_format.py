@@ -99,7 +99,9 @@ def from_transformers(stored: dict[str, Any]) -> dict[str, Any]:
         )
         scaling = arguments["rope_scaling"] = {"rope_type": kind, **context, **rope}
         if kind == "yarn" and scaling.get("factor") is None:
-            scaling["factor"] = config["max_position_embeddings"] / scaling["original_max_position_embeddings"]
+            scaling["factor"] = (
+                config["max_position_embeddings"] / scaling["original_max_position_embeddings"]
+            )
     return arguments
 
 

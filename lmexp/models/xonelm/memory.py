@@ -16,6 +16,8 @@ GATE_BIAS = 2.0  # sech²(2) = 0.07: at first the memory mostly keeps what it ha
 
 
 class Memory(nn.Module):
+    parameter_role = "embedding"  # terminals, slots and centroids are tables of vectors
+
     def __init__(self, dim: int, num_terminals: int, slots_per_terminal: int, num_centroids: int) -> None:
         super().__init__()
         self.terminals = nn.Parameter(QUERY_STD * torch.randn(num_terminals, dim))
@@ -34,9 +36,7 @@ class Memory(nn.Module):
         """
         keys, values = self.key(hidden)[:, None], self.value(hidden)[:, None]
         queries = (self.terminals[:, None] + self.slots).flatten(0, 1).to(keys.dtype)
-        slots = self.norm(
-            attention(queries.expand(len(hidden), 1, -1, -1), keys, values)[:, 0]
-        )
+        slots = self.norm(attention(queries.expand(len(hidden), 1, -1, -1), keys, values)[:, 0])
 
         distance = poincare_distance(
             _into_ball(self.to_ball(slots).float()), _into_ball(self.centroids.float())

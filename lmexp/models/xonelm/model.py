@@ -49,6 +49,7 @@ class XoneLM(LanguageModel):
     model_type = "xonelm"
     architecture = XoneLMArchitecture()
     calls_blocks_once = False
+    parameter_role = "embedding"  # of the hub
 
     def __init__(
         self,
@@ -104,6 +105,7 @@ class XoneLM(LanguageModel):
         initialize(self, num_layers)
         if self.positions:
             nn.init.zeros_(self.positions.weight)
+            self.positions.parameter_role = "embedding"
         if self.memory:
             nn.init.constant_(self.memory.gate.bias, GATE_BIAS)
 

@@ -6,10 +6,11 @@ from typing import Annotated, Any
 
 from pydantic import Field
 
-from lmexp.checks import UserError
+from lmexp.checks import NonNegative, UserError
 from lmexp.comparison import findings
 from lmexp.comparison.comparison import compare_runs
 from lmexp.comparison.saved_runs import find_runs
+from lmexp.comparison.statistics import MARGIN
 from lmexp.tasks.job import Job
 from lmexp.tasks.task import Task
 from lmexp.tracking import console
@@ -25,6 +26,7 @@ class Compare(Task):
     higher_is_better: bool | None
     by: str | list[str] | None
     confidence: Annotated[float, Field(ge=0.5, lt=1)]
+    margin: NonNegative = MARGIN
 
     needs_model = False
     is_ranked = False
@@ -37,7 +39,9 @@ class Compare(Task):
             places = [str(newest_sweep(Path("outputs")))]
             console.say(f"Comparing the newest sweep: {places[0]}")
         runs = find_runs(places)
-        comparison = compare_runs(runs, self.metric, _listed(self.by), self.confidence, self.higher_is_better)
+        comparison = compare_runs(
+            runs, self.metric, _listed(self.by), self.confidence, self.higher_is_better, self.margin
+        )
         if not comparison.groups:
             first = "".join(f" ({each.name}: {each.reason[:300]})" for each in comparison.left_out[:1])
             raise UserError(f"task.runs: no run there has a result to rank{first}. Name runs that finished.")
@@ -50,9 +54,14 @@ class Compare(Task):
         job.run.wandb.table("compare/ranking", ranking.columns, ranking.rows, None)
         names = [Path(place).absolute().name for place in places]
         title = ", ".join(names) if len(names) <= 3 else f"{len(runs)} runs"
-        report = write_report(comparison, title, job.run.folder)
+        report = write_report(comparison, title, job.run.folder, for_paper=True)
         console.facts(
-            "Result", {"winner": short_path(comparison.winner.folder), "report": short_path(report)}
+            "Result",
+            {
+                "winner": short_path(comparison.winner.folder),
+                "report": short_path(report),
+                "for a paper": f"{job.run.path}/paper",
+            },
         )
         return comparison.result()
 

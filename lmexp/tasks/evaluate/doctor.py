@@ -28,7 +28,17 @@ from lmexp.tasks.job import Job
 from lmexp.tasks.task import Task
 from lmexp.tracking import console
 
-PACKAGES = ("torch", "triton", "numba", "numpy", "tokenizers", "hydra-core", "wandb", "huggingface_hub", "transformers")
+PACKAGES = (
+    "torch",
+    "triton",
+    "numba",
+    "numpy",
+    "tokenizers",
+    "hydra-core",
+    "wandb",
+    "huggingface_hub",
+    "transformers",
+)
 TIMEOUT = 5  # seconds, for each service
 
 
@@ -65,7 +75,9 @@ def _machine(hardware: Hardware) -> dict[str, str]:
     if hardware.device.type == "cuda":
         card = gpus.card_at(hardware.device.index)
         capability = ".".join(map(str, card.capability))
-        facts["GPUs"] = f"{torch.cuda.device_count()} × {console.size(card.memory_bytes)}, capability {capability}"
+        facts["GPUs"] = (
+            f"{torch.cuda.device_count()} × {console.size(card.memory_bytes)}, capability {capability}"
+        )
     if found := gpus.driver():
         facts["driver"] = found[1]
     return facts | ({"to do": hardware.note} if hardware.note else {})
@@ -92,9 +104,13 @@ def _fast_paths(hardware: Hardware) -> dict[str, str]:
     }
     for path in FUSED_ADAMW, ONEDNN, INT4_KERNEL, INT8_KERNEL, INT8_WEIGHT_KERNEL, COMPILING:
         obstacles[path] = path.obstacle(device)
-    facts = {path.name: f"not used: {obstacle}" if obstacle else "works" for path, obstacle in obstacles.items()}
+    facts = {
+        path.name: f"not used: {obstacle}" if obstacle else "works" for path, obstacle in obstacles.items()
+    }
     if obstacles[COMPILING]:
-        facts[COMPILING.name] += ". compile=true needs a C++ compiler, and on a GPU Triton and Python's headers"
+        facts[COMPILING.name] += (
+            ". compile=true needs a C++ compiler, and on a GPU Triton and Python's headers"
+        )
     return facts
 
 
@@ -141,9 +157,15 @@ def _hub(network: bool) -> str:
         return f"{login}; not asked"
     headers = {"Authorization": f"Bearer {token}"} if token else {}
     try:
-        status = get_session().get(f"{constants.ENDPOINT}/api/whoami-v2", headers=headers, timeout=TIMEOUT).status_code
+        status = (
+            get_session()
+            .get(f"{constants.ENDPOINT}/api/whoami-v2", headers=headers, timeout=TIMEOUT)
+            .status_code
+        )
     except Exception as error:
         return f"cannot be reached ({type(error).__name__}). Check the network, or give local folders."
     if not token:
         return f"reachable; {login}"
-    return "logged in" if status == 200 else f"the token is not accepted ({status}). Run `hf auth login` again."
+    return (
+        "logged in" if status == 200 else f"the token is not accepted ({status}). Run `hf auth login` again."
+    )

@@ -79,9 +79,7 @@ def notes(model: LanguageModel, scheme: Scheme) -> list[str]:
         reason = "8-bit scales (quant.double_quant)"
     elif table and (table is model.head or isinstance(table.grid, Int4Grid)):
         reason = "tied or int4 quantized embeddings (quant.embeddings)"
-    if table and not (
-        table is not model.head and isinstance(table.grid, Int4Grid) and table.grid.symmetric
-    ):
+    if table and not (table is not model.head and isinstance(table.grid, Int4Grid) and table.grid.symmetric):
         said.append("vLLM loads quantized embeddings only if they are untied, symmetric int4.")
     return said + ([f"Only lmexp loads model.safetensors: transformers has no {reason}."] if reason else [])
 

@@ -86,7 +86,7 @@ class TrainingTask(Task):
         for transform in self.transforms(job):
             model = transform(model)
         keep = KEPT_CHECKPOINTS if settings.keep_checkpoints is None else settings.keep_checkpoints
-        checkpoints = Checkpoints(run, keep)
+        checkpoints = Checkpoints(run, keep, settings, steps)
         saves = math.ceil(steps / settings.steps_between_checkpoints(steps))
         processes.on_main(lambda: checkpoints.check_space(model.num_parameters(), saves))
         trainer = Trainer(model, job.optimizer, objective, sampler, settings, job.hardware)

@@ -7,10 +7,11 @@ from lmexp.data.mixture import Mixture
 from lmexp.data.overlap import validation_overlap
 from lmexp.data.source import DataSource
 from lmexp.data.store import Corpus
+from lmexp.optim.combined import name_of
 from lmexp.runtime import processes
 from lmexp.tracking import console, runs
 from lmexp.tracking.commands import command
-from lmexp.tracking.experiment import flatten
+from lmexp.tracking.experiment import EXTENSIBLE, flatten
 from lmexp.tracking.run import Run
 from lmexp.training.trainer import Trainer
 
@@ -34,7 +35,7 @@ def show_start(trainer: Trainer, corpus: Corpus, data: DataSource, steps: int, s
             "tier": hardware.tier,
             "precision": hardware.precision + (", activation checkpointing" if trainer.recompute else ""),
             "model": f"{model.model_type}, {model.num_parameters():,} parameters, from {source or 'random weights'}",
-            "optimizer": f"{type(trainer.optimizer).__name__}, lr {trainer.settings.lr:g}",
+            "optimizer": f"{name_of(trainer.optimizer)}, lr {trainer.settings.lr:g}",
             "data": str(data),
             "train": f"{len(corpus.train):,} documents, {sampler.tokens_per_epoch:,} tokens{_shortfall(corpus)}",
             "validation": f"{len(corpus.val):,} documents, {len(corpus.val.tokens) - len(corpus.val):,} tokens, "
@@ -44,6 +45,10 @@ def show_start(trainer: Trainer, corpus: Corpus, data: DataSource, steps: int, s
             "steps": f"{steps:,} ({steps / sampler.steps_per_epoch:.2f} epochs)",
         },
     )
+    settings = trainer.settings
+    if settings.schedule in EXTENSIBLE and settings.warmup_ratio:
+        fixed = f"warmup_ratio=0 min_warmup_steps={settings.warmup_steps(steps)}"
+        console.say(f"\nTo extend this run later without starting over, keep its warm-up: add {fixed} then.")
     if isinstance(data, Mixture):
         weights = corpus.weights or [None] * len(data.sources)
         rows = [

@@ -4,12 +4,11 @@ import itertools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from statistics import fmean
 from typing import Any
 
 from lmexp.checks import UserError
-from lmexp.comparison.groups import Group, is_setting, shown_value, spelled, varying
-from lmexp.comparison.statistics import Gap, gap, spread, t_critical
+from lmexp.comparison.groups import Group, best_of, is_setting, lead_over, shown_value, spelled, varying
+from lmexp.comparison.statistics import Gap, spread, t_critical
 from lmexp.tracking.experiment import LOCATIONS
 
 NOISE_COVERAGE = 0.99  # a setting this clearly behind the best one could not have been picked in its place
@@ -21,12 +20,12 @@ class Entrant:
     group: Group  # its best
     tried: list[Group]
     behind: Gap | None  # the winner's lead; None for the winner
-    tokens_to_target: float | None
-    seconds_to_target: float | None
+    tokens_to_target: list[float]  # of each seed
+    seconds_to_target: list[float]
 
 
 @dataclass(frozen=True)
-class Contest:
+class ByKey:
     keys: list[str]
     entrants: list[Entrant]  # best first
     corrected_for: int  # the comparisons that the intervals hold for at once
@@ -35,7 +34,7 @@ class Contest:
     other_defaults: dict[str, list[Any]]  # key: its value in each entrant
 
 
-def hold_contest(groups: Sequence[Group], keys: list[str], confidence: float, curve: str) -> Contest:
+def compare_by(groups: Sequence[Group], keys: list[str], confidence: float, curve: str) -> ByKey:
     fields: dict[str, list[Group]] = {}
     for group in groups:
         name = " ".join(f"{key}={spelled(group.settings.get(key))}" for key in keys)
@@ -44,8 +43,9 @@ def hold_contest(groups: Sequence[Group], keys: list[str], confidence: float, cu
         raise UserError(
             f"task.by: every finished run has {next(iter(fields))}, so there is nothing to compare."
         )
-    best = {name: _tuned(tried) for name, tried in fields.items()}
-    names = sorted(best, key=lambda name: groups.index(best[name]))
+    best = {name: best_of(tried) for name, tried in fields.items()}
+    first = best_of(list(best.values()))
+    names = sorted(best, key=lambda name: (best[name] is not first, groups.index(best[name])))
     chosen, winner = [best[name] for name in names], best[names[0]]
 
     # The best of many equal settings looks good by luck, and so does the widest of many gaps (Bonferroni).
@@ -58,21 +58,12 @@ def hold_contest(groups: Sequence[Group], keys: list[str], confidence: float, cu
             name,
             group,
             fields[name],
-            None if group is winner else gap(winner.costs, group.costs, level),
+            None if group is winner else lead_over(winner, group, level, chosen),
             *(_time_to(group, clock, curve, target) for clock in ("tokens", "seconds")),
         )
         for name, group in zip(names, chosen, strict=True)
     ]
-    return Contest(keys, entrants, comparisons, curve, target, _other_defaults(chosen))
-
-
-def _tuned(tried: Sequence[Group]) -> Group:
-    """Judged on the seeds that two settings share: a lucky seed must not outrank a mean that holds it too."""
-    best, *rest = sorted(tried, key=lambda group: -len(group.runs))
-    for group in rest:
-        if gap(group.costs, best.costs, 0.5).mean > 0:
-            best = group
-    return best
+    return ByKey(keys, entrants, comparisons, curve, target, _other_defaults(chosen))
 
 
 def _contenders(best: Group, tried: Sequence[Group], groups: Sequence[Group]) -> int:
@@ -90,10 +81,10 @@ def _contenders(best: Group, tried: Sequence[Group], groups: Sequence[Group]) ->
     )
 
 
-def _time_to(group: Group, clock: str, curve: str, target: float | None) -> float | None:
-    """The mean over seeds of where the loss first falls to `target`, between two evaluations."""
+def _time_to(group: Group, clock: str, curve: str, target: float | None) -> list[float]:
+    """For each seed, where the loss first falls to `target`, between two evaluations."""
     if target is None:
-        return None
+        return []
     times = []
     for run in group.runs:
         points = run.curve(clock, curve)
@@ -103,7 +94,7 @@ def _time_to(group: Group, clock: str, curve: str, target: float | None) -> floa
                     end - (end - start) * (target - loss) / (before - loss) if before > loss else end
                 )
                 break
-    return fmean(times) if len(times) == len(group.runs) else None
+    return times if len(times) == len(group.runs) else []
 
 
 def _other_defaults(chosen: Sequence[Group]) -> dict[str, list[Any]]:

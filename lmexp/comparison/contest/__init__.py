@@ -1,0 +1,1 @@
+"""A contest: every entrant is tuned alike, and then all are judged on fresh seeds."""

@@ -1,0 +1,207 @@
+"""What a contest found: as verdict.json, and as tables and sentences."""
+
+import itertools
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import asdict, dataclass
+from statistics import fmean
+from typing import Any
+
+from lmexp.comparison.contest.procedure import Standing, Verdict
+from lmexp.comparison.contest.rules import LEVEL, Trial, Values
+from lmexp.comparison.findings import Table, span
+from lmexp.comparison.saved_runs import SavedRun
+from lmexp.comparison.statistics import mean_interval, spread
+from lmexp.tracking.console import cell
+from lmexp.tracking.metric import Metric
+
+FORMAT_VERSION = 1
+
+
+@dataclass(frozen=True)
+class Stage:
+    """One contest. With `search.across` there is one for each value of that key."""
+
+    name: str  # such as size=tiny, or empty
+    standing: Standing
+    metric: Metric | None  # None until a run has finished
+    runs: dict[Trial, SavedRun]
+
+    def scores(self, entrant: str) -> list[float]:
+        costs = self.standing.costs.get(entrant, {}).values()
+        return [self.metric.cost(cost) for cost in costs] if self.metric else []
+
+    def fresh_runs(self, entrant: str) -> list[SavedRun]:
+        return [
+            self.runs[self.standing.fresh_trial(entrant, seed)]
+            for seed in self.standing.costs.get(entrant, ())
+        ]
+
+    @property
+    def ranked(self) -> list[str]:
+        costs = self.standing.costs
+        return sorted(
+            self.standing.tunings,
+            key=lambda name: fmean(costs[name].values()) if costs.get(name) else math.inf,
+        )
+
+    @property
+    def verdicts(self) -> list[Verdict]:
+        place = self.ranked.index
+        return sorted(
+            self.standing.verdicts.values(), key=lambda each: (place(each.ahead), place(each.behind))
+        )
+
+    def result(self) -> dict[str, Any]:
+        return {
+            "metric": asdict(self.metric) if self.metric else None,
+            "entrants": [self._entrant(name) for name in self.ranked],
+            "verdicts": [asdict(verdict) for verdict in self.verdicts],
+        }
+
+    def _entrant(self, name: str) -> dict[str, Any]:
+        tuning, scores, runs = self.standing.tunings[name], self.scores(name), self.fresh_runs(name)
+        seconds = [run.numbers["seconds"] for run in runs if "seconds" in run.numbers]
+        return {
+            "name": name,
+            "tuned": dict(tuning.values),
+            "tuning_seeds": [tuning.seed],
+            "settings_tried": len(tuning.tried),
+            "seeds": list(self.standing.costs.get(name, ())),
+            "mean": fmean(scores) if scores else None,
+            "std": spread(scores),
+            "seconds": fmean(seconds) if seconds else None,
+            "seconds_interval": mean_interval(seconds, 1 - LEVEL),
+            "runs": [run.folder.name for run in runs],
+        }
+
+    def open_points(self) -> Iterator[str]:
+        for name, tuning in self.standing.tunings.items():
+            if tuning.needed:
+                yield f"{name} is still being tuned."
+            elif not tuning.has_result:
+                yield f"{name} has no run that finished, so it is not judged."
+        if self.standing.next_look:
+            for first, second in self.standing.open_pairs:
+                yield f"{first} against {second} awaits the look at {self.standing.next_look} seeds."
+
+    def warnings(self) -> Iterator[str]:
+        for name, tuning in self.standing.tunings.items():
+            for key, side in tuning.edges.items():
+                yield f"The tuned {key} of {name} is at an edge: no {side} value gave a worse result."
+            for run in self.fresh_runs(name):
+                if run.diverged:
+                    yield f"{name} diverged with seed {run.seed}, which counts as the worst result of that look."
+
+
+@dataclass(frozen=True)
+class Trend:
+    """How a pair's lead changes from the first stage to the last. It is `ahead`'s in the first."""
+
+    ahead: str
+    behind: str
+    leads: list[float]
+    change: float
+    interval: tuple[float, float]
+    outcome: str  # grows, shrinks or unclear
+
+
+def trends(stages: Sequence[Stage]) -> Iterator[Trend]:
+    for pair, first in stages[0].standing.verdicts.items() if len(stages) > 1 else ():
+        verdicts = [stage.standing.verdicts[pair] for stage in stages]
+        leads = [
+            each.lead * (1 if each.ahead == first.ahead else -1) for each in verdicts if each.lead is not None
+        ]
+        intervals = [each.interval for each in verdicts if each.interval]
+        if len(intervals) == len(stages):
+            change = leads[-1] - leads[0]
+            reach = math.hypot(*((high - low) / 2 for low, high in (intervals[0], intervals[-1])))
+            outcome = "unclear" if abs(change) <= reach else "grows" if change > 0 else "shrinks"
+            yield Trend(first.ahead, first.behind, leads, change, (change - reach, change + reach), outcome)
+
+
+def verdict_file(stages: Sequence[Stage], warnings: list[str]) -> dict[str, Any]:
+    """The top level is the last stage's."""
+    still_open = open_points(stages)
+    rules = stages[0].standing.rules
+    result = {"format_version": FORMAT_VERSION, "finished": not still_open, **stages[-1].result()}
+    result |= {"margin": rules.margin, "looks": rules.looks, "open": still_open, "warnings": warnings}
+    if stages[0].name:
+        result["across"] = [{"name": stage.name, **stage.result()} for stage in stages]
+        result["trends"] = [asdict(trend) for trend in trends(stages)]
+    return result
+
+
+def open_points(stages: Sequence[Stage]) -> list[str]:
+    return [at(stage, point) for stage in stages for point in stage.open_points()]
+
+
+def at(stage: Stage, sentence: str) -> str:
+    return f"At {stage.name}: {sentence}" if stage.name else sentence
+
+
+def sentences(stages: Sequence[Stage]) -> list[str]:
+    said = [at(stage, _sentence(stage, verdict)) for stage in stages for verdict in stage.verdicts]
+    for trend in trends(stages):
+        verb = {"unclear": "shows no clear change"}.get(trend.outcome, trend.outcome)
+        leads = ", ".join(
+            f"{cell(lead)} at {stage.name}" for lead, stage in zip(trend.leads, stages, strict=True)
+        )
+        said.append(f"The lead of {trend.ahead} over {trend.behind} {verb}: {leads}.")
+    return said
+
+
+def _sentence(stage: Stage, verdict: Verdict) -> str:
+    ahead, behind, rules = verdict.ahead, verdict.behind, stage.standing.rules
+    if verdict.interval is None:
+        return f"{ahead} and {behind} have not been compared."
+    evidence = f"{cell(verdict.lead)} ({span(verdict.interval)}, {verdict.seeds} seeds)"
+    if verdict.outcome == "better":
+        return f"{ahead} is better than {behind}, by {evidence}."
+    if verdict.outcome == "equal":
+        return f"{ahead} and {behind} are equal within {rules.margin:g}: they differ by {evidence}."
+    return f"It is undecided between {ahead} and {behind}: the first leads by {evidence}."
+
+
+def tables(stages: Sequence[Stage]) -> dict[str, Table]:
+    """By a name for its file."""
+    entrants, verdicts = [], []
+    for stage in stages:
+        lead = [stage.name] * bool(stage.name)
+        for each in stage.result()["entrants"]:
+            tuned = spell_values(tuple(each["tuned"].items())) or None
+            numbers = each["settings_tried"], len(each["seeds"]), each["mean"], each["std"]
+            entrants.append(
+                [*lead, each["name"], tuned, *numbers, each["seconds"], span(each["seconds_interval"])]
+            )
+        for verdict in stage.verdicts:
+            low, high = verdict.interval or (None, None)
+            verdicts.append(
+                [
+                    *lead,
+                    verdict.ahead,
+                    verdict.behind,
+                    verdict.lead,
+                    low,
+                    high,
+                    verdict.seeds,
+                    verdict.outcome,
+                ]
+            )
+    across = ["at"] * bool(stages[0].name)
+    metrics = (
+        " and ".join(dict.fromkeys(str(stage.metric) for stage in stages if stage.metric)) or "their headline"
+    )
+    columns = ["entrant", "tuned", "settings tried", "seeds", "mean", "std", "seconds", "their interval"]
+    return {
+        "entrants": Table(f"Entrants on fresh seeds, by {metrics}", [*across, *columns], entrants),
+        "verdicts": Table(
+            f"Each pair's lead; the intervals hold together at {1 - LEVEL:.0%}",
+            [*across, "ahead", "behind", "lead", "from", "to", "seeds", "outcome"],
+            verdicts,
+        ),
+    }
+
+
+def spell_values(values: Values) -> str:
+    return " ".join(itertools.starmap("{}={:g}".format, values))

@@ -1,0 +1,116 @@
+"""Muon (Jordan et al., 2024), scaled as by Liu et al. (2025) so that AdamW's lr and weight decay carry over."""
+
+import math
+from collections import defaultdict
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.optim.optimizer import ParamsT
+
+from lmexp.checks import NonNegative, Positive, Rate
+from lmexp.optim.adamw import AdamW
+from lmexp.optim.combined import Combined
+
+COEFFICIENTS = (3.4445, -4.7750, 2.0315)
+ITERATIONS = 5
+UPDATE_RMS = 0.2  # about that of AdamW's
+BATCH_ELEMENTS = 1 << 25  # of the matrices that are orthogonalized at once
+
+
+class Muon(Combined):
+    """Matrices get an orthogonalized momentum. Embeddings, the head, adapters and vectors get AdamW.
+
+    A group says which it holds in its "role". Without one, every parameter of two dimensions is a matrix.
+    """
+
+    groups_by_role = True
+
+    def __init__(
+        self,
+        params: ParamsT,
+        lr: NonNegative = 1e-3,
+        weight_decay: NonNegative = 0.1,
+        momentum: Rate = 0.95,
+        betas: tuple[Rate, Rate] = (0.9, 0.95),
+        eps: Positive = 1e-8,
+    ) -> None:
+        given: list[Any] = list(params)
+        matrices: list[dict[str, Any]] = []
+        others: list[dict[str, Any]] = []
+        for group in given if given and isinstance(given[0], dict) else [{"params": given}]:
+            members = list(group["params"])
+            is_matrix = [param.ndim == 2 and group.get("role", "matrix") == "matrix" for param in members]
+            for chosen, wanted in (matrices, True), (others, False):
+                if own := [param for param, kind in zip(members, is_matrix, strict=True) if kind == wanted]:
+                    chosen.append(group | {"params": own})
+        parts: list[torch.optim.Optimizer] = (
+            [_Orthogonalized(matrices, lr, weight_decay, momentum)] if matrices else []
+        )
+        super().__init__(parts + ([AdamW(others, lr, betas, eps, weight_decay)] if others else []))
+
+
+class _Orthogonalized(torch.optim.Optimizer):
+    def __init__(self, params: ParamsT, lr: float, weight_decay: float, momentum: float) -> None:
+        super().__init__(params, {"lr": lr, "weight_decay": weight_decay, "momentum": momentum})
+
+    @torch.no_grad()
+    def step(self, closure: Callable[[], Any] | None = None) -> Any:
+        for group in self.param_groups:
+            by_shape = defaultdict(list)
+            for param in (param for param in group["params"] if param.grad is not None):
+                by_shape[tuple(sorted(param.shape)), param.device].append(param)
+            for params in by_shape.values():
+                count = max(BATCH_ELEMENTS // params[0].numel(), 1)
+                for start in range(0, len(params), count):
+                    self._update(params[start : start + count], group)
+
+    def _update(self, params: list[Tensor], group: dict[str, Any]) -> None:
+        """Matrices of one shape, or its transpose, share each product."""
+        directions = [_wide(_whole(self._nesterov(param, group["momentum"]))) for param in params]
+        updates = orthogonalize(torch.stack(directions))
+        rate = group["lr"] * UPDATE_RMS * math.sqrt(max(params[0].shape))
+        for param, update in zip(params, updates, strict=True):
+            update = update if update.shape == param.shape else update.T
+            param.mul_(1 - group["lr"] * group["weight_decay"])
+            param.add_(_sharded_like(param, update.to(param.dtype)), alpha=-rate)
+
+    def _nesterov(self, param: Tensor, momentum: float) -> Tensor:
+        assert param.grad is not None
+        state = self.state[param]
+        if not state:
+            state["momentum_buffer"] = torch.zeros_like(param)
+        state["momentum_buffer"].lerp_(param.grad, 1 - momentum)
+        return param.grad.lerp(state["momentum_buffer"], momentum)
+
+
+def orthogonalize(x: Tensor) -> Tensor:
+    """Newton-Schulz steps bring the singular values of each wide matrix of (matrices, rows, columns) near 1."""
+    # bf16 is enough, but only a GPU from Ampere on is sure to be fast in it.
+    has_bf16 = x.is_cuda and torch.cuda.get_device_capability(x.device) >= (8, 0)
+    x = x.to(torch.bfloat16 if has_bf16 else torch.float32)
+    x = x / x.norm(dim=(1, 2), keepdim=True).clamp(min=1e-7)
+    a, b, c = COEFFICIENTS
+    for _ in range(ITERATIONS):
+        gram = x @ x.mT
+        polynomial = torch.baddbmm(gram, gram, gram, beta=b, alpha=c)
+        x = torch.baddbmm(x, polynomial, x, beta=a)
+    return x
+
+
+def _wide(matrix: Tensor) -> Tensor:
+    return matrix.T if matrix.shape[0] > matrix.shape[1] else matrix
+
+
+def _whole(tensor: Any) -> Tensor:
+    """Under FSDP each process has some rows, and the iteration needs all."""
+    return tensor.full_tensor() if hasattr(tensor, "device_mesh") else tensor
+
+
+def _sharded_like(param: Any, whole: Tensor) -> Tensor:
+    if not hasattr(param, "device_mesh"):
+        return whole
+    from torch.distributed.tensor import distribute_tensor
+
+    return distribute_tensor(whole.contiguous(), param.device_mesh, param.placements, src_data_rank=None)
