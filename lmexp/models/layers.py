@@ -67,9 +67,8 @@ class Block(nn.Module):
             before_attention, after_attention = self.compiled
         else:
             before_attention, after_attention = Block._before_attention, Block._after_attention
-        projections = before_attention(
-            self, x, rotation
-        )  # the queries, and the keys and values or their latents
+        # The queries, and the keys and values or their latents.
+        projections = before_attention(self, x, rotation)
         attended, kept = self.attention.attend(*projections, *context)
         return after_attention(self, x, attended), kept
 

@@ -48,7 +48,7 @@ def test_a_failure_is_reported_and_the_next_commands_do_only_what_is_left(script
     assert "lr=0.01," in winner and Path(winner, "model.safetensors").exists()
     assert "a fault" in (first.folder / "report.html").read_text()
 
-    grown = follow(script, first, "add seeds to the best two")
+    grown = follow(script, first, "the best two on fresh seeds")
     assert grown.code == 0 and "6 finished, 1 failed in an earlier launch" in grown.out
     assert steps[3:] == [(0.01, 1), (0.01, 2), (0.001, 1), (0.001, 2)] and "retry" not in grown.out
     assert "lr=0.01 is better than lr=0.001" in grown.out

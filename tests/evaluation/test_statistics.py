@@ -87,3 +87,14 @@ def test_a_real_difference_is_found_under_larger_seed_noise():
 
 def test_seeds_that_change_nothing_give_no_interval():
     assert gap({0: 1.0, 1: 1.0}, {0: 2.0, 1: 2.0}, 0.95).interval is None
+
+
+def test_pooled_noise_is_the_residual_of_a_two_way_analysis_of_variance():
+    table = np.random.default_rng(3).normal(size=(4, 3))
+    table[1] = table[0] + 1 + [0, 0.01, 0]  # a pair that agrees by chance
+    design = np.hstack([np.repeat(np.eye(4), 3, axis=0), np.tile(np.eye(3), (4, 1))])
+    residual = table.ravel() - design @ np.linalg.lstsq(design, table.ravel())[0]
+    reach = stats.t.ppf(0.975, 6) * np.sqrt(2 * (residual @ residual / 6) / 3)
+    first, second, *others = (dict(enumerate(row)) for row in table)
+    lead = gap(first, second, 0.95, others)
+    assert lead.interval == pytest.approx((lead.mean - reach, lead.mean + reach))

@@ -96,7 +96,7 @@ def test_a_close_lead_asks_for_more_seeds(compare):
             save(made_up(loss, {"lr": lr, "seed": seed}))
     outcome = compare()
     assert not outcome.result["lead"]["distinguishable"]
-    assert f"More seeds are needed: about {outcome.result['lead']['seeds_needed']} in all" in outcome.out
+    assert f"about {outcome.result['lead']['seeds_needed']} fresh seeds and judge those alone" in outcome.out
 
 
 @pytest.mark.parametrize(
@@ -208,3 +208,19 @@ def test_a_metrics_direction_is_declared_not_guessed(metric, higher, is_known):
     comparison = compare_runs([run(1.0), run(2.0)], metric)
     assert comparison.winner.config["lr"] == (2.0 if higher else 1.0)
     assert any("task.higher_is_better" in each for each in comparison.warnings) != is_known
+
+
+def test_no_winner_leads_by_a_negative_amount(compare):
+    """lr=1 has the better mean only by a lucky seed, which lr=2 lacks."""
+    for lr, losses in {1: (2.05, 2.15, 1.0), 2: (2.0, 2.1)}.items():
+        for seed, loss in enumerate(losses):
+            save(made_up(loss, {"lr": lr, "seed": seed}))
+    for words in (), ("task.by=lr",):
+        outcome = compare(*words)
+        assert "lr=2" in outcome.result["winner"] and "by -" not in outcome.out
+
+
+def test_a_lead_within_the_margin_is_called_equal(compare):
+    for lr, seed in itertools.product((1, 2), range(3)):
+        save(made_up(2 + seed + NOISE[seed] * lr / 100, {"lr": lr, "seed": seed}))
+    assert "are equal within 0.01" in compare().out and "undecided" in compare("task.margin=1e-5").out

@@ -105,7 +105,7 @@ def test_out_of_memory_in_a_sharded_step_stops_and_one_process_continues(script,
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("optimizer", ["luminav", "adamw"])
+@pytest.mark.parametrize("optimizer", ["luminav", "adamw", "muon"])
 def test_a_signal_to_one_process_saves_all_and_shards_continue(optimizer, script, job):
     job = [*job, "model=llama", f"optimizer={optimizer}"]
     codes, log = torchrun(*job, "hydra.run.dir=r", fault="signal")
@@ -131,3 +131,14 @@ def test_sharded_mixed_precision_follows_one_process(script, job):
         [file] = Path("s").glob(f"*model={model}*/result.json")
         alone = script("train", *job, f"model={model}").result
         assert json.loads(file.read_text())["val_loss"] == pytest.approx(alone["val_loss"], rel=1e-2)
+
+
+@pytest.mark.slow
+def test_muon_is_the_same_on_two_processes(script, job):
+    job = [*job, "optimizer=muon"]
+    codes, log = torchrun("-m", *job, "hardware.parallel=ddp,fsdp", "hydra.sweep.dir=s")
+    assert codes == [0], log
+    alone = script("train", *job)
+    for parallel in "ddp", "fsdp":
+        [folder] = Path("s").glob(f"*parallel={parallel}*")
+        assert_same(folder, alone)

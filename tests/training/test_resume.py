@@ -70,6 +70,7 @@ def job(text_args):
         ["optimizer=luminav", "hardware.precision=pure_bf16"],
         ["optimizer=adamw", "model=llama", "hardware.precision=fp16"],
         ["optimizer=luminav", "optimizer.buffer=1"],
+        ["optimizer=muon", "schedule=linear"],
     ],
 )
 def test_signals_save_and_the_run_ends_the_same(choices, script, chat_args, before_step):

@@ -6,8 +6,6 @@ from typing import NamedTuple
 
 SEEDS_PER_LOOK = 3
 LEVEL = 0.05  # the chance that equal entrants yield a winner, over all pairs and looks
-# With this power, three looks are each held to 0.02. As Pocock's bound does, it uses that looks share their data.
-LOOKS_EXPONENT = 0.834
 
 Values = tuple[tuple[str, float], ...]  # of the tuned keys
 
@@ -44,9 +42,9 @@ class Rules:
 
     @property
     def confidence(self) -> float:
-        """Of one pair at one look."""
+        """Of one pair at one look, by Bonferroni's bound."""
         pairs = len(self.starts) * (len(self.starts) - 1) / 2
-        return 1 - LEVEL / pairs / len(self.looks) ** LOOKS_EXPONENT
+        return 1 - LEVEL / pairs / len(self.looks)
 
     def fresh_seeds(self, count: int) -> range:
         return range(self.tuning_seed + 1, self.tuning_seed + 1 + count)

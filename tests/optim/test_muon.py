@@ -1,0 +1,67 @@
+import copy
+
+import pytest
+import torch
+
+from lmexp import Muon
+from lmexp.optim.muon import orthogonalize
+from lmexp.optim.roles import build_optimizer, parameter_roles
+from tests.samples import small_model
+
+SHAPES = [(32, 32), (48, 16), (16, 48), (48, 16), (8, 64)]
+
+
+def change_after_steps(params, optimizer, steps=5):
+    before = [param.detach().clone() for param in params]
+    random = torch.Generator().manual_seed(1)
+    for _ in range(steps):
+        for param in params:
+            param.grad = torch.randn(param.shape, generator=random)
+        optimizer.step()
+    return [param.detach() - start for param, start in zip(params, before, strict=True)]
+
+
+def test_matrices_follow_torchs_muon():
+    ours = [torch.nn.Parameter(torch.randn(shape)) for shape in SHAPES]
+    theirs = copy.deepcopy(ours)
+    oracle = torch.optim.Muon(theirs, lr=0.02, weight_decay=0.1, adjust_lr_fn="match_rms_adamw")
+    found = change_after_steps(ours, Muon(ours, lr=0.02, weight_decay=0.1))
+    for change, expected in zip(found, change_after_steps(theirs, oracle), strict=True):
+        assert (change - expected).norm() < 0.03 * expected.norm()  # torch iterates in bf16
+
+
+def test_the_iteration_is_its_polynomial_on_the_singular_values():
+    matrix = torch.randn(12, 40)
+    left, values, right = torch.linalg.svd(matrix.double() / matrix.norm(), full_matrices=False)
+    for _ in range(5):
+        values = 3.4445 * values - 4.7750 * values**3 + 2.0315 * values**5
+    found = orthogonalize(torch.stack([matrix, 100 * matrix, 0 * matrix]))
+    expected = (left * values @ right).float()
+    torch.testing.assert_close(found, torch.stack([expected, expected, 0 * expected]), atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize("name", ["llama", "xonelm"])
+def test_all_but_the_matrices_follow_adamw(name):
+    model = small_model(name, **({"tie_embeddings": False} if name == "llama" else {}))
+    twin, roles = copy.deepcopy(model), list(parameter_roles(model).values())
+    groups = [
+        {"params": [param], "weight_decay": 0.0 if role == "vector" else 0.1}
+        for param, role in zip(twin.parameters(), roles, strict=True)
+    ]
+    found = change_after_steps(list(model.parameters()), build_optimizer(Muon, model))
+    expected = change_after_steps(list(twin.parameters()), torch.optim.AdamW(groups, betas=(0.9, 0.95)))
+    assert {"embedding", "vector", "matrix"} <= set(roles) and (name != "llama" or "head" in roles)
+    for role, change, adamw in zip(roles, found, expected, strict=True):
+        assert torch.allclose(change, adamw, atol=1e-6) == (role != "matrix" or change.ndim != 2), role
+
+
+def test_torchs_muon_as_a_plugin_trains_as_ours_does(script, quick, tmp_path):
+    (tmp_path / "own/optimizer").mkdir(parents=True)
+    (tmp_path / "own/optimizer/torch_muon.yaml").write_text(
+        "{_target_: torch.optim.Muon, _partial_: true, lr: '${lr}', adjust_lr_fn: match_rms_adamw}"
+    )
+    job = [*quick, "max_steps=10", "eval_interval=10", "lr=0.01"]
+    theirs = script("train", *job, "optimizer=torch_muon", "--config-dir=own")
+    ours = script("train", *job, "optimizer=muon")
+    assert theirs.result["val_loss"] == pytest.approx(ours.result["val_loss"], abs=5e-3)
+    assert abs(ours.result["val_loss"] - script("train", *job).result["val_loss"]) > 0.02
