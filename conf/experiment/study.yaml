@@ -1,8 +1,9 @@
 # @package _global_
-# XoneLM and Llama × LuminaV and AdamW on TinyStories, as a sweep. docs/study.md has the outcome.
+# XoneLM and Llama × LuminaV, Muon and AdamW on TinyStories, as a contest. docs/study.md has the outcome.
 defaults:
   - override /data: tinystories
   - override /size: tiny
+  - override /search: contest
 
 max_steps: 200
 eval_interval: 40
@@ -12,10 +13,7 @@ data:
   max_documents: 2200
 
 hydra:
-  mode: MULTIRUN
   sweeper:
     params:
       model: xonelm,llama
-      optimizer: luminav,adamw
-      lr: 0.0015,0.003,0.006,0.012,0.024
-      seed: 0,1,2
+      optimizer: luminav,muon,adamw

@@ -19,7 +19,7 @@ from lmexp.tasks import Task
 played = []
 
 class Game(Task):
-    script = "train"
+    script, needs_model = "train", False
     headline = Metric("points", higher_is_better=True)
 
     def __init__(self, skill=1, boost=1, stop_at=0):
@@ -55,7 +55,9 @@ def outcomes(result):
 def game(script):
     Path("my_game.py").write_text(GAME)
     Path("own/task").mkdir(parents=True)
-    Path("own/task/game.yaml").write_text("{name: game, _target_: my_game.Game, skill: 1, boost: 1, stop_at: 0}")
+    Path("own/task/game.yaml").write_text(
+        "{name: game, _target_: my_game.Game, skill: 1, boost: 1, stop_at: 0}"
+    )
     words = ["--config-dir=own", "-m", "search=contest", "task=game", "search.tune=[lr]"]
     return lambda *more, folder="contest": script("train", *words, *more, folder=folder)
 
@@ -67,7 +69,7 @@ def played():
 
 
 def test_a_stopped_contest_continues_and_a_finished_one_runs_nothing(game, script):
-    stopped = game("task.skill=1,2", "task.stop_at=8")
+    stopped = game("task.skill=1,2", "task.stop_at=7")
     assert stopped.code == 143 and "Still open: task.skill=2 is still being tuned" in stopped.out
     assert not verdict_of(stopped)["finished"]
     ended = follow(script, stopped, "continue")
@@ -80,9 +82,11 @@ def test_a_stopped_contest_continues_and_a_finished_one_runs_nothing(game, scrip
     assert (first["tuning_seeds"], first["seeds"]) == ([0], [1, 2, 3]) and first["mean"] > second["mean"]
     assert outcomes(result) == {("task.skill=2", "task.skill=1"): "better"} and result["finished"]
     assert "is better than" in Report(stopped.folder).text and "leads" in Report(stopped.folder).charts
-    assert {"leads.pdf", "verdicts.tex", "entrants.csv"} <= {each.name for each in Path("contest/paper").iterdir()}
+    assert {"leads.pdf", "verdicts.tex", "entrants.csv"} <= {
+        each.name for each in Path("contest/paper").iterdir()
+    }
 
-    again = game("task.skill=1,2", "task.stop_at=8")
+    again = game("task.skill=1,2", "task.stop_at=7")
     assert again.code == 0 and len(played()) == count and verdict_of(again) == result
 
 
@@ -127,7 +131,9 @@ def test_bad_contests_are_refused_before_any_run(words, message, game):
 
 def test_a_sweep_tells_a_divergence_from_a_crash(script, quick, monkeypatch):
     step = Trainer.step
-    monkeypatch.setattr(Trainer, "step", lambda self, n, lr: 1 / 0 if self.settings.lr == 1 else step(self, n, lr))
+    monkeypatch.setattr(
+        Trainer, "step", lambda self, n, lr: 1 / 0 if self.settings.lr == 1 else step(self, n, lr)
+    )
     sweep = script("train", "-m", *quick, "lr=0.01,1,1e30", "max_steps=25")
     results = {file.parent.name: json.loads(file.read_text()) for file in sweep.folder.glob("*/result.json")}
     assert [name.split(",")[0] for name in results if results[name].get("diverged")] == ["lr=1e+30"]

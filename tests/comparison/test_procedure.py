@@ -40,7 +40,8 @@ def winners(standing):
 
 
 @pytest.mark.parametrize(
-    ("names", "noises", "count"), [("ab", None, CONTESTS), ("abcd", None, 500), ("abc", {"a": 4 * NOISE}, 500)]
+    ("names", "noises", "count"),
+    [("ab", None, CONTESTS), ("abcd", None, 500), ("abc", {"a": 4 * NOISE}, 500)],
 )
 def test_equal_entrants_yield_a_winner_at_most_one_time_in_twenty(names, noises, count):
     random = np.random.default_rng(0)
@@ -95,4 +96,6 @@ def test_trends(later, outcome):
     random = np.random.default_rng(0)
     stages = [Stage("size", simulate(random, {"a": 0, "b": lead}), None, {}) for lead in (1.0, later)]
     [trend] = trends(stages)
-    assert (trend.ahead, trend.outcome) == ("b", outcome) and trend.leads == pytest.approx([1, later], abs=0.1)
+    assert (trend.ahead, trend.outcome) == ("b", outcome) and trend.leads == pytest.approx(
+        [1, later], abs=0.1
+    )

@@ -39,6 +39,14 @@ VARIANTS = {
         },
     ),
     "mistral": ("mistral", {"sliding_window": 7, "head_dim": 16}),
+    "layer_types": (
+        "ministral",
+        {"sliding_window": 5, "head_dim": 8, "layer_types": ["full_attention", "sliding_attention"]},
+    ),
+    "mscale": (
+        "llama",
+        {"rope_parameters": {"rope_type": "yarn", "mscale": 2.0, "mscale_all_dim": 0.5, **SCALED}},
+    ),
     "qwen2": (
         "qwen2",
         {
@@ -62,6 +70,8 @@ def checkpoint(tokenizer, variant="llama", **saving):
             param.add_(0.2 * torch.randn_like(param))
     model.save_pretrained("theirs", **saving)
     tokenizer.save(Path("theirs"))
+    if family == "ministral":  # transformers' name for a Mistral with layer_types, as those are published
+        edit("theirs/config.json", model_type="mistral", architectures=["MistralForCausalLM"])
     return model
 
 
