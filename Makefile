@@ -49,6 +49,7 @@ bench: dev $(TRL) $(LLMCOMPRESSOR) $(CALIBRATION) $(TEST_TEXT)
 	@command -v llama-bench >/dev/null || { echo "make bench needs llama.cpp's programs on the PATH."; exit 1; }
 	$(BIN)/python benchmarks/startup.py
 	$(BIN)/python benchmarks/optimizer.py
+	$(BIN)/python benchmarks/tiny_step.py
 	$(BIN)/python benchmarks/decode.py
 	$(BIN)/python benchmarks/decode_gguf.py
 	$(BIN)/python benchmarks/pretrain.py

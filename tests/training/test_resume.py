@@ -48,7 +48,7 @@ def before_step(monkeypatch):
 
 
 def send(number):
-    return lambda trainer: os.kill(os.getpid(), number)
+    return lambda trainer: signal.raise_signal(number)
 
 
 def crash(trainer):
