@@ -159,7 +159,9 @@ class Wandb:
             }
         if "createRunFiles" in query:
             return 200, {"data": {"createRunFiles": {"runID": "1", "uploadHeaders": [], "files": []}}}
-        return 200, {"data": {"viewer": {"id": "1", "entity": "me", "username": "me", "flags": "{}"}}}
+        viewer = {"id": "1", "entity": "me", "username": "me", "name": "me", "flags": "{}"}
+        unset = dict.fromkeys(["email", "admin", "deletedAt", "apiKeys", "teams"])
+        return 200, {"data": {"viewer": viewer | unset}}
 
     def upsert(self, variables):
         name = variables.get("name") or variables["id"]

@@ -1,6 +1,7 @@
 """A job's wandb run. It never prompts, and its failures never reach the job."""
 
 import os
+import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -13,12 +14,8 @@ from lmexp.tracking.commands import quoted, short_path
 
 SPEED_KEYS = ("tokens_per_second", "peak_memory_bytes", "seconds", "micro_batch_tokens")
 RANKED_BY_LOWEST = ("validation/loss", "validation/perplexity", "validation/bits_per_byte")
-LOSSES = (
-    *RANKED_BY_LOWEST,
-    "validation/kl",
-    "train/loss",
-    "domains/*",
-)  # the summary has the minimum of each
+# The summary has the minimum of each.
+LOSSES = (*RANKED_BY_LOWEST, "validation/kl", "train/loss", "domains/*")
 TIMEOUTS = {"init_timeout": 30, "finish_timeout": 60}  # seconds; without the second, wandb waits for ever
 
 _unreachable: set[str | None] = set()  # servers; the next jobs of a sweep do not wait for one again
@@ -50,6 +47,7 @@ class WandbRun:
         self.settings = settings
         self._run: Any = None
         self._warned = False
+        self._defined: set[str] = set()
 
     def start(self, folder: Path, run_id: str, config: dict[str, Any], name: str, group: str | None) -> None:
         mode = os.environ.get("WANDB_MODE", "auto") if self.settings.mode == "auto" else self.settings.mode
@@ -63,8 +61,6 @@ class WandbRun:
                 self._run = self._offline(options)
             # wandb's own step cannot go back, as a continued run's does.
             self._run.define_metric("*", step_metric="step")
-            for loss in LOSSES:
-                self._run.define_metric(loss, step_metric="step", summary="min")
 
     def _options(
         self, folder: Path, run_id: str, config: dict[str, Any], name: str, group: str | None
@@ -112,7 +108,7 @@ class WandbRun:
             run = wandb.init(mode="online", **options)
         except Exception as error:
             console.warn(f"wandb cannot log online ({_first_line(error)}), so this run is logged offline.")
-            if "timed out" in str(error).lower():
+            if re.search("timed out|deadline exceeded", str(error), re.IGNORECASE):
                 _unreachable.add(server)
             wandb.teardown()  # which frees the run's id
             return None
@@ -133,18 +129,18 @@ class WandbRun:
         """Log the lowest of each loss again, since a continued run's minima start afresh."""
         history = [sectioned(row) for row in rows]
         lowest: dict[int, dict[str, Any]] = {}
-        for key in {key for row in history for key in row if any(fnmatchcase(key, loss) for loss in LOSSES)}:
+        for key in {key for row in history for key in row if _is_loss(key)}:
             if values := [(row[key], row["step"]) for row in history if row.get(key) is not None]:
                 value, step = min(values)
                 lowest.setdefault(step, {"step": step})[key] = value
         for step in sorted(lowest) if self._run else ():
             with self._guard():
-                self._run.log(lowest[step])
+                self._log(lowest[step])
 
     def log(self, row: dict[str, Any]) -> None:
         if self._run:
             with self._guard():
-                self._run.log(sectioned(row))
+                self._log(sectioned(row))
 
     def table(
         self, name: str, columns: Sequence[str], rows: Sequence[Sequence[Any]], step: int | None
@@ -168,6 +164,13 @@ class WandbRun:
                 self._run.finish(exit_code=0 if succeeded else 1)
             self._run = None
 
+    def _log(self, named: dict[str, Any]) -> None:
+        # Each loss by its name: of two patterns that match a key, wandb takes either.
+        for key in filter(_is_loss, named.keys() - self._defined):
+            self._run.define_metric(key, step_metric="step", summary="min")
+            self._defined.add(key)
+        self._run.log(named)
+
     @contextmanager
     def _guard(self) -> Iterator[None]:
         try:
@@ -178,6 +181,11 @@ class WandbRun:
                     f"wandb failed ({_first_line(error)}). The job goes on; its folder has all metrics."
                 )
             self._warned = True
+
+
+def _is_loss(key: str) -> bool:
+    is_pattern = "*" in key  # wandb would take such a domain's name for one
+    return not is_pattern and any(fnmatchcase(key, loss) for loss in LOSSES)
 
 
 def _first_line(error: Exception) -> str:

@@ -8,6 +8,7 @@ from collections import Counter
 from contextlib import nullcontext
 
 import torch
+from torch.distributed.checkpoint import filesystem
 from torch.utils import _foreach_utils, backend_registration
 from torch.utils._pytree import tree_leaves, tree_map
 
@@ -127,6 +128,8 @@ for name in "empty.memory_format", "empty_strided", "_copy_from", "arange.start_
     library.impl(name, lambda *a, known=known, **k: run(known, *a, **k), "PrivateUse1")
 _foreach_utils._foreach_supported_types.append(OnDevice)
 torch.__future__.set_swap_module_params_on_conversion(True)  # or moving a model would untie its weights
+
+filesystem._OverlappingCpuLoader = lambda read, **_: filesystem._SerialCpuLoader(read)  # it has no streams
 
 choose_hardware = Hardware.__init__
 

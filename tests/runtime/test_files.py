@@ -19,7 +19,7 @@ def write(folder, text):
 @pytest.mark.parametrize("survived", [0, 1])
 def test_a_folder_is_whole_wherever_its_replacement_stops(survived, tmp_path, monkeypatch):
     write(tmp_path / "best", "old")
-    rename, allowed = Path.rename, iter(range(survived))
+    rename, allowed = Path.replace, iter(range(survived))
 
     def dying(self, target):
         if next(allowed, None) is None:
@@ -27,7 +27,7 @@ def test_a_folder_is_whole_wherever_its_replacement_stops(survived, tmp_path, mo
         return rename(self, target)
 
     with monkeypatch.context() as patch, pytest.raises(Killed):
-        patch.setattr(Path, "rename", dying)
+        patch.setattr(Path, "replace", dying)
         write(tmp_path / "best", "new")
     recover(tmp_path)
     assert [path.name for path in tmp_path.iterdir()] == ["best"]

@@ -211,10 +211,10 @@ def test_ragged_batches_do_not_recompile(name, backend, chats, monkeypatch):
     torch.compiler.reset()
     monkeypatch.setattr(torch, "compile", partial(torch.compile, backend=backend))
     graphs, model = torch._dynamo.utils.counters["stats"], small_model(name, 324)
-    before = graphs["unique_graphs"]
     compiled, eager = (
         trainer_for(model, chats, hardware={"micro_batch_tokens": 90}, compile=c) for c in (True, False)
     )
+    before = graphs["unique_graphs"]  # with the one that checks the compiler
     for step in range(1, 9):
         assert compiled.step(step, 0.1)["train_loss"] == pytest.approx(
             eager.step(step, 0.1)["train_loss"], rel=1e-3
