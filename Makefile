@@ -29,7 +29,7 @@ test-lowest: | $(BIN)/pip  ## on the lowest versions that pyproject.toml accepts
 	sed -n '/^dependencies/,/^]/s/^ *"\(.*\)>=\([0-9.]*\).*/\1==\2/p' pyproject.toml > $(LOWEST)/versions.txt
 	$(LOWEST)/bin/pip install --quiet -c $(LOWEST)/versions.txt -e ".[cluster,gguf]" pytest pytest-xdist
 	$(LOWEST)/bin/pytest -n 2 -m "not slow" $(ARGS) $$(grep -rLE --include='test_*.py' \
-		'import.*(transformers|luminamoon|soundfile)|from (transformers|luminamoon|compressed_tensors|tests.(templates|speech))' tests)
+		'import.*(transformers|luminamoon|soundfile|peft)|from (transformers|luminamoon|compressed_tensors|trl|tests.(templates|speech))' tests)
 
 lint: dev
 	$(BIN)/ruff check .
@@ -39,13 +39,12 @@ lint: dev
 
 # docs/performance.md explains these two.
 PEERS := $(VENV)/peers
-TRL ?= $(PEERS)/trl/bin/python
 LLMCOMPRESSOR ?= $(PEERS)/llmcompressor/bin/python
 CALIBRATION ?= $(PEERS)/docs.txt
 TEST_TEXT ?= $(PEERS)/source.txt
 SFT := benchmarks/sft.py $(if $(CHATS),--data $(CHATS))
 
-bench: dev $(TRL) $(LLMCOMPRESSOR) $(CALIBRATION) $(TEST_TEXT)
+bench: dev $(LLMCOMPRESSOR) $(CALIBRATION) $(TEST_TEXT)
 	@command -v llama-bench >/dev/null || { echo "make bench needs llama.cpp's programs on the PATH."; exit 1; }
 	$(BIN)/python benchmarks/startup.py
 	$(BIN)/python benchmarks/optimizer.py
@@ -53,7 +52,9 @@ bench: dev $(TRL) $(LLMCOMPRESSOR) $(CALIBRATION) $(TEST_TEXT)
 	$(BIN)/python benchmarks/decode.py
 	$(BIN)/python benchmarks/decode_gguf.py
 	$(BIN)/python benchmarks/pretrain.py
-	$(BIN)/python $(SFT) --trl-python $(TRL)
+	$(BIN)/python $(SFT)
+	$(BIN)/python $(SFT) --lora
+	$(if $(PAIRS),$(BIN)/python benchmarks/dpo.py $(PAIRS) --lora)
 	$(BIN)/python benchmarks/quantize.py $(CALIBRATION) $(TEST_TEXT) --types int4_gptq --peer $(LLMCOMPRESSOR)
 
 check-gpu: dev  ## every GPU path against the CPU; paste what it prints
@@ -65,7 +66,7 @@ bench-gpu: dev
 	for script in benchmarks/optimizer.py benchmarks/pretrain.py "$(SFT)" benchmarks/decode.py \
 		benchmarks/quantize_speed.py benchmarks/draft.py; do $(BIN)/python $$script --device cuda || exit; done
 
-# Each peer pins its own transformers, so each has its own environment.
+# llm-compressor pins its own transformers, so it has its own environment.
 $(PEERS)/%/bin/python: | $(BIN)/pip
 	$(BIN)/python -m venv $(PEERS)/$*
 	$@ -m pip install --quiet $(shell grep ^torch== constraints.txt) $* || { rm -r $(PEERS)/$*; exit 1; }

@@ -1,19 +1,17 @@
 """Fine-tuning steps on the same rows, in fp32 with AdamW: lmexp beside transformers loops and TRL.
 
-Each contender has a process of its own, for its peak memory, and they take turns step by step.
-TRL is not a dependency, so it takes part only with --trl-python.
+With --lora, both train an adapter of rank 16 on every linear layer, and TRL with PEFT is the only peer.
 """
 
 import json
-import resource
-import subprocess
 import sys
 import tempfile
-import time
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 
 import torch
+from race import race, work
 from timing import parser
 
 BATCH_SIZE, LR = 8, 1e-5
@@ -39,7 +37,7 @@ def choose_batches(args) -> list[Rows]:
 
 
 def run_lmexp(args, batches: list[Rows], turn: Callable[[], None]) -> None:
-    from lmexp import AdamW, load_model, load_tokenizer
+    from lmexp import AdamW, load_tokenizer
     from lmexp.data import ChatData
     from lmexp.data.sampler import Sampler
     from lmexp.runtime.hardware import Hardware
@@ -51,10 +49,29 @@ def run_lmexp(args, batches: list[Rows], turn: Callable[[], None]) -> None:
     sampler = Sampler(split, "chat", BATCH_SIZE, args.seq_len, seed=0)
     hardware = Hardware("cpu" if args.device.type == "cpu" else "auto", precision="fp32")
     torch.set_float32_matmul_precision("highest")
-    trainer = Trainer(load_model(args.model), AdamW, NextToken(0.0), sampler, Settings(), hardware)
+    trainer = Trainer(our_model(args), AdamW, NextToken(0.0), sampler, Settings(), hardware)
     for step in range(1, len(batches) + 1):
         turn()
         trainer.step(step, LR)
+
+
+def our_model(args):
+    from lmexp import load_model
+    from lmexp.models.adapters.lora import Lora
+    from lmexp.models.base import AdapterBase
+
+    model = load_model(args.model)
+    return Lora().attach(model, AdapterBase(args.model, True, ""), seed=0) if args.lora else model
+
+
+def peer_adapter(args):
+    from peft import LoraConfig
+
+    return (
+        LoraConfig(r=16, lora_alpha=32, target_modules="all-linear", task_type="CAUSAL_LM")
+        if args.lora
+        else None
+    )
 
 
 def peer_model(args):
@@ -108,7 +125,9 @@ def run_trl(
         save_strategy="no", report_to="none", disable_tqdm=True, dataset_kwargs={"skip_prepare_dataset": True},
     )  # fmt: skip
     rows = Dataset.from_list([row for batch in batches for row in batch])
-    SFTTrainer(peer_model(args), config, train_dataset=rows, callbacks=[TakeTurns()]).train()
+    SFTTrainer(
+        peer_model(args), config, train_dataset=rows, callbacks=[TakeTurns()], peft_config=peer_adapter(args)
+    ).train()
 
 
 CONTENDERS = {
@@ -120,48 +139,6 @@ CONTENDERS = {
 }
 
 
-def work(args) -> None:
-    """Wait for a line before each step; answer with the seconds so far and the peak memory."""
-    answers, sys.stdout = sys.stdout, sys.stderr
-    seconds, started = 0.0, None
-
-    def turn() -> None:
-        nonlocal seconds, started
-        if args.device.type == "cuda":
-            torch.cuda.synchronize()
-        seconds += time.perf_counter() - started if started else 0
-        resident = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (
-            1 if sys.platform == "darwin" else 1024
-        )
-        peak = torch.cuda.max_memory_allocated() if args.device.type == "cuda" else resident
-        print(json.dumps([seconds, peak]), file=answers, flush=True)
-        sys.stdin.readline()
-        started = time.perf_counter()
-
-    CONTENDERS[args.worker](args, json.loads(args.batches.read_text()), turn)
-    turn()
-
-
-def race(names: list[str], args, file: Path) -> dict[str, list[float]]:
-    workers, latest = {}, {}
-    for name in names:
-        command = [
-            args.trl_python if "TRL" in name else sys.executable,
-            *sys.argv,
-            f"--worker={name}",
-            f"--batches={file}",
-        ]
-        workers[name] = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True)
-    workers = {name: worker for name, worker in workers.items() if worker.stdout.readline()}
-    for _ in range(args.rounds):
-        for name, worker in workers.items():
-            print(file=worker.stdin, flush=True)
-            latest[name] = json.loads(worker.stdout.readline())
-    for worker in workers.values():
-        worker.communicate()
-    return latest
-
-
 def main() -> None:
     arguments = parser(__doc__, rounds=4)
     arguments.add_argument(
@@ -169,12 +146,12 @@ def main() -> None:
     )
     arguments.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     arguments.add_argument("--seq-len", type=int, default=512)
-    arguments.add_argument("--trl-python", help="the Python of an environment that has trl")
+    arguments.add_argument("--lora", action="store_true")
     arguments.add_argument("--worker", choices=CONTENDERS, help="internal")
     arguments.add_argument("--batches", type=Path, help="internal")
     args = arguments.parse_args()
     if args.worker:
-        return work(args)
+        return work(partial(CONTENDERS[args.worker], args, json.loads(args.batches.read_text())), args.device)
 
     batches = choose_batches(args)
     tokens = sum(len(row["input_ids"]) for batch in batches for row in batch)
@@ -184,16 +161,13 @@ def main() -> None:
         file.write_text(json.dumps(batches))
         # In heats with lmexp, because all of them at once would not fit in memory.
         for peers in (["padded"], ["length-grouped"], ["TRL, padding-free", "TRL, row by row"]):
-            if "TRL" in peers[0] and not args.trl_python:
+            if args.lora and "TRL" not in peers[0]:
                 continue
-            results = race(["lmexp", *peers], args, file)
-            our_seconds, our_peak = results["lmexp"]
-            for name, (seconds, peak) in results.items():
-                ratios = f"lmexp: {seconds / our_seconds:.2f}× the speed, {our_peak / peak:.2f}× the memory"
-                figures = f"{name:<18} {tokens / seconds:6.1f} tokens/s {peak / 1e9:6.2f} GB"
-                print(figures, "" if name == "lmexp" else ratios, flush=True)
-            for name in set(peers) - set(results):
-                print(f"{name:<18} did not start; see its error above")
+            commands = {
+                name: [sys.executable, *sys.argv, f"--worker={name}", f"--batches={file}"]
+                for name in ["lmexp", *peers]
+            }
+            race(commands, args.rounds, tokens, "tokens")
 
 
 if __name__ == "__main__":

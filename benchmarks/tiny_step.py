@@ -27,7 +27,9 @@ MODELS = {
 }
 
 
-def whole_step(model: torch.nn.Module, optimizer: OptimizerFactory, hardware: Hardware) -> Callable[[], object]:
+def whole_step(
+    model: torch.nn.Module, optimizer: OptimizerFactory, hardware: Hardware
+) -> Callable[[], object]:
     tokens = np.random.default_rng(0).integers(VOCABULARY, size=ROWS * (LENGTH + 1))
     split = Split(tokens, tokens, np.arange(ROWS + 1) * (LENGTH + 1), np.zeros(ROWS, int))
     sampler = Sampler(split, "chat", ROWS, LENGTH, seed=0)  # which keeps documents whole
@@ -36,7 +38,9 @@ def whole_step(model: torch.nn.Module, optimizer: OptimizerFactory, hardware: Ha
     return lambda: trainer.step(next(steps), 1e-4)
 
 
-def update_alone(model: torch.nn.Module, optimizer: OptimizerFactory, hardware: Hardware) -> Callable[[], object]:
+def update_alone(
+    model: torch.nn.Module, optimizer: OptimizerFactory, hardware: Hardware
+) -> Callable[[], object]:
     for param in model.to(hardware.device).parameters():
         param.grad = 1e-3 * torch.randn_like(param)
     return build_optimizer(optimizer, model).step

@@ -7,6 +7,7 @@ defaults:
   - size: tiny
   - optimizer: luminav
   - model: xonelm
+  - adapter: null # lora trains small layers beside frozen weights
   - task: pretrain
   - objective: null # the task's; docs/extending.md adds one
   - search: null # contest says which of the swept values is better
@@ -43,6 +44,7 @@ scorers: [] # your own measures of an answer, as in [my_module.my_scorer]
 log_interval: 10 # steps between rows of metrics.jsonl
 save_interval: null # steps between checkpoints; null is eval_interval
 keep_checkpoints: null # null keeps 2, but none once a sweep's job has finished
+save_dtype: null # of best/ and final/: fp32, bf16 or fp16; null is the source model's, or fp32
 
 compile: false # torch.compile; on a CPU it needs a C++ compiler
 resume: null # a run folder to continue

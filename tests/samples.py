@@ -42,6 +42,19 @@ def conversations(count, seed=0):
     return rows
 
 
+def preferences(count, seed=0):
+    """The chosen answer is the right one."""
+    rows = conversations(count, seed)
+    return [
+        {
+            "prompt": row["question"],
+            "chosen": row["answer"],
+            "rejected": row["answer"][:4] + "no idea" + " at all" * (n % 3),
+        }
+        for n, row in enumerate(rows)
+    ]
+
+
 def write_stories(path, documents):
     path.write_text("".join(f"{text}\n<|endoftext|>\n" for text in documents), encoding="utf-8")
     return path

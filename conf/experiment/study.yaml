@@ -5,9 +5,9 @@ defaults:
   - override /size: tiny
   - override /search: contest
 
-max_steps: 200
-eval_interval: 40
-eval_max_tokens: 32768
+max_steps: 100
+eval_interval: 25
+eval_max_tokens: 16384
 previews: []
 data:
   max_documents: 2200

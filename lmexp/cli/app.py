@@ -23,7 +23,7 @@ from hydra.core.hydra_config import HydraConfig
 from hydra.core.singleton import Singleton
 from hydra.core.utils import JobRuntime
 from hydra.types import RunMode
-from omegaconf import DictConfig
+from omegaconf import DictConfig, OmegaConf
 
 from lmexp.checks import UserError
 from lmexp.cli import folders  # noqa: F401  (registers the resolvers that name run folders)
@@ -124,3 +124,6 @@ def _location(path: str, flag: str) -> str:
 
 def _refuse(message: str) -> NoReturn:
     raise UserError(f"{message}. See --help.")
+
+
+OmegaConf.register_new_resolver("if_set", lambda node, yes, no: yes if node else no, replace=True)

@@ -9,12 +9,12 @@ HELP = {
     "train": f"""\
 Train a model. Settings are key=value, as in: model=llama optimizer=adamw lr=3e-3
 
-  task=        pretrain, sft, distill, prepare
+  task=        pretrain, sft, dpo, distill, prepare; each also with adapter=lora
   model=       xonelm, llama, pretrained (with model.path=)
   size=        tiny, small, base, 500m
   optimizer=   luminav, muon, adamw
-  data=        text, chat, tokens (each with data.path=); mix; or one of
-               stdlib, stdlib_chat, tinystories, dolly
+  data=        text, chat, preferences, tokens (each with data.path=); mix;
+               or one of stdlib, stdlib_chat, tinystories, dolly
   hardware=    auto, cpu, mps, budget, entry, pro, high, ultra
   experiment=  study, sft_500m, xonelm_tinystories
 
@@ -42,7 +42,8 @@ Measure or use a saved model. Settings are key=value, as in: task=generate
     "quantize": f"""\
 Quantize a saved model. Settings are key=value, as in: quant=int8_dynamic
 
-  quant=       int4_gptq, int4_awq, int4_rtn, int8_dynamic, int8_static, fp8
+  quant=       int4_gptq, int4_awq, int4_rtn, int8_dynamic, int8_static, fp8;
+               bf16 or fp16 for a plain model, with any adapter merged in
   model.path=  a folder, run, sweep or Hub id; by default the newest training
   data.path=   text to calibrate and measure on; by default the training data
   export=gguf  also write a file for llama.cpp

@@ -1,5 +1,6 @@
 """Files → records → token store → batches. These names are the `_target_`s and what a plugin builds on."""
 
+from lmexp.data.chat.preferences import PreferenceData
 from lmexp.data.chat.source import ChatData
 from lmexp.data.mixture import Mixture
 from lmexp.data.readers.text import TextData
@@ -12,6 +13,7 @@ __all__ = [
     "ChatData",
     "DataSource",
     "Mixture",
+    "PreferenceData",
     "Record",
     "StdlibChat",
     "StdlibText",

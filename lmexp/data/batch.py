@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from lmexp.data.spans import Spans
+from lmexp.data.spans import Spans, ranges
 from lmexp.data.store import UNSUPERVISED, Split, is_supervised
 from lmexp.runtime.hardware import upload
 
@@ -23,6 +23,9 @@ class Batch:
     origins: tuple[int, ...] = ()  # where each document starts in its store, which identifies it
     examples: tuple[int, ...] = ()  # of each document; those of one example are adjacent
     is_filler: bool = False
+    shared: tuple[
+        int, ...
+    ] = ()  # of each document of a pair: its first tokens that the one before it has too
 
     @classmethod
     def from_documents(cls, documents: Sequence[Sequence[int]]) -> "Batch":
@@ -35,14 +38,16 @@ class Batch:
         """Each span becomes a document of the batch."""
         positions = spans.positions()
         supervised = np.flatnonzero(is_supervised(split.labels[positions + 1]))
+        tokens = split.tokens[positions].astype(np.int64)
         return cls(
-            tokens=torch.from_numpy(split.tokens[positions].astype(np.int64)),
+            tokens=torch.from_numpy(tokens),
             lengths=tuple(spans.lengths.tolist()),
             supervised=torch.from_numpy(supervised),
             targets=torch.from_numpy(split.tokens[positions[supervised] + 1].astype(np.int64)),
             domains=tuple(spans.domains.tolist()),
             origins=tuple(spans.starts.tolist()),
             examples=tuple(spans.examples.tolist()),
+            shared=_shared_starts(tokens, spans) if split.documents_per_example > 1 else (),
         )
 
     @classmethod
@@ -80,6 +85,16 @@ class Batch:
         first = lengths.cumsum() - lengths - np.array(starts or 0)
         return upload(torch.from_numpy(np.arange(lengths.sum()) - first.repeat(lengths)), self.tokens.device)
 
+    def distinct_rows(self) -> tuple[Tensor, Tensor]:
+        """The rows that are left without each `shared` start, and for every row its place among those."""
+        lengths, shared = np.array(self.lengths), np.array(self.shared)
+        firsts = lengths.cumsum() - lengths
+        twins = np.arange(lengths.sum())
+        twins[ranges(firsts, shared)] = ranges(np.roll(firsts, 1), shared)
+        distinct, places = np.unique(twins, return_inverse=True)
+        device = self.tokens.device
+        return upload(torch.from_numpy(distinct), device), upload(torch.from_numpy(places), device)
+
     def pin_memory(self) -> "Batch":
         return self._map(Tensor.pin_memory)
 
@@ -91,3 +106,13 @@ class Batch:
             name: move(value) for name, value in vars(self).items() if isinstance(value, Tensor)
         }
         return replace(self, **moved)
+
+
+def _shared_starts(tokens: np.ndarray, spans: Spans) -> tuple[int, ...]:
+    documents = np.split(tokens, spans.lengths.cumsum()[:-1])
+    shared = [0] * len(documents)
+    for index in np.flatnonzero(np.diff(spans.examples) == 0) + 1:
+        before, own = documents[index - 1], documents[index]
+        length = min(len(before), len(own))
+        shared[index] = int(np.append(before[:length] != own[:length], True).argmax())
+    return tuple(shared)

@@ -24,7 +24,8 @@ class Example(NamedTuple):
 
 def held_out_examples(corpus: Corpus) -> Iterator[Example]:
     """Each conversation up to its last answer, or each text's opening. One of every domain comes first."""
-    for index in stratified_order(corpus.val.domains):
+    step = corpus.val.documents_per_example  # of a pair, the chosen one
+    for index in step * stratified_order(corpus.val.domains[::step]):
         tokens, supervised = corpus.val.document(index)
         supervised[:1] = False
         if not supervised.any():
@@ -41,7 +42,7 @@ def held_out_examples(corpus: Corpus) -> Iterator[Example]:
 
 
 def show_supervision(corpus: Corpus, tokenizer: Tokenizer, count: int) -> None:
-    stride = 1 + len(corpus.train) // SAMPLED_DOCUMENTS
+    stride = (1 + len(corpus.train) // SAMPLED_DOCUMENTS) * corpus.train.documents_per_example
     for index in stride * stratified_order(corpus.train.domains[: len(corpus.train) : stride])[:count]:
         domain = corpus.domain_name(int(corpus.train.domains[index]))
         console.say(f"\nA training example ({domain}), with the supervised tokens in ⟦brackets⟧:", "bold")

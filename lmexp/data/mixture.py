@@ -56,6 +56,11 @@ class Mixture(DataSource):
             source.expect(kind)
         self.kind = kind
 
+    def use_pairs(self) -> None:
+        for source in self.sources.values():
+            source.use_pairs()
+        self.documents_per_example = 2
+
     def layout(self) -> dict[str, list[str]]:
         return {
             f"{name}: {use}": files
@@ -90,7 +95,7 @@ class Mixture(DataSource):
             raise UserError(f"The source {untrained[0]} has nothing to train on. Lower its val_fraction.")
 
         def merge(folder: Path) -> None:
-            writer = StoreWriter(folder, len(tokenizer), None)
+            writer = StoreWriter(folder, len(tokenizer), None, self.documents_per_example)
             for name, part in parts.items():
                 writer.add_corpus(part, name)
             writer.close()

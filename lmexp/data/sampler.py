@@ -129,6 +129,10 @@ class Sampler:
             sequences = self._epochs.examples_for(epochs, rest)
         return epochs * self.steps_per_epoch + math.ceil(sequences / self.batch_size)
 
+    def steps_to_see_all(self, steps: int) -> int:
+        """How many of the first `steps` it takes to meet every example that they all do."""
+        return min(steps, self.steps_per_epoch)
+
     def passes(self, steps: int) -> list[float]:
         """How many times each domain of a mixture is seen in so many steps."""
         return [steps / self.steps_per_epoch] * (int(self.split.domains[len(self.split) - 1]) + 1)
@@ -166,6 +170,9 @@ class MixtureSampler(Sampler):
             share * Fraction(length) for share, length in zip(self.shares, lengths, strict=True)
         )
         return math.ceil(tokens / (mean_length * self.batch_size))
+
+    def steps_to_see_all(self, steps: int) -> int:
+        return steps
 
     def passes(self, steps: int) -> list[float]:
         draws = zip(self.sources, self._drawn(steps * self.batch_size), strict=True)

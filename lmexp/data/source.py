@@ -33,6 +33,7 @@ class DataSource:
     skip_bad_rows = False
     system: str | None = None  # for conversations that have no system turn
     special_tokens = False  # whether a text that spells one gets the token
+    documents_per_example = 1
 
     def __init__(
         self, val_fraction: Share | None = None, max_documents: Count | None = None, system: str | None = None
@@ -76,6 +77,12 @@ class DataSource:
             fix = "data=chat, or task=pretrain" if kind == "chat" else "data=text, or task=sft"
             raise UserError(f"This task needs {kind} data, but {self} is {self.kind} data. Use {fix}.")
 
+    def use_pairs(self) -> None:
+        """From now on, give each chosen answer with its rejected one."""
+        raise UserError(
+            f"This task needs chosen and rejected answers, which {self} lacks. Use data=preferences."
+        )
+
     def tokenizer(self, vocab_size: int) -> Tokenizer:
         """A byte-level BPE trained on the training split."""
 
@@ -93,7 +100,7 @@ class DataSource:
         limit = seq_len if self.kind == "chat" else None
 
         def build(folder: Path) -> None:
-            writer = StoreWriter(folder, len(tokenizer), limit)
+            writer = StoreWriter(folder, len(tokenizer), limit, self.documents_per_example)
             items = console.track(self._split(), "Tokenizing", total=len(self._survey[0]))
             self._encoder(writer, tokenizer).write(items)
             self.check_unchanged()
@@ -102,7 +109,13 @@ class DataSource:
             writer.close()
             tokenizer.save(folder)
 
-        tokenizing = tokenizer.fingerprint, limit, self.system, self.special_tokens
+        tokenizing = (
+            tokenizer.fingerprint,
+            limit,
+            self.system,
+            self.special_tokens,
+            self.documents_per_example,
+        )
         return Corpus.open(
             cached("stores", digest(CACHE_VERSION, self.fingerprint, tokenizing), build), self.kind
         )

@@ -13,7 +13,7 @@ import numpy as np
 from lmexp.checks import UserError
 from lmexp.runtime.files import check_format, digest, read_json, write_json
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2  # which has pairs. A store without any is written as version 1.
 UNSUPERVISED = -100
 SPLITS = ("train", "val")
 MAX_DOMAINS = 200  # a `source` field may hold a different address in every row
@@ -83,7 +83,9 @@ class Corpus:
             domain_names = {int(index): str(name) for index, name in pairs}
         except (ValueError, AttributeError):
             raise UserError(f'{files[0]}: domain_names should look like {{"0": "name"}}.') from None
-        train, val = (_open_split(folder, split) for split in SPLITS)
+        train, val = (
+            _open_split(folder, split, metadata.get("documents_per_example", 1)) for split in SPLITS
+        )
         return cls(folder, kind, train, val, domain_names or {0: "all"}, metadata)
 
     @property
@@ -104,7 +106,7 @@ def why_empty(corpus: Corpus, name: str) -> str:
     return f"{name} leaves no supervised token for {split}{why}. {fix}."
 
 
-def _open_split(folder: Path, split: str) -> Split:
+def _open_split(folder: Path, split: str, documents_per_example: int) -> Split:
     arrays, found = {}, {}
     for name, spelled in ARRAY_NAMES.items():
         pattern = re.compile(rf"{split}_{spelled}([_.-].*)?\.npy", re.IGNORECASE)
@@ -118,7 +120,14 @@ def _open_split(folder: Path, split: str) -> Split:
     offsets = arrays["offsets"].astype(np.int64, copy=False)
     domains = arrays.get("domains", np.zeros(max(len(offsets) - 1, 0), dtype=np.int32))
     labels = "labels" if "labels" in arrays else "tokens"
-    return Split(arrays["tokens"], arrays[labels], offsets, domains, files=(found["tokens"], found[labels]))
+    return Split(
+        arrays["tokens"],
+        arrays[labels],
+        offsets,
+        domains,
+        documents_per_example,
+        (found["tokens"], found[labels]),
+    )
 
 
 def _open_array(file: Path) -> np.ndarray:
@@ -161,8 +170,10 @@ class _ArrayFile:
 class StoreWriter:
     """Streams documents to disk, truncated to `limit` tokens if given, and counts what became of them."""
 
-    def __init__(self, folder: Path, vocab_size: int, limit: int | None) -> None:
-        self.folder, self.limit = folder, limit
+    def __init__(
+        self, folder: Path, vocab_size: int, limit: int | None, documents_per_example: int = 1
+    ) -> None:
+        self.folder, self.limit, self.documents_per_example = folder, limit, documents_per_example
         token_type = np.int16 if vocab_size <= 2**15 else np.int32
         types = {"tokens": token_type, "labels": token_type, "offsets": np.int64, "domains": np.int32}
         self.arrays = {
@@ -195,6 +206,23 @@ class StoreWriter:
         arrays["offsets"].extend([arrays["tokens"].length])
         arrays["domains"].extend([self.domains.setdefault(domain, len(self.domains))])
 
+    def add_pair(
+        self,
+        split: str,
+        chosen: tuple[np.ndarray, np.ndarray],
+        rejected: tuple[np.ndarray, np.ndarray],
+        domain: str,
+        where: str,
+    ) -> None:
+        """Both or neither. Each is its tokens, and a mask of the supervised ones."""
+        if not all(supervised[1 : self.limit].any() for _, supervised in (chosen, rejected)):
+            self.drop(split, f"no answer within seq_len={self.limit}", where)
+        elif np.array_equal(chosen[0][: self.limit], rejected[0][: self.limit]):
+            self.drop(split, f"the answers are the same within seq_len={self.limit}", where)
+        else:
+            self.add(split, *chosen, domain, where)
+            self.add(split, *rejected, domain, where)
+
     def add_corpus(self, corpus: Corpus, domain: str) -> None:
         """All of another store, as one domain."""
         index = self.domains.setdefault(domain, len(self.domains))
@@ -225,7 +253,7 @@ class StoreWriter:
     def close(self) -> None:
         hashes = [array.close() for arrays in self.arrays.values() for array in arrays.values()]
         metadata = {
-            "lmexp_format": FORMAT_VERSION,
+            "lmexp_format": 1,
             "fingerprint": digest(hashes),
             "domain_names": {str(index): name for name, index in self.domains.items()},
             "counts": self.counts,
@@ -233,4 +261,6 @@ class StoreWriter:
             "notes": self.notes,
             "divided_conversations": self.divided_conversations,
         }
+        if self.documents_per_example > 1:
+            metadata |= {"lmexp_format": FORMAT_VERSION, "documents_per_example": self.documents_per_example}
         write_json(self.folder / "metadata.json", metadata)

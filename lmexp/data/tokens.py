@@ -26,6 +26,10 @@ class TokenData(DataSource):
                 f"data.path: {path} is not a folder. Give the folder that holds train_tokens.npy."
             )
         val = Corpus.open(self.folder, "text").val
+        if val.documents_per_example > 1:
+            raise UserError(
+                f"{path} is a store of preference pairs. Give their files, with data=preferences."
+            )
         # Unless the task says which: answers among unsupervised prompts are conversations.
         masked = np.count_nonzero(~is_supervised(val.labels))
         self.kind = "chat" if masked > len(val) else "text"

@@ -62,8 +62,10 @@ def evaluate_loss(model: LanguageModel, validation: Validation, observe: Readout
         target_domains = np.repeat(batch.domains, batch.lengths)[batch.supervised.numpy()]
         columns = domains.searchsorted(target_domains)
         target_bytes = validation.tokenizer.token_bytes[batch.targets.numpy()]
-        for row, weights in zip(sums, (losses.cpu().numpy(), None, target_bytes), strict=True):
-            row += np.bincount(columns, weights, minlength=len(domains))
+        is_first = np.diff(batch.examples, prepend=-1) != 0  # of a pair, only the chosen answer counts
+        counted = np.repeat(is_first, batch.lengths)[batch.supervised.numpy()]
+        for row, weights in zip(sums, (losses.cpu().numpy(), 1, target_bytes), strict=True):
+            row += np.bincount(columns, np.where(counted, weights, 0), minlength=len(domains))
 
     nats, tokens, sizes = processes.total(torch.from_numpy(sums)).numpy()
     if not tokens.sum():

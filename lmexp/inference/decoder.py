@@ -79,6 +79,6 @@ class TextDecoder(Decoder):
             logits = self.fast_step(batch, caches, rows)
         else:
             hidden = self.model.hidden_states(batch.to(self.model.device), caches)
-            logits = self.model.head(hidden[rows] if len(rows) < len(hidden) else hidden)
+            logits = self.model.head_logits(hidden[rows] if len(rows) < len(hidden) else hidden)
         logits = logits[:, : len(self.tokenizer)]
         return F.pad(logits, (0, self.missing), value=-math.inf) if self.missing else logits

@@ -2,6 +2,7 @@
 
 import inspect
 from collections.abc import Sequence
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, Protocol
 
 from torch import Tensor, nn
@@ -29,6 +30,7 @@ class FastStep(Protocol):
 
 class Architecture:
     is_standard = False  # whether transformers and llama.cpp have this very architecture
+    runs_in_transformers = False  # whether it is a model of transformers, behind the bridge
     blocks_are_independent = False  # whether all that a block takes from the others is the hidden state
 
     def for_subclass(self) -> "Architecture":
@@ -52,9 +54,17 @@ class Architecture:
             if name in parameters or (takes_any and name not in FOLDER_KEYS)
         }
 
+    def load_float(self, model_class: Any, arguments: dict[str, Any], folder: Path) -> "LanguageModel | None":
+        """The model of a folder that is not quantized, if copying its weights by name would not do."""
+        return None
+
     def stored_name(self, name: str) -> str:
         """What a module or weight is called in the model's file."""
         return name
+
+    def stored_weights(self, model: "LanguageModel", weights: dict[str, Tensor]) -> dict[str, Tensor]:
+        """The model's weights as its file has them."""
+        return {self.stored_name(name): weight for name, weight in weights.items()}
 
     def folds(self, block: nn.Module) -> list[Fold]:
         """Where AWQ and smoothing can move scales in one of the model's blocks."""

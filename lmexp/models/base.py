@@ -2,16 +2,29 @@
 
 import inspect
 from collections.abc import Callable, Sequence
+from fnmatch import fnmatchcase
 from typing import Any, ClassVar, NamedTuple, Protocol, Self
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
 
 from lmexp.checks import MAX_LAYERS, MAX_VOCAB_SIZE, MAX_WIDTH, UserError, check_limit
 from lmexp.data.batch import Batch
 from lmexp.models.architecture import Architecture
-from lmexp.models.loss import HeadLoss, LossWeights, Teacher, exponentiate_, logit_slices
+from lmexp.models.loss import (
+    Head,
+    HeadLoss,
+    LinearHead,
+    LossWeights,
+    ModuleHead,
+    Teacher,
+    exponentiate_,
+    logit_slices,
+)
 
+RECOMPUTED_SLICES = 4  # tensors of a slice's size that autograd holds at once
 MODEL_TYPES: dict[str, type["LanguageModel"]] = {}
 Readout = Callable[["LanguageModel", Tensor, Batch], Any]  # given the hidden states of a batch
 
@@ -20,6 +33,14 @@ class Output(NamedTuple):
     logits: Tensor | None  # (batch, length, vocabulary); only without labels
     loss: Tensor | None  # mean cross-entropy of the supervised tokens
     z_loss: Tensor | None  # their mean logsumexp(logits)²
+
+
+class AdapterBase(NamedTuple):
+    """The model that an adapter belongs to."""
+
+    name: str  # a Hub id, or an absolute path
+    is_on_hub: bool
+    fingerprint: str
 
 
 class Cache(Protocol):
@@ -46,6 +67,10 @@ class LanguageModel(nn.Module):
     head: nn.Linear
     max_positions: int | None = None  # the context length, if there is a limit
     calls_blocks_once = True  # FSDP can shard block by block only if every batch calls each once
+    can_extend_context = True  # by raising `max_positions`
+    embedding_scale = 1.0  # what the model multiplies its embeddings by
+    adapter_base: AdapterBase | None = None  # set while the model has an adapter
+    source_dtype = torch.float32  # of the file that it was loaded from
 
     def __init_subclass__(cls, **options: Any) -> None:
         super().__init_subclass__(**options)
@@ -67,9 +92,22 @@ class LanguageModel(nn.Module):
         """(tokens, dim), ready for the head. With a cache for each document, they continue what it holds."""
         raise NotImplementedError
 
+    def head_logits(self, hidden: Tensor) -> Tensor:
+        """(rows, vocabulary), from rows of the hidden states."""
+        return self.head(hidden)
+
     def new_cache(self, capacity: int | None = None) -> Cache:
         """An empty cache for one sequence of up to `capacity` tokens."""
         raise UserError(f"{type(self).__name__} has no new_cache(), which generation needs.")
+
+    def examine(self) -> None:
+        """Called when the weights have been loaded."""
+
+    def recompute_blocks(self) -> None:
+        """Switch on activation checkpointing, in a model whose blocks are not lmexp's."""
+        raise UserError(
+            f"{type(self).__name__} has its own blocks. Set hardware.activation_checkpointing=false."
+        )
 
     def revocable_tokens(self, length: int) -> int | None:
         """How many tokens a cache can take after its first `length` and still crop. None is any number."""
@@ -97,12 +135,12 @@ class LanguageModel(nn.Module):
         if readout:
             return readout(self, hidden, batch)
         if batch.targets is None:
-            logits = self.head(hidden)
+            logits = self.head_logits(hidden)
             return Output(
                 logits if isinstance(tokens, Batch) else logits.unflatten(0, tokens.shape), None, None
             )
         count = max(len(batch.targets), 1)
-        if torch.is_grad_enabled() and isinstance(self.head, nn.Linear):
+        if torch.is_grad_enabled() and hidden.requires_grad:
             cross_entropy, z = self.summed_loss(hidden, batch)
         else:
             losses, logsumexp = self.token_losses(hidden, batch)
@@ -122,7 +160,7 @@ class LanguageModel(nn.Module):
         losses, logsumexp = hidden.new_empty((2, len(hidden)), dtype=torch.float32)
         for rows in logit_slices(hidden, self.vocab_size):
             losses[rows], logsumexp[rows], _ = exponentiate_(
-                self.head(hidden[rows]).float(), batch.targets[rows]
+                self.head_logits(hidden[rows]).float(), batch.targets[rows]
             )
         return losses, logsumexp
 
@@ -161,9 +199,47 @@ def head_loss(
     model: LanguageModel, hidden: Tensor, batch: Batch, weights: LossWeights, teacher: Teacher | None = None
 ) -> tuple[Tensor, Tensor, Tensor]:
     """The weighted loss, the cross-entropy and z, each summed over the supervised positions."""
-    if model.head.bias is not None:
-        raise UserError(f"{type(model).__name__}.head must be a linear layer with bias=False.")
-    return HeadLoss.apply(supervised_rows(hidden, batch), model.head.weight, batch.targets, weights, teacher)
+    is_plain = type(model).head_logits is LanguageModel.head_logits and isinstance(model.head, nn.Linear)
+    head: Head
+    if is_plain and model.head.bias is None and model.head.weight.requires_grad:
+        head = LinearHead(model.head.weight)
+    else:
+        trained = [param for param in model.head.parameters() if param.requires_grad]
+        head = ModuleHead(model.head_logits, trained, model.vocab_size)
+    return HeadLoss.apply(supervised_rows(hidden, batch), head, batch.targets, weights, teacher, *head.params)
+
+
+def target_log_probs(model: LanguageModel, hidden: Tensor, batch: Batch) -> Tensor:
+    """(targets,) for a loss that is no plain sum over them. The backward pass makes each slice of logits again."""
+    assert batch.targets is not None
+    if not torch.is_grad_enabled():
+        return -model.token_losses(hidden, batch)[0]
+
+    def log_probs(rows: Tensor, targets: Tensor) -> Tensor:
+        return -F.cross_entropy(model.head_logits(rows).float(), targets, reduction="none")
+
+    hidden = supervised_rows(hidden, batch)
+    slices = list(logit_slices(hidden, RECOMPUTED_SLICES * model.vocab_size)) or [slice(0)]
+    return torch.cat(
+        [checkpoint(log_probs, hidden[rows], batch.targets[rows], use_reentrant=False) for rows in slices]
+    )
+
+
+def layers_named(model: LanguageModel, names: list[str], patterns: Sequence[str] | str, key: str) -> set[str]:
+    """A pattern matches whole parts of a layer's name, in lmexp's spelling or its file's."""
+    matches: set[str] = set()
+    for pattern in [patterns] if isinstance(patterns, str) else patterns:
+        found = {
+            name
+            for name in names
+            for spelling in (name, model.architecture.stored_name(name))
+            if fnmatchcase(f".{spelling}.", f"*.{pattern}.*")
+        }
+        if not found:
+            example = names[len(names) // 2]
+            raise UserError(f"{key}: no layer matches {pattern!r}. Their names look like {example}.")
+        matches |= found
+    return matches
 
 
 def supervised_rows(hidden: Tensor, batch: Batch) -> Tensor:

@@ -1,6 +1,6 @@
 """The one loss. Logits exist for a slice of the supervised positions at a time, and are never stored."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -13,6 +13,8 @@ TEACHER_SLICES = 4  # with a teacher, this many tensors of a slice's size exist 
 
 # Another model's (rows, ids) log-probabilities, for a run of the supervised positions.
 Teacher = Callable[[slice], Tensor]
+# From the gradient of some logits to those of their hidden states and of the head's parameters.
+Backward = Callable[[Tensor], Sequence[Tensor]]
 
 
 class LossWeights(NamedTuple):
@@ -46,14 +48,48 @@ def summed_kl_(log_p: Tensor, log_q: Tensor) -> tuple[Tensor, Tensor]:
     return log_p.sub_(log_q[:, : p.shape[1]]).mul_(p).sum(), p
 
 
+class LinearHead:
+    """A trained weight and nothing else. Its products need no autograd."""
+
+    def __init__(self, weight: Tensor) -> None:
+        device = weight.device.type
+        dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else weight.dtype
+        self.params, self.row_size = [weight], len(weight)
+        self.weight = weight.detach().to(dtype)
+
+    def project(self, hidden: Tensor) -> tuple[Tensor, Backward]:
+        hidden = hidden.to(self.weight.dtype)
+        logits = linear(hidden, self.weight).float()
+        return logits, lambda grad: linear_gradients(grad.to(hidden.dtype), hidden, self.weight)
+
+
+class ModuleHead:
+    """Any other head: frozen, quantized, biased or soft-capped. Only `params` get a gradient."""
+
+    def __init__(self, logits: Callable[[Tensor], Tensor], params: list[Any], vocab_size: int) -> None:
+        self.logits, self.params = logits, params
+        self.row_size = 2 * vocab_size  # autograd's logits, and the copy that becomes their gradient
+
+    def project(self, hidden: Tensor) -> tuple[Tensor, Backward]:
+        with torch.enable_grad():
+            inputs = [hidden.detach().requires_grad_(), *self.params]
+            logits = self.logits(inputs[0])
+        copy = logits.detach().to(torch.float32, copy=True)
+        return copy, lambda grad: torch.autograd.grad(logits, inputs, grad.to(logits.dtype))
+
+
+Head = LinearHead | ModuleHead
+
+
 def _sums_and_gradients(
-    hidden: Tensor, head_weight: Tensor, targets: Tensor, loss_weights: LossWeights, teacher: Teacher | None
-) -> tuple[tuple[Tensor, Tensor, Tensor], tuple[Tensor, Tensor]]:
-    """Σ cross-entropy, Σ z and Σ KL, and the gradients of their weighted sum for `hidden` and `head_weight`."""
+    hidden: Tensor, head: Head, targets: Tensor, loss_weights: LossWeights, teacher: Teacher | None
+) -> tuple[tuple[Tensor, Tensor, Tensor], list[Tensor]]:
+    """Σ cross-entropy, Σ z and Σ KL, and the gradients of their weighted sum for `hidden` and the head's `params`."""
     cross_entropy, z, kl = hidden.new_zeros((3,), dtype=torch.float32)
-    hidden_grad, weight_grad = torch.empty_like(hidden), None
-    for rows in logit_slices(hidden, len(head_weight) * (TEACHER_SLICES if teacher else 1)):
-        logits = linear(hidden[rows], head_weight).float()  # (rows, vocabulary)
+    hidden_grad = torch.empty_like(hidden)
+    head_grads: list[Tensor] = []
+    for rows in logit_slices(hidden, head.row_size * (TEACHER_SLICES if teacher else 1)):
+        logits, backward = head.project(hidden[rows])  # (rows, vocabulary)
         if teacher:
             kl_to_logits, p = summed_kl_(teacher(rows), logits)
         losses, logsumexp, sum_exp = exponentiate_(logits, targets[rows])
@@ -69,15 +105,17 @@ def _sums_and_gradients(
             kl = kl + kl_to_logits + logsumexp.sum()  # log q is the logits less their logsumexp
             grad[:, : p.shape[1]].sub_(p, alpha=loss_weights.kl)
 
-        hidden_grad[rows], part = linear_gradients(grad.to(head_weight.dtype), hidden[rows], head_weight)
-        weight_grad = part.float() if weight_grad is None else weight_grad.add_(part)
-    if weight_grad is None:
-        weight_grad = torch.zeros_like(head_weight)
-    return (cross_entropy, z, kl), (hidden_grad, weight_grad)
+        hidden_grad[rows], *parts = backward(grad)
+        if head_grads:
+            for total, part in zip(head_grads, parts, strict=True):
+                total.add_(part)
+        else:
+            head_grads = [part.float() for part in parts]
+    return (cross_entropy, z, kl), [hidden_grad, *(head_grads or map(torch.zeros_like, head.params))]
 
 
 class HeadLoss(torch.autograd.Function):
-    """The weighted loss, Σ cross-entropy and Σ z, for hidden (targets, dim) and the head's weight.
+    """The weighted loss, Σ cross-entropy and Σ z, for hidden (targets, dim) and a head with its `params`.
 
     The first output's gradient is made in the forward pass, while each slice of logits is at hand. The
     second has none. The third is rarely differentiated, and recomputes the logits when it is.
@@ -87,18 +125,15 @@ class HeadLoss(torch.autograd.Function):
     def forward(
         ctx: Any,
         hidden: Tensor,
-        head_weight: Tensor,
+        head: Head,
         targets: Tensor,
         loss_weights: LossWeights,
         teacher: Teacher | None,
+        *params: Tensor,
     ) -> tuple[Tensor, Tensor, Tensor]:
-        device = hidden.device.type
-        dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else head_weight.dtype
-        hidden, head_weight = hidden.to(dtype), head_weight.to(dtype)
-        (cross_entropy, z, kl), gradients = _sums_and_gradients(
-            hidden, head_weight, targets, loss_weights, teacher
-        )
-        ctx.save_for_backward(hidden, head_weight, targets, *gradients)
+        (cross_entropy, z, kl), gradients = _sums_and_gradients(hidden, head, targets, loss_weights, teacher)
+        ctx.head = head
+        ctx.save_for_backward(hidden, targets, *gradients)
         ctx.set_materialize_grads(False)
         ctx.mark_non_differentiable(cross_entropy)
         return (
@@ -111,12 +146,12 @@ class HeadLoss(torch.autograd.Function):
     def backward(
         ctx: Any, total_grad: Tensor | None, _: None, z_grad: Tensor | None
     ) -> tuple[Tensor | None, ...]:
-        hidden, head_weight, targets, *stored = ctx.saved_tensors
+        hidden, targets, *stored = ctx.saved_tensors
         # In fp32, because the incoming gradient carries fp16's loss scale.
         grads = [part.float() * (0 if total_grad is None else total_grad) for part in stored]
         if z_grad is not None:
             z_alone = LossWeights(cross_entropy=0.0, z=1.0)
-            z_parts = _sums_and_gradients(hidden, head_weight, targets, z_alone, None)[1]
+            z_parts = _sums_and_gradients(hidden, ctx.head, targets, z_alone, None)[1]
             for grad, part in zip(grads, z_parts, strict=True):
                 grad.add_(part.float() * z_grad)
-        return *grads, None, None, None
+        return grads[0], None, None, None, None, *grads[1:]

@@ -41,7 +41,8 @@ class QuantizedLinear(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         if x.ndim != 2:
             return self.forward(x.reshape(-1, self.in_features)).unflatten(0, x.shape[:-1])
-        product = self._multiply(x).to(x.dtype)
+        is_training = x.requires_grad and torch.is_grad_enabled()
+        product = _FrozenProduct.apply(x, self) if is_training else self._multiply(x).to(x.dtype)
         return product if self.bias is None else product + self.bias
 
     def unpack(self, rows: slice | Tensor | None = None) -> QuantizedWeight:
@@ -62,14 +63,26 @@ class QuantizedLinear(nn.Module):
         return self._by_slices(x, lambda rows: self.unpack(rows).dequantize().to(x.dtype))
 
     def _by_slices(self, x: Tensor, float_rows: Callable[[slice], Tensor]) -> Tensor:
-        budget = SLICE_WEIGHTS["cpu" if x.is_cpu else "gpu"] // self.in_features
-        count = max(budget - budget % packed.TILE_ROWS, packed.TILE_ROWS)
+        count = self._slice_rows(x)
         if count >= self.out_features:
             return linear(x, float_rows(slice(0, count)))
         product = x.new_empty(len(x), self.out_features)
         for start in range(0, self.out_features, count):
             product[:, start : start + count] = linear(x, float_rows(slice(start, start + count)))
         return product
+
+    def _slice_rows(self, x: Tensor) -> int:
+        budget = SLICE_WEIGHTS["cpu" if x.is_cpu else "gpu"] // self.in_features
+        return max(budget - budget % packed.TILE_ROWS, packed.TILE_ROWS)
+
+    def _input_gradient(self, grad: Tensor) -> Tensor:
+        count, total = self._slice_rows(grad), None
+        for start in range(0, self.out_features, count):
+            rows = slice(start, start + count)
+            part = linear(grad[:, rows], self.unpack(rows).dequantize().to(grad.dtype).T)
+            total = part if total is None else total.add_(part)
+        assert total is not None
+        return total
 
     def _suits_bf16(self, *ranges: Tensor) -> bool:
         """The packed kernels take bf16. Another tool's finer scales would be changed by that."""
@@ -85,6 +98,19 @@ class QuantizedLinear(nn.Module):
         super()._apply(fn, recurse)
         self._buffers = {name: None if each is None else each.to(device) for name, each in held.items()}
         return self
+
+
+class _FrozenProduct(torch.autograd.Function):
+    """The backward pass unpacks the weights again, so none are kept. A rounding of inputs lets the gradient pass."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, layer: QuantizedLinear) -> Tensor:
+        ctx.layer = layer
+        return layer._multiply(x).to(x.dtype)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
+        return ctx.layer._input_gradient(grad), None
 
 
 class Fp8Linear(QuantizedLinear):

@@ -13,7 +13,7 @@ from lmexp.models.formats.folder import (
     build_empty,
     check_reloadable,
     is_quantized,
-    load_model,
+    load_for_training,
     load_tokenizer,
     locate_loadable,
     model_fingerprint,
@@ -120,9 +120,9 @@ class Pretrained(ModelSource):
     def check_trainable(self) -> None:
         if is_quantized(self.folder):
             raise UserError(
-                f"{self.path} is quantized, and cannot be trained. Train the float model, then quantize it."
+                f"{self.path} is quantized, and cannot be trained whole. Add adapter=lora, or use the float model."
             )
 
     def build(self, vocab_size: int, seq_len: int, dropout: float, seed: int) -> LanguageModel:
-        model = extend_context(load_model(self.folder), seq_len)
+        model = extend_context(load_for_training(self.folder), seq_len)
         return set_dropout(model, dropout)

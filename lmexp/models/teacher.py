@@ -23,7 +23,7 @@ class Agreement(NamedTuple):
 def teacher_for(model: LanguageModel, batch: Batch, ids: int | None = None) -> Teacher:
     """The model's predictions for the batch, over the first `ids` of its vocabulary or all of it."""
     hidden = supervised_rows(model.hidden_states(batch), batch)
-    return lambda rows: model.head(hidden[rows])[:, :ids].float().log_softmax(1)
+    return lambda rows: model.head_logits(hidden[rows])[:, :ids].float().log_softmax(1)
 
 
 @torch.no_grad()
@@ -33,7 +33,7 @@ def agreement(teacher: Teacher, model: LanguageModel, hidden: Tensor, batch: Bat
     sums = hidden.new_zeros(len(Agreement._fields), dtype=torch.float32)
     for rows in logit_slices(hidden, TEACHER_SLICES * model.vocab_size):
         log_p = teacher(rows)
-        log_q = model.head(hidden[rows]).float().log_softmax(1)[:, : log_p.shape[1]]
+        log_q = model.head_logits(hidden[rows]).float().log_softmax(1)[:, : log_p.shape[1]]
         labels = batch.targets[rows, None]
         cross_entropies = -log_p.gather(1, labels).sum(), -log_q.gather(1, labels).sum()
         same_top1 = (log_p.max(1).indices == log_q.max(1).indices).sum()

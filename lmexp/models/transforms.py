@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from lmexp.checks import UserError
@@ -32,6 +33,8 @@ def grow_embeddings(model: LanguageModel, old: Tokenizer, new: Tokenizer, seed: 
         added = table.weight.new_zeros(size - len(table.weight), table.weight.shape[1])
         table.weight = nn.Parameter(torch.cat([table.weight, added]))
         _start_rows(table.weight, list(range(len(old), len(new))), old, new, generator)
+    if model.head.bias is not None:
+        model.head.bias = nn.Parameter(F.pad(model.head.bias, (0, size - len(model.head.bias))))
     if len(tables) == 1:
         model.head.weight = model.embedding.weight
     model.config["vocab_size"] = model.embedding.num_embeddings = model.head.out_features = size
@@ -85,15 +88,21 @@ def _start_rows(
 
 def extend_context(model: LanguageModel, seq_len: int) -> LanguageModel:
     if model.max_positions is not None and seq_len > model.max_positions:
+        if not model.can_extend_context:
+            raise UserError(
+                f"seq_len={seq_len} is beyond the model's context of {model.max_positions}. Lower it."
+            )
         console.warn(f"seq_len={seq_len} extends the model's context of {model.max_positions}.")
         model.max_positions = model.config["max_positions"] = seq_len
     return model
 
 
 def set_dropout(model: LanguageModel, dropout: float) -> LanguageModel:
-    for block in model.blocks:
-        if isinstance(block, Block):
-            block.dropout = dropout
+    blocks = [block for block in model.blocks if isinstance(block, Block)]
+    if dropout and not blocks:
+        console.warn(f"dropout is not used, since {model.model_type} has blocks of its own.")
+    for block in blocks:
+        block.dropout = dropout
     return model
 
 

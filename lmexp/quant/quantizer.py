@@ -10,13 +10,14 @@ from torch import Tensor, nn
 
 from lmexp.checks import UserError
 from lmexp.data.batch import Batch
+from lmexp.models.adapters.merge import merge
 from lmexp.models.base import LanguageModel
 from lmexp.models.grids import Grid, Int4Grid, QuantizedWeight
 from lmexp.models.quantized import INPUT_LEVELS, QuantizedLinear, build_layer, install_layer
 from lmexp.quant.calibration import BlockInputs, InputStatistics, batches_of, observe, watching
 from lmexp.quant.gptq import gptq
 from lmexp.quant.scaling import awq_scales, smoothing_scales
-from lmexp.quant.scheme import NEED_DATA, Plan, Scheme
+from lmexp.quant.scheme import FLOAT_TYPES, NEED_DATA, Plan, Scheme
 from lmexp.runtime.hardware import LAPTOP_TOKENS
 from lmexp.tracking import console
 
@@ -44,6 +45,8 @@ def quantize_model(
     quant_type = quant_type or ("int4_rtn" if calibration_data is None else "int4_gptq")
     scheme = Scheme(quant_type, group_size, symmetric, double_quant, embeddings, compute_dtype, skip)
     batches = [] if calibration_data is None else batches_of(calibration_data, model, LAPTOP_TOKENS)
+    if model.adapter_base or quant_type in FLOAT_TYPES:
+        model = merge(copy.deepcopy(model))
     return Quantizer(model, scheme, batches).run()
 
 
@@ -62,6 +65,8 @@ class Quantizer:
 
     @torch.no_grad()
     def run(self) -> LanguageModel:
+        if self.scheme.type in FLOAT_TYPES:
+            return self._cast()
         # The blocks' weights are shared with the source until each block's turn comes.
         model = copy.deepcopy(
             self.source, {id(param): param for param in self.source.blocks.parameters()}
@@ -86,7 +91,18 @@ class Quantizer:
         self._quantize_embeddings(model)
         return model.requires_grad_(False)
 
+    def _cast(self) -> LanguageModel:
+        model = copy.deepcopy(self.source).to(FLOAT_TYPES[self.scheme.type])
+        for name, param in model.named_parameters():
+            if not param.isfinite().all():
+                raise UserError(
+                    f"{name} holds values that {self.scheme.type} cannot. Use quant=bf16, or an earlier model."
+                )
+        return model
+
     def _check(self) -> None:
+        if self.scheme.type in FLOAT_TYPES:
+            return
         grids, tokens = self.plan.grids, sum(len(batch.tokens) for batch in self.batches)
         if not grids:
             reasons = "; ".join(dict.fromkeys(self.plan.left_float.values()))

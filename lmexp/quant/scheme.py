@@ -2,19 +2,19 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from fnmatch import fnmatchcase
 from typing import Any, NamedTuple
 
 import torch
 from torch import nn
 
 from lmexp.checks import UserError
-from lmexp.models.base import LanguageModel
+from lmexp.models.base import LanguageModel, layers_named
 from lmexp.models.grids import GROUP_SIZES, Fp8Grid, Grid, Int4Grid, Int8Grid, fitting_group
 from lmexp.models.quantized import COMPUTE_DTYPES, quantized_layers
 from lmexp.models.xonelm.attention import LatentAttention
 
-TYPES = ("int4_gptq", "int4_awq", "int4_rtn", "int8_dynamic", "int8_static", "fp8")
+TYPES = ("int4_gptq", "int4_awq", "int4_rtn", "int8_dynamic", "int8_static", "fp8", "bf16", "fp16")
+FLOAT_TYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
 NEED_DATA = ("int4_gptq", "int4_awq", "int8_static")
 MIN_OUTPUTS = 64
 # fp16 is also float16 and torch.float16.
@@ -71,12 +71,14 @@ class Scheme:
         return DTYPE_SPELLINGS[self.compute_dtype]
 
     def plan(self, model: LanguageModel) -> Plan:
+        if self.type in FLOAT_TYPES:
+            return Plan({}, {})
         if quantized_layers(model):
             raise UserError("This model is quantized already. Start from the float model.")
         layers = {
             name: each for name, each in model.named_modules() if isinstance(each, nn.Linear | nn.Embedding)
         }
-        skipped = self._skipped(model, list(layers))
+        skipped = layers_named(model, list(layers), self.skip, "quant.skip")
         if model.head.weight is model.embedding.weight:
             skipped |= {"embedding"} if "head" in skipped else set()
             del layers["head"]
@@ -111,19 +113,3 @@ class Scheme:
             if size
             else f"no group divides its width, {width}"
         )
-
-    def _skipped(self, model: LanguageModel, names: list[str]) -> set[str]:
-        """A pattern matches whole parts of a layer's name, in lmexp's spelling or its file's."""
-        skipped: set[str] = set()
-        for pattern in [self.skip] if isinstance(self.skip, str) else self.skip:
-            found = {
-                name
-                for name in names
-                for spelling in (name, model.architecture.stored_name(name))
-                if fnmatchcase(f".{spelling}.", f"*.{pattern}.*")
-            }
-            if not found:
-                example = names[len(names) // 2]
-                raise UserError(f"quant.skip: no layer matches {pattern!r}. Their names look like {example}.")
-            skipped |= found
-        return skipped

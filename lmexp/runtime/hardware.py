@@ -22,6 +22,7 @@ TIER_GIGABYTES: dict[Tier, int] = {"ultra": 75, "high": 30, "pro": 20, "entry": 
 TIER_TOKENS: dict[Tier, int] = {"budget": 2048, "entry": 4096, "pro": 8192, "high": 16384, "ultra": 32768}
 REFERENCE_SIZE = 1280 * 24  # width × layers
 LAPTOP_TOKENS = 2048  # more is no faster on a CPU, and only takes memory
+FROZEN_TOKENS = 512  # with an adapter, a pass has no large gradients to add up, so a short one is as fast
 MAX_TOKENS = 131072
 SMALLEST_FOR_MPS = 128 * 4  # up to size=tiny, launching a kernel takes longer than its work
 
@@ -130,8 +131,19 @@ class Hardware:
         mixed = self.precision in ("bf16", "fp16")
         return torch.autocast(self.device.type, self.inference_dtype) if mixed else nullcontext()
 
-    def micro_batch_tokens(self, width: int, layers: int) -> int:
-        return self._micro_batch_tokens or micro_batch_tokens_of(self.tier, width, layers)
+    def micro_batch_tokens(self, width: int, layers: int, is_frozen: bool = False) -> int:
+        if self._micro_batch_tokens:
+            return self._micro_batch_tokens
+        return (
+            FROZEN_TOKENS
+            if is_frozen and self.tier == "cpu"
+            else micro_batch_tokens_of(self.tier, width, layers)
+        )
+
+    def memory_bytes(self) -> int:
+        if self.device.type == "cuda":
+            return gpus.card_at(self.device.index).memory_bytes
+        return machine_memory_bytes()
 
     def activation_checkpointing(self, width: int, layers: int) -> bool:
         if self._activation_checkpointing is not None:

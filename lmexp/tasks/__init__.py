@@ -15,6 +15,7 @@ from lmexp.tasks.quantize.task import Quantize
 from lmexp.tasks.task import Task
 from lmexp.tasks.train.base import TrainingTask
 from lmexp.tasks.train.distill import Distill
+from lmexp.tasks.train.dpo import Dpo
 from lmexp.tasks.train.prepare import Prepare
 from lmexp.tasks.train.pretrain import Pretrain
 from lmexp.tasks.train.sft import FineTune
@@ -25,6 +26,7 @@ __all__ = [
     "Dashboard",
     "Distill",
     "Doctor",
+    "Dpo",
     "Draft",
     "FineTune",
     "Generate",

@@ -17,6 +17,7 @@ from lmexp.data.tokenizer import Tokenizer
 from lmexp.data.tokenizer_settings import TokenizerSettings
 from lmexp.data.tokens import TokenData
 from lmexp.inference.engine import InferenceEngine
+from lmexp.models.adapters.lora import Lora
 from lmexp.models.base import LanguageModel
 from lmexp.models.formats.folder import load_model, load_tokenizer
 from lmexp.models.sources import ModelSource, Pretrained, RandomWeights, StateDictWeights
@@ -63,6 +64,10 @@ class Job:
         if self.settings.init_weights:
             return StateDictWeights(model_factory, self.settings.init_weights)
         return RandomWeights(model_factory)
+
+    @cached_property
+    def adapter(self) -> Lora | None:
+        return build_settings(Lora, self.config, "adapter") if self.config.get("adapter") else None
 
     @cached_property
     def optimizer(self) -> OptimizerFactory:

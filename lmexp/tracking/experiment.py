@@ -9,7 +9,7 @@ from lmexp.tracking.older_runs import ADDED_KEYS
 # These change where, how fast or how visibly a job runs, but not its result.
 RUNTIME_KEYS = (
     "hardware", "compile", "wandb", "hub", "resume", "plugins", "search",
-    "log_interval", "previews", "save_interval", "keep_checkpoints",
+    "log_interval", "previews", "save_interval", "keep_checkpoints", "save_dtype",
 )  # fmt: skip
 # Fingerprints of the content stand in for these, so that files may move.
 LOCATIONS = re.compile(

@@ -9,7 +9,7 @@ from lmexp.runtime.files import read_json, to_json
 from lmexp.tracking import console
 from lmexp.tracking.commands import command, short_path
 from lmexp.tracking.model_card import model_card, without_local_paths
-from lmexp.tracking.runs import is_model_file
+from lmexp.tracking.runs import ADAPTER_CONFIG, is_model_file
 
 
 @dataclass(frozen=True)
@@ -53,10 +53,15 @@ def push_model(folder: Path, hub: HubSettings) -> str:
     files: dict[str, Path | bytes] = {
         file.name: file for file in folder.iterdir() if is_model_file(file.name)
     }
-    if "lmexp.json" in files:
-        files["lmexp.json"] = to_json(
-            without_local_paths(read_json(folder / "lmexp.json")), indent=2
-        ).encode()
+    for described in files.keys() & {"lmexp.json", ADAPTER_CONFIG}:
+        content = read_json(folder / described)
+        content.get("base", {}).pop("relative_path", None)
+        shared = without_local_paths(content)
+        if described == ADAPTER_CONFIG and shared != content:
+            console.warn(
+                f"The adapter's base is a local folder. Push that too, and name it in the Hub's {described}."
+            )
+        files[described] = to_json(shared, indent=2).encode()
     files["README.md"] = model_card(folder, name).encode()
     console.say(f"\nPushing {short_path(folder)} to {name}")
     try:

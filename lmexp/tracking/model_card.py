@@ -24,11 +24,13 @@ LONGEST_LINEAGE = 20
 
 def model_card(folder: Path, repo_id: str) -> str:
     lineage = list(_lineage(folder))
-    model_type = read_json(folder / "config.json").get("model_type")
+    model_type = "lora" if runs.is_adapter(folder) else read_json(folder / "config.json").get("model_type")
     config, result = _run_of(folder)
     metadata: dict[str, Any] = {"pipeline_tag": "text-generation", "tags": ["lmexp", str(model_type)]}
     if model_type in TRANSFORMERS_TYPES:
         metadata["library_name"] = "transformers"
+    elif runs.is_adapter(folder):
+        metadata["library_name"] = "peft"
     if isinstance(base := lineage[-1], str) and HUB_ID.fullmatch(base):
         metadata["base_model"] = base.partition("@")[0]
 
@@ -76,7 +78,7 @@ def _lineage(folder: Path) -> Iterator[Path | str]:
         if not (source := _origin(folder).get("source")):
             return
         place = Path(source)
-        earlier = place if (place / "config.json").exists() else runs.model_of(runs.best_run(place) or place)
+        earlier = place if runs.holds_model(place) else runs.model_of(runs.best_run(place) or place)
         if not place.is_absolute() or earlier is None:
             yield without_local_paths(source)
             return

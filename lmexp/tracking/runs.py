@@ -15,11 +15,12 @@ from lmexp.tracking.metric import Metric
 
 FORMAT_VERSION = 1
 SAFE_LOADER = getattr(yaml, "CSafeLoader", yaml.SafeLoader)  # sweeps read hundreds of configs
+ADAPTER_CONFIG, ADAPTER_WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 # Nothing else in a folder is pushed to the Hub, and nothing else in a folder or repository is replaced.
 MODEL_FILES = (
     "config.json", "generation_config.json", "lmexp.json", "tokenizer.json", "tokenizer_config.json",
     "special_tokens_map.json", "chat_template.jinja", "model*.safetensors", "model.safetensors.index.json",
-    "model.gguf",
+    "model.gguf", ADAPTER_CONFIG, ADAPTER_WEIGHTS,
 )  # fmt: skip
 
 
@@ -81,9 +82,18 @@ def checkpoints(run: Path) -> dict[int, Path]:
 
 def share_equal_files(run: Path) -> None:
     """The last model is often the best one, and then its weights need to be on disk only once."""
-    final, best = run / "final" / "model.safetensors", run / "best" / "model.safetensors"
-    if final.exists() and best.exists():
-        share_bytes(final, best)
+    for name in "model.safetensors", ADAPTER_WEIGHTS:
+        final, best = run / "final" / name, run / "best" / name
+        if final.exists() and best.exists():
+            share_bytes(final, best)
+
+
+def is_adapter(folder: Path) -> bool:
+    return (folder / ADAPTER_CONFIG).exists() and not (folder / "config.json").exists()
+
+
+def holds_model(folder: Path) -> bool:
+    return (folder / "config.json").exists() or is_adapter(folder)
 
 
 def is_model_file(path: str) -> bool:
@@ -91,9 +101,7 @@ def is_model_file(path: str) -> bool:
 
 
 def model_of(run: Path) -> Path | None:
-    return next(
-        (run / name for name in ("best", "model", "final") if (run / name / "config.json").exists()), None
-    )
+    return next((run / name for name in ("best", "model", "final") if holds_model(run / name)), None)
 
 
 def best_run(sweep: Path) -> Path | None:
@@ -104,7 +112,8 @@ def best_run(sweep: Path) -> Path | None:
         unfinished = read_result(file.parents[1]).get("status") != "finished"
         origin = read_json(file)
         metric = older_runs.metric_of_model(origin)
-        value = origin.get("val_bits_per_byte" if metric.name == "val_loss" else metric.name)
+        is_per_token = metric.name == "val_loss" and origin.get("loss_per", "token") == "token"
+        value = origin.get("val_bits_per_byte" if is_per_token else metric.name)
         return unfinished, math.inf if value is None else metric.cost(value)
 
     return min(sorted(saved), key=rank).parents[1] if saved and not is_run(sweep) else None

@@ -16,7 +16,9 @@ from lmexp.tracking import runs
 from lmexp.tracking.run import Run
 from lmexp.training.checkpoints import Checkpoints
 from lmexp.training.display import Display
+from lmexp.training.memory import trained_parameters
 from lmexp.training.progress import Progress
+from lmexp.training.settings import SAVE_DTYPES
 from lmexp.training.signals import StopRequests
 from lmexp.training.trainer import Trainer
 
@@ -138,8 +140,10 @@ class Loop:
             "step": self.progress.step,
             **{key: self.progress.validation[key] for key in self._kept_keys()},
             "metric": asdict(self.trainer.objective.metric),
+            "loss_per": self.trainer.objective.unit,
         }
-        processes.on_main(lambda: write_model(model, self.tokenizer, self.run.folder / name, origin))
+        dtype = SAVE_DTYPES.get(self.trainer.settings.save_dtype, model.source_dtype)
+        processes.on_main(lambda: write_model(model, self.tokenizer, self.run.folder / name, origin, dtype))
 
     def _finish(self, has_checkpoint: bool) -> dict[str, Any]:
         progress, folder = self.progress, self.run.folder
@@ -159,6 +163,7 @@ class Loop:
             **{f"best_{key}": best[key] for key in (*self._kept_keys(), "step")},
             **progress.totals(),
             "parameters": self.trainer.model.num_parameters(),
+            "trained_parameters": trained_parameters(self.trainer.model),
             "stopped_early": progress.step < self.steps,
             "schedule_changed": bool(self.run.record["earlier_lengths"])
             and not self.checkpoints.is_extensible,

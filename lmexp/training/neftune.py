@@ -24,7 +24,7 @@ def neftune(model: LanguageModel, batch: Batch, alpha: float, seed: int, step: i
     def add_noise(module: Any, inputs: Any, embedded: Tensor) -> Tensor:
         noise = torch.empty(embedded.shape)  # on the CPU, whose generator is the same on every machine
         for part, origin in zip(noise.split(batch.lengths), batch.origins, strict=True):
-            bound = alpha / math.sqrt(part.numel())
+            bound = alpha / math.sqrt(part.numel()) / model.embedding_scale
             generator = torch.Generator().manual_seed(derive_seed(seed, "neftune", step, origin))
             part.uniform_(-bound, bound, generator=generator)
         return embedded + upload(noise.to(embedded.dtype), embedded.device)

@@ -1,15 +1,21 @@
 """What training minimizes, how that is validated, and which number picks the best model."""
 
 from collections import defaultdict
+from pathlib import Path
+from typing import TYPE_CHECKING
 
 from torch import Tensor
 
 from lmexp.data.batch import Batch
+from lmexp.data.store import Corpus
 from lmexp.evaluation.loss import Validation, evaluate_loss
 from lmexp.models.base import LanguageModel, head_loss
 from lmexp.models.loss import LossWeights
 from lmexp.runtime import processes
 from lmexp.tracking.metric import Metric
+
+if TYPE_CHECKING:
+    from lmexp.training.trainer import Trainer
 
 
 class Objective:
@@ -20,6 +26,10 @@ class Objective:
     """
 
     metric = Metric("val_loss", higher_is_better=False)  # picks best/, and decides early stopping
+    unit = "token"  # what `count` counts
+
+    def prepare(self, trainer: "Trainer", corpus: Corpus, steps: int, folder: Path) -> None:
+        """Called on every process while the model is still the source's, also when a run continues in `folder`."""
 
     def loss(self, model: LanguageModel, hidden: Tensor, batch: Batch) -> dict[str, Tensor]:
         """The sum to minimize, under "objective", and any others to log. `hidden` is (tokens, dim).

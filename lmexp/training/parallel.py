@@ -30,7 +30,8 @@ class DataParallel:
         self.group = processes.device_group(hardware.device) if processes.count() > 1 else None
         if self.group:
             for weight in distinct_weights(model).values():
-                dist.broadcast(weight.detach(), src=0, group=self.group)
+                if weight.requires_grad or not model.adapter_base:
+                    dist.broadcast(weight.detach(), src=0, group=self.group)
 
     def sum_gradients(self) -> None:
         if not self.group:
@@ -64,6 +65,7 @@ class FullySharded:
 
         self.model = model.to(dtype=hardware.weight_dtype)
         self.gradient_scale = processes.count()
+        self._adapted = copy.deepcopy(self.model) if model.adapter_base else None  # no config could build it
         self._class, self._dtype = type(model), hardware.weight_dtype
         mesh = DeviceMesh.from_group(processes.device_group(hardware.device), hardware.device.type)
         # Weights are gathered in bf16, which halves the traffic, and gradients are summed in fp32. Not in fp16,
@@ -80,12 +82,17 @@ class FullySharded:
     def whole_model(self) -> LanguageModel:
         """On the first process's CPU, since it may not fit on a device."""
         self.model.reshard()  # type: ignore[operator]  # a forward pass without a backward leaves the root whole
-        whole = build_empty(self._class, copy.deepcopy(self.model.config)).to(self._dtype)
+        whole = self._adapted or build_empty(self._class, copy.deepcopy(self.model.config)).to(self._dtype)
+        whole.source_dtype = self.model.source_dtype
         for name, target in distinct_weights(whole).items():
+            if self._adapted and not target.requires_grad:
+                continue
             shard: Any = (
                 self.model.get_parameter(name) if target.requires_grad else self.model.get_buffer(name)
             )
             gathered = shard.full_tensor() if hasattr(shard, "full_tensor") else shard
             if processes.is_main():
                 target.detach().copy_(gathered.detach())
+        if not self._adapted and processes.is_main():
+            whole.examine()
         return whole

@@ -1,6 +1,8 @@
 """A few generations at each evaluation. They use their own generators, and cannot end the run."""
 
 import itertools
+import json
+from pathlib import Path
 
 from lmexp.data.examples import held_out_examples, shortened
 from lmexp.data.store import Corpus
@@ -17,6 +19,7 @@ from lmexp.training.settings import Preview, Settings
 SAMPLING = Sampling(temperature=0.7, top_p=0.9, top_k=0)
 FEWEST, MOST = 3, 8  # by default there is one for each domain
 COLUMNS = ("step", "label", "prompt", "text")
+LATEST, FIRST = "previews.json", "previews_before.json"
 
 
 def show_previews(
@@ -30,9 +33,22 @@ def show_previews(
                 asked = shortened(" ".join(prompt.split()), 120) + (" → " if corpus.kind == "chat" else "")
                 console.say_parts([(f"  {label}: ", "bold"), (asked, "dim"), (text.replace("\n", "↵"), "")])
             run.wandb.table("previews/samples", COLUMNS, rows, step)
-            write_json(run.folder / "previews.json", [dict(zip(COLUMNS, row, strict=True)) for row in rows])
+            for name in [LATEST] if step else [LATEST, FIRST]:
+                write_json(run.folder / name, [dict(zip(COLUMNS, row, strict=True)) for row in rows])
     except Exception as error:
         console.warn(f"The previews failed ({type(error).__name__}: {error}). Training goes on.")
+
+
+def show_before_and_after(run: Path) -> None:
+    """The same prompts and random numbers, with the source model and with the last step's."""
+    if not ((run / FIRST).exists() and (run / LATEST).exists()):
+        return
+    before, after = (json.loads((run / name).read_bytes()) for name in (FIRST, LATEST))
+    first_answers = {row["prompt"]: row["text"] for row in before}
+    for row in [row for row in after if row["prompt"] in first_answers][:FEWEST]:
+        answers = {"before": first_answers[row["prompt"]], "after": row["text"]}
+        asked = shortened(" ".join(row["prompt"].split()), 200)
+        console.facts(asked, {when: text.replace("\n", "↵") for when, text in answers.items()})
 
 
 def _generate(

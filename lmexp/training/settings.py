@@ -5,11 +5,18 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Literal
 
+import torch
+
 from lmexp.checks import Count, NonNegative, Positive, Rate, Share, UserError, Whole
 from lmexp.data.sampler import Sampler
 
 EVALUATIONS = 5  # in a run, unless they would be further apart than this:
 LONGEST_EVAL_INTERVAL = 500
+SAVE_DTYPES: dict[str | None, torch.dtype] = {
+    "fp32": torch.float32,
+    "bf16": torch.bfloat16,
+    "fp16": torch.float16,
+}
 # From the share of the decay that is done to the share of the rate that is left.
 DECAYS: dict[str, Callable[[float], float]] = {
     "cosine": lambda done: (1 + math.cos(math.pi * done)) / 2,
@@ -55,6 +62,7 @@ class Settings:
     log_interval: Count = 10
     save_interval: Count | None = None
     keep_checkpoints: Whole | None = None
+    save_dtype: Literal["fp32", "bf16", "fp16"] | None = None
     compile: bool = False
     init_weights: str | None = None
 

@@ -41,7 +41,13 @@ def _distributed_checkpoint() -> Iterator[Any]:
 
 
 def _model_state(trainer: Trainer) -> dict[str, Any]:
-    return {f"model/{name}": weight.detach() for name, weight in distinct_weights(trainer.model).items()}
+    """An adapter's base comes from its own folder."""
+    weights, is_whole = distinct_weights(trainer.model), not trainer.model.adapter_base
+    return {
+        f"model/{name}": weight.detach()
+        for name, weight in weights.items()
+        if is_whole or weight.requires_grad
+    }
 
 
 def _optimizer_state(trainer: Trainer) -> dict[str, Any]:

@@ -23,6 +23,7 @@ from lmexp.runtime.hardware import Hardware, is_out_of_memory
 from lmexp.runtime.seeds import seeded
 from lmexp.tracking import console
 from lmexp.training.feed import Feed, StepData
+from lmexp.training.memory import micro_batch_tokens
 from lmexp.training.neftune import neftune
 from lmexp.training.objective import Objective
 from lmexp.training.parallel import DataParallel, FullySharded
@@ -49,7 +50,7 @@ class Trainer:
         self.feed = Feed(sampler, hardware, objective.count)
 
         width, layers = model.embedding.embedding_dim, len(model.blocks)
-        self.planned_micro_batch_tokens = hardware.micro_batch_tokens(width, layers)
+        self.planned_micro_batch_tokens = micro_batch_tokens(model, hardware)
         self.micro_batch_tokens = self.planned_micro_batch_tokens  # halved when memory runs out
         self._longest_example = 1  # of the step, which no halving can shorten
         self.recompute = hardware.activation_checkpointing(width, layers)
@@ -113,7 +114,8 @@ class Trainer:
             self._halve_micro_batch()
 
     def weights_are_finite(self) -> bool:
-        shards = (getattr(param, "_local_tensor", param) for param in self.model.parameters())
+        trained = (param for param in self.model.parameters() if param.requires_grad)
+        shards = (getattr(param, "_local_tensor", param) for param in trained)
         return not processes.anywhere(not torch.stack([shard.isfinite().all() for shard in shards]).all())
 
     def _forward_backward(self, step: int) -> tuple[StepData, dict[str, Tensor]]:
@@ -190,14 +192,12 @@ class Trainer:
 
 
 def _configure_blocks(model: LanguageModel, recompute: bool, compile: bool) -> None:
+    if recompute and not all(isinstance(block, Block) for block in model.blocks):
+        model.recompute_blocks()
     for block in model.blocks:
         if isinstance(block, Block):
             block.recompute = recompute
             if compile:
                 block.compile_halves()
-        elif recompute:
-            raise UserError(
-                f"{type(model).__name__} has its own blocks. Set hardware.activation_checkpointing=false."
-            )
         elif compile:
             block.compile(dynamic=True)

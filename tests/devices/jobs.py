@@ -5,7 +5,7 @@ import sys
 from pathlib import Path
 
 import lmexp
-from tests.samples import SMALL, conversations, stories, write_jsonl, write_stories
+from tests.samples import SMALL, conversations, preferences, stories, write_jsonl, write_stories
 
 TRAIN = [
     *SMALL[1:], "size.dim=64", "size.num_layers=1", "max_steps=4", "eval_interval=4", "eval_max_tokens=256",
@@ -20,6 +20,7 @@ JOBS = {
     "xonelm": ("train", [*TEXT, "previews=null"], "val_loss"),
     "llama": ("train", [*TEXT, "model=llama", "optimizer=adamw", "hardware.activation_checkpointing=true"], "val_loss"),
     "sft": ("train", [*CHAT, *FROM_LLAMA, "score_samples=2", "task.max_new_tokens=4"], "val_loss"),
+    "dpo": ("train", [*TRAIN, *FROM_LLAMA, "task=dpo", "data.path=pairs.jsonl", "adapter=lora", "lr=0.01"], "val_loss"),
     "distill": ("train", [*TEXT, "task=distill", "task.target=llama"], "val_kl"),
     "prepare": ("train", [*TEXT, "task=prepare"], "tokens"),
     "loss": ("evaluate", ["model.path=xonelm"], "loss"),
@@ -40,15 +41,17 @@ JOBS = {
         for kind, model, *more in [
             ("int4_gptq", "xonelm"), ("int4_awq", "llama", "export=gguf"),
             ("int4_rtn", "llama", "quant.embeddings=true"),
-            ("int8_dynamic", "llama"), ("int8_static", "llama"), ("fp8", "llama"),
+            ("int8_dynamic", "llama"), ("int8_static", "llama"), ("fp8", "llama"), ("bf16", "dpo"), ("fp16", "llama"),
         ]
     },
+    "qlora": ("train", [*CHAT, "model=pretrained", "model.path=int4_rtn", "adapter=lora"], "val_loss"),
 }  # fmt: skip
 
 
 def write_data():
     write_stories(Path("stories.txt"), stories(120))
     write_jsonl(Path("chats.jsonl"), conversations(120))
+    write_jsonl(Path("pairs.jsonl"), preferences(60))
 
 
 def run_jobs(*settings):

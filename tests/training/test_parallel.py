@@ -9,9 +9,10 @@ from pathlib import Path
 
 import pytest
 import torch
+from safetensors.torch import load_file
 
 from lmexp import load_model
-from tests.samples import ROOT
+from tests.samples import ROOT, SMALL, preferences, write_jsonl
 
 
 def free_port():
@@ -142,3 +143,47 @@ def test_muon_is_the_same_on_two_processes(script, job):
     for parallel in "ddp", "fsdp":
         [folder] = Path("s").glob(f"*parallel={parallel}*")
         assert_same(folder, alone)
+
+
+@pytest.mark.slow
+def test_dpo_with_an_adapter_is_the_same_on_two_processes(script, trained):
+    write_jsonl(Path("pairs.jsonl"), preferences(41))
+    job = [
+        *SMALL,
+        "task=dpo",
+        "data.path=pairs.jsonl",
+        "adapter=lora",
+        "model=pretrained",
+        f"model.path={trained('llama')}",
+    ]
+    job += ["max_steps=6", "eval_interval=6", "lr=3e-3", "batch_size=3"]
+    codes, log = torchrun("-m", *job, "hardware.parallel=ddp,fsdp", "hydra.sweep.dir=s")
+    assert codes == [0], log
+    alone = script("train", *job)
+    expected = load_file(alone.folder / "final/adapter_model.safetensors")
+    for parallel in "ddp", "fsdp":
+        [folder] = Path("s").glob(f"*parallel={parallel}*")
+        assert json.loads((folder / "result.json").read_text())["val_loss"] == pytest.approx(
+            alone.result["val_loss"], abs=1e-3
+        )
+        torch.testing.assert_close(
+            load_file(folder / "final/adapter_model.safetensors"), expected, atol=1e-3, rtol=0
+        )
+
+
+@pytest.mark.slow
+def test_a_bridged_model_is_the_same_when_sharded(script, text_args, tokenizer):
+    from tests.models.test_bridge import checkpoint
+
+    checkpoint("gpt2", tokenizer)
+    job = [
+        *text_args,
+        "model=pretrained",
+        "model.path=theirs",
+        "max_steps=4",
+        "eval_interval=4",
+        "optimizer=adamw",
+    ]
+    codes, log = torchrun(*job, "hardware.parallel=fsdp", "hydra.run.dir=r")
+    assert codes == [0], log
+    assert_same("r", script("train", *job))

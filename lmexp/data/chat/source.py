@@ -37,19 +37,21 @@ class ChatData(FileSource):
     )
 
     def check_fields(self, names: list[str]) -> str | None:
-        mapped = {
-            theirs for ours, theirs in self.fields.items() if theirs and ours not in (*TURN_PARTS, *ROLES)
-        }
-        if missing := sorted(mapped - set(names)):
-            return f"data.fields names {missing[0]!r}, but {found_fields(names)}"
+        if problem := self._missing_mapped_field(names):
+            return problem
         has = {part for part in PARTS if any(name in names for name in self._names(part))}
         if "messages" in has or ("completion" in has and ("prompt" in has or "input" in names)):
             return None
         if "rejected" in names:
-            return (
-                "these are preference pairs. Map the good answers, as in 'data.fields={completion: chosen}'"
-            )
+            return "these are preference pairs. Use data=preferences, or 'data.fields={completion: chosen}'"
         return f"no known shape of conversation; {found_fields(names)}. Name yours with {MAPPING_EXAMPLE}"
+
+    def _missing_mapped_field(self, names: list[str]) -> str | None:
+        mapped = {
+            theirs for ours, theirs in self.fields.items() if theirs and ours not in (*TURN_PARTS, *ROLES)
+        }
+        missing = sorted(mapped - set(names))
+        return f"data.fields names {missing[0]!r}, but {found_fields(names)}" if missing else None
 
     def rows(self, file: Path) -> Iterator[Row | Rejected]:
         """A file whose rows are turns holds one conversation."""
@@ -74,7 +76,7 @@ class ChatData(FileSource):
 
     def record_of(self, row: dict[str, Any], domain: str, where: str) -> Record:
         self._check_rating(row, where)
-        return Record(self.content_of(row), domain, where, template_args=_template_args(row))
+        return Record(self.content_of(row), domain, where, template_args=template_args_of(row))
 
     def content_of(self, row: dict[str, Any]) -> list[Turn]:
         pair_is_mapped = any(name in self.fields for name in PARTS["prompt"] + PARTS["completion"])
@@ -109,17 +111,19 @@ class ChatData(FileSource):
             )
         return values[0] if values else None
 
-    def _pair(self, row: dict[str, Any]) -> list[Turn]:
-        prompt, completion = self._one(row, "prompt"), self._one(row, "completion")
+    def _asked(self, row: dict[str, Any]) -> list[Turn]:
+        prompt = self._one(row, "prompt")
         if isinstance(prompt, list):
-            asked = [_as_context(turn) for turn in self._turns(prompt)]
-        else:
-            parts = {"prompt": prompt, **self._filled(row, "context")}
-            texts = (cell_text(value, name) for name, value in parts.items())
-            question = "\n\n".join(text for text in texts if text.strip())
-            if not question:
-                raise Unusable("empty prompt")
-            asked = [*_history(row.get("history")), Turn("user", question)]
+            return [as_context(turn) for turn in self._turns(prompt)]
+        parts = {"prompt": prompt, **self._filled(row, "context")}
+        texts = (cell_text(value, name) for name, value in parts.items())
+        question = "\n\n".join(text for text in texts if text.strip())
+        if not question:
+            raise Unusable("empty prompt")
+        return [*_history(row.get("history")), Turn("user", question)]
+
+    def _pair(self, row: dict[str, Any]) -> list[Turn]:
+        asked, completion = self._asked(row), self._one(row, "completion")
         if isinstance(completion, list):
             return asked + self._turns(completion)
         answer = cell_text(completion, "completion")
@@ -153,7 +157,7 @@ def is_turn(names: list[str]) -> bool:
     return all(any(name in names for name in known) for known in TURN_PARTS.values())
 
 
-def _template_args(row: dict[str, Any]) -> dict[str, Any] | None:
+def template_args_of(row: dict[str, Any]) -> dict[str, Any] | None:
     arguments: dict[str, Any] = {}
     for name, kind in ("chat_template_kwargs", dict), ("functions", list), ("tools", list):
         value = row.get(name)
@@ -171,7 +175,7 @@ def _template_args(row: dict[str, Any]) -> dict[str, Any] | None:
     return arguments or None
 
 
-def _as_context(turn: Turn) -> Turn:
+def as_context(turn: Turn) -> Turn:
     if isinstance(turn, DetailedTurn):
         return DetailedTurn(turn.role, turn.content, False, turn.details)
     return turn._replace(supervised=False)

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from lmexp.data.chat.preferences import SIDES
 from lmexp.data.chat.source import ChatData, is_turn
 from lmexp.data.readers.files import suffix_of
 from lmexp.data.readers.find import fetch
@@ -13,16 +14,17 @@ from lmexp.data.records import Rejected
 FILE_SOURCES = {
     "text": "lmexp.data.TextData",
     "chat": "lmexp.data.ChatData",
+    "preferences": "lmexp.data.PreferenceData",
     "tokens": "lmexp.data.TokenData",
 }
 
 
 def detect_kind(path: str, options: dict[str, Any]) -> str:
-    """`tokens`, `chat` or `text`, by the first file's type and its first row's fields."""
+    """`tokens`, `chat`, `preferences` or `text`, by the first file's type and its first row's fields."""
     if any(fetch(path).glob("train_tokens*.npy")):
         return "tokens"
     if mapped := options.get("fields"):
-        return "text" if "text" in mapped else "chat"
+        return "text" if "text" in mapped else "preferences" if "rejected" in mapped else "chat"
     file = TextData(path).files[0]
     if suffix_of(file) not in TABLE_SUFFIXES:
         return "text"
@@ -30,9 +32,15 @@ def detect_kind(path: str, options: dict[str, Any]) -> str:
 
     def problem(cells: list[str]) -> str | None:
         names = [field_name(cell) for cell in cells]
-        return None if "text" in names else chat.check_fields(names)
+        return None if "text" in names or _is_pair(names) else chat.check_fields(names)
 
     rows = read_rows(file, chat.encoding, problem, chat.notes.setdefault)
     first = next((row[1] for row in rows if not isinstance(row, Rejected)), {})
     names = [field_name(name) for name in first]
+    if _is_pair(names):
+        return "preferences"
     return "text" if "text" in names and chat.check_fields(names) and not is_turn(names) else "chat"
+
+
+def _is_pair(names: list[str]) -> bool:
+    return all(any(name in names for name in known) for known in SIDES.values())

@@ -14,37 +14,80 @@ from lmexp import __version__
 from lmexp.checks import UserError
 from lmexp.data.tokenizer import Tokenizer
 from lmexp.models import llama, xonelm  # noqa: F401  (they register their model types)
-from lmexp.models.base import MODEL_TYPES, LanguageModel
-from lmexp.models.formats import compressed_tensors
+from lmexp.models.adapters.merge import merge
+from lmexp.models.base import MODEL_TYPES, AdapterBase, LanguageModel
+from lmexp.models.bridge.lookup import bridged_class
+from lmexp.models.formats import compressed_tensors, peft
+from lmexp.models.formats.adapter_base import base_folder, base_name, record_of, recorded_base
 from lmexp.models.formats.locate import is_hub_id, locate
 from lmexp.models.formats.weights import (
     copy_weights,
     distinct_weights,
+    main_dtype,
     read_weights,
+    rounded,
     weight_files,
-    write_weights,
+    write_tensors,
 )
 from lmexp.models.quantized import quantized_layers
 from lmexp.runtime.files import check_format, digest, file_digest, read_json, staged, to_json, write_json
 from lmexp.runtime.hardware import machine_memory_bytes
 from lmexp.tracking import console
-from lmexp.tracking.runs import is_model_file
+from lmexp.tracking.runs import ADAPTER_CONFIG, is_adapter, is_model_file
 
 FORMAT_VERSION = 1
+HALF_DTYPES = (torch.bfloat16, torch.float16)
 
 
 def load_model(
     path: str | Path, device: str | torch.device = "cpu", dtype: torch.dtype = torch.float32
 ) -> LanguageModel:
     """The model of a model folder, a run, a sweep or a Hub id (`owner/name[@revision]`), in eval mode."""
-    folder = locate_loadable(path)
+    model = load_for_training(locate_loadable(path))
+    if model.adapter_base and not quantized_layers(model):  # a quantized base stays small
+        model = merge(model)
+    return model.to(device, dtype).eval()
+
+
+def load_for_training(folder: Path) -> LanguageModel:
+    """In fp32 on the CPU, and with an adapter still apart from its base."""
+    if is_adapter(folder):
+        return _load_adapter(folder)
     model_class, arguments = read_config(folder)
     weights = read_weights(folder)
-    model = build_empty(model_class, arguments)
-    if is_quantized(folder):
-        compressed_tensors.restore_layers(model, read_json(folder / "config.json"), weights, folder)
-    copy_weights(model, weights, folder)
-    return model.to(device, dtype).eval()
+    dtype = main_dtype(weights)
+    model = (
+        None if is_quantized(folder) else model_class.architecture.load_float(model_class, arguments, folder)
+    )
+    if model is None:
+        model = build_empty(model_class, arguments)
+        if is_quantized(folder):
+            compressed_tensors.restore_layers(model, read_json(folder / "config.json"), weights, folder)
+        copy_weights(model, weights, folder)
+        model.examine()
+    model.source_dtype = dtype if dtype in HALF_DTYPES else torch.float32
+    return model
+
+
+def _load_adapter(folder: Path) -> LanguageModel:
+    base, recorded = describe_base(base_name(folder), base_folder(folder)), recorded_base(folder)
+    if recorded.get("fingerprint", base.fingerprint) != base.fingerprint:
+        raise UserError(
+            f"{base.name} has changed since the adapter in {folder} was trained on it. Restore it, or name a copy "
+            f"of the original under base_model_name_or_path in {ADAPTER_CONFIG}."
+        )
+    model = load_for_training(base_folder(folder))
+    peft.read_adapter(model, folder)
+    if recorded.get("max_positions"):
+        model.max_positions = model.config["max_positions"] = recorded["max_positions"]
+    model.adapter_base = base
+    return model
+
+
+def describe_base(path: str, folder: Path) -> AdapterBase:
+    """`folder` is where `path` led."""
+    is_on_hub = is_hub_id(path)
+    return AdapterBase(path if is_on_hub else str(folder.resolve()), is_on_hub, model_fingerprint(folder))
 
 
 def locate_loadable(path: str | Path) -> Path:
@@ -57,11 +100,16 @@ def locate_loadable(path: str | Path) -> Path:
 def load_tokenizer(path: str | Path) -> Tokenizer:
     """The tokenizer of whatever `load_model` takes, or of a tokenizer.json."""
     file = Path(path).expanduser()
-    return Tokenizer.load(file if file.is_file() else locate(path, weights=False))
+    if file.is_file():
+        return Tokenizer.load(file)
+    folder = locate(path, weights=False)
+    return Tokenizer.load(
+        folder if (folder / "tokenizer.json").exists() else base_folder(folder, weights=False)
+    )
 
 
 def save_model(model: LanguageModel, tokenizer: Tokenizer, path: str | Path) -> None:
-    """Write a model folder, float or quantized. `path` must be new, empty, or a model folder to replace."""
+    """Write a model folder, or an adapter's. `path` must be new, empty, or a model folder to replace."""
     folder = Path(path).expanduser().resolve()
     if folder.is_file():
         raise UserError(f"{path} is a file. Give a folder for the model.")
@@ -70,41 +118,61 @@ def save_model(model: LanguageModel, tokenizer: Tokenizer, path: str | Path) -> 
         raise UserError(f"{path} holds {others[0]}, which saving would delete. Give a new or empty folder.")
     if len(tokenizer) > model.vocab_size:
         raise UserError(f"The tokenizer has {len(tokenizer):,} ids, but the model only {model.vocab_size:,}.")
+    if model.adapter_base and Path(model.adapter_base.name) == folder:
+        raise UserError(f"{path} holds the base of this model's adapter. Give another folder.")
     check_reloadable(model)
-    write_model(model, tokenizer, folder, origin={})
+    is_exact = all(torch.equal(each.to(model.source_dtype).to(each), each) for each in model.parameters())
+    write_model(model, tokenizer, folder, {}, model.source_dtype if is_exact else torch.float32)
 
 
-def write_model(model: LanguageModel, tokenizer: Tokenizer, folder: Path, origin: dict[str, Any]) -> None:
-    """Replace `folder` whole. `origin` goes into lmexp.json: the run and the model that it came from."""
-    config = model.architecture.write_config(model)
-    dtype = str(next(model.parameters()).dtype).removeprefix("torch.")
-    config |= {"dtype": dtype, "bos_token_id": tokenizer.start_id, "eos_token_id": sorted(tokenizer.stop_ids)}
-    if quantized_layers(model):
-        config |= compressed_tensors.describe(model)
-        weights = compressed_tensors.stored_weights(model)
-    else:
-        weights = distinct_weights(model)
+def write_model(
+    model: LanguageModel,
+    tokenizer: Tokenizer,
+    folder: Path,
+    origin: dict[str, Any],
+    dtype: torch.dtype = torch.float32,
+) -> None:
+    """Replace `folder` whole. `origin` goes into lmexp.json: the run and the model that it came from.
+
+    A float model's fp32 weights are stored in `dtype`.
+    """
     with staged(folder) as stage:
-        write_json(stage / "config.json", config)
-        write_weights(model, weights, stage)
+        if model.adapter_base:
+            peft.write_adapter(model, stage)
+            base = record_of(model.adapter_base, folder) | {"max_positions": model.max_positions}
+            origin = origin | {"base": base}
+        else:
+            _write_whole(model, tokenizer, stage, dtype)
         tokenizer.save(stage)
         write_json(stage / "lmexp.json", {"format_version": FORMAT_VERSION, "lmexp": __version__, **origin})
 
 
+def _write_whole(model: LanguageModel, tokenizer: Tokenizer, folder: Path, dtype: torch.dtype) -> None:
+    config = model.architecture.write_config(model)
+    if quantized_layers(model):
+        quantization, weights = compressed_tensors.describe(model), compressed_tensors.stored_weights(model)
+        dtype = next(model.parameters()).dtype
+    else:
+        quantization = {}
+        weights = {name: rounded(weight, dtype, name) for name, weight in distinct_weights(model).items()}
+        dtype = main_dtype(weights)
+    config |= {"dtype": str(dtype).removeprefix("torch.")}
+    config |= {"bos_token_id": tokenizer.start_id, "eos_token_id": sorted(tokenizer.stop_ids)}
+    write_json(folder / "config.json", config | quantization)
+    write_tensors(model.architecture.stored_weights(model, weights), folder / "model.safetensors")
+
+
 def read_config(folder: Path) -> tuple[type[LanguageModel], dict[str, Any]]:
-    """The class and its arguments. `model_type` is looked up among classes already imported."""
+    """The class and its arguments, or those of an adapter's base. Nothing that the folder names is imported."""
     if (folder / "lmexp.json").exists():
         check_format(folder, read_json(folder / "lmexp.json").get("format_version"), FORMAT_VERSION)
+    if is_adapter(folder):
+        peft.read_adapter_config(folder)
+        return read_config(base_folder(folder, weights=False))
     file = folder / "config.json"
     config = read_json(file)
-    model_type = str(config.get("model_type"))
-    if model_type not in MODEL_TYPES:
-        raise UserError(
-            f"{file}: the architecture {model_type!r} is not supported. lmexp has {', '.join(sorted(MODEL_TYPES))}; "
-            "for a class of your own, import it or name its module in plugins=[…]."
-        )
-    model_class = MODEL_TYPES[model_type]
     try:
+        model_class = MODEL_TYPES.get(str(config.get("model_type"))) or bridged_class(config)
         if "quantization_config" in config:
             compressed_tensors.check_config(config)
         return model_class, model_class.architecture.read_config(model_class, config)
@@ -122,7 +190,7 @@ def check_reloadable(model: LanguageModel) -> None:
             f"A saved {type(model).__name__} could not be loaded again ({error}). "
             "Its constructor must take JSON values, by name."
         ) from None
-    if not quantized_layers(model) and _shapes(rebuilt) != _shapes(model):
+    if not (quantized_layers(model) or model.adapter_base) and _shapes(rebuilt) != _shapes(model):
         raise UserError(
             f"A saved {type(model).__name__} could not be loaded again: its constructor's arguments give "
             "other weights than it has. Make every choice of layers or sizes an argument."
@@ -134,10 +202,13 @@ def _shapes(model: LanguageModel) -> dict[str, torch.Size]:
 
 
 def is_quantized(folder: Path) -> bool:
-    return "quantization_config" in read_json(folder / "config.json")
+    return "quantization_config" in read_json(base_folder(folder, weights=False) / "config.json")
 
 
 def model_fingerprint(folder: Path) -> str:
+    if is_adapter(folder):
+        settings = read_json(folder / ADAPTER_CONFIG) | {"base_model_name_or_path": None}  # the base may move
+        return digest(settings, file_digest(*weight_files(folder)), model_fingerprint(base_folder(folder)))
     return digest([file_digest(file) for file in (folder / "config.json", *weight_files(folder))])
 
 

@@ -5,10 +5,11 @@ from pathlib import Path
 from lmexp.checks import UserError
 from lmexp.data.tokenizer import TOKENIZER_FILES
 from lmexp.runtime.hub import download
-from lmexp.tracking.runs import best_run, model_of
+from lmexp.tracking.runs import ADAPTER_CONFIG, ADAPTER_WEIGHTS, best_run, holds_model, model_of
 
 # Not *.safetensors: some repositories hold the same weights again under another name.
-WEIGHT_FILES = ("model*.safetensors", "model.safetensors.index.json", "lmexp.json")
+WEIGHT_FILES = ("model*.safetensors", "model.safetensors.index.json", ADAPTER_WEIGHTS)
+SMALL_FILES = (*TOKENIZER_FILES, ADAPTER_CONFIG, "lmexp.json")
 
 
 def is_hub_id(path: str | Path) -> bool:
@@ -31,8 +32,8 @@ def locate(path: str | Path, weights: bool = True) -> Path:
     if not folder.is_dir():
         if not is_hub_id(path):
             raise UserError(f"There is no folder {path}. Check the path.")
-        return download(str(path), TOKENIZER_FILES + (WEIGHT_FILES if weights else ()))
-    if (folder / "config.json").exists() or (folder / "tokenizer.json").exists():
+        return download(str(path), SMALL_FILES + (WEIGHT_FILES if weights else ()))
+    if holds_model(folder) or (folder / "tokenizer.json").exists():
         return folder
     if found := model_of(best_run(folder) or folder):
         return found

@@ -1,6 +1,7 @@
 """A model's weights, to and from files. Nothing here runs a pickle's code."""
 
 import pickle
+from collections import Counter
 from pathlib import Path
 
 import safetensors.torch
@@ -8,10 +9,14 @@ import torch
 from torch import Tensor
 
 from lmexp.checks import UserError
+from lmexp.kernels.luminav_rule import round_stochastically
 from lmexp.models.base import LanguageModel
 from lmexp.runtime.files import read_json
+from lmexp.runtime.seeds import derive_seed
+from lmexp.tracking.runs import ADAPTER_WEIGHTS, is_adapter
 
 WRAPPER_PREFIXES = ("module", "_orig_mod")
+ROUNDED_AT_ONCE = 1 << 18
 
 
 def distinct_weights(model: LanguageModel) -> dict[str, Tensor]:
@@ -23,7 +28,8 @@ def distinct_weights(model: LanguageModel) -> dict[str, Tensor]:
 
 
 def weight_files(folder: Path) -> list[Path]:
-    if (single := folder / "model.safetensors").exists():
+    single = folder / (ADAPTER_WEIGHTS if is_adapter(folder) else "model.safetensors")
+    if single.exists():
         return [single]
     if (index := folder / "model.safetensors.index.json").exists():
         files = [
@@ -33,32 +39,49 @@ def weight_files(folder: Path) -> list[Path]:
             raise UserError(f"{missing[0]} is missing, though {index.name} lists it. Download it again.")
         return files
     pickled = [file.name for pattern in ("*.bin", "*.pt", "*.pth") for file in folder.glob(pattern)]
-    reason = (
-        f"only pickled weights ({pickled[0]}), which could run code" if pickled else "no model.safetensors"
-    )
+    reason = f"only pickled weights ({pickled[0]}), which could run code" if pickled else f"no {single.name}"
     raise UserError(f"{folder} has {reason}. lmexp loads safetensors: save the model in that format.")
 
 
 def read_weights(folder: Path) -> dict[str, Tensor]:
-    weights: dict[str, Tensor] = {}
-    for file in weight_files(folder):
-        try:
-            weights |= safetensors.torch.load_file(file)
-        except safetensors.SafetensorError as error:
-            raise UserError(f"{file} is damaged or cut off ({error}). Copy or download it again.") from None
-    return weights
+    return {name: weight for file in weight_files(folder) for name, weight in read_tensors(file).items()}
 
 
-def write_weights(model: LanguageModel, weights: dict[str, Tensor], folder: Path) -> None:
-    weights = {
-        model.architecture.stored_name(name): t.detach().cpu().contiguous() for name, t in weights.items()
-    }
+def read_tensors(file: Path) -> dict[str, Tensor]:
     try:
-        safetensors.torch.save_file(weights, folder / "model.safetensors", metadata={"format": "pt"})
+        return safetensors.torch.load_file(file)
+    except safetensors.SafetensorError as error:
+        raise UserError(f"{file} is damaged or cut off ({error}). Copy or download it again.") from None
+
+
+def write_tensors(weights: dict[str, Tensor], file: Path) -> None:
+    on_cpu = {name: weight.detach().cpu().contiguous() for name, weight in weights.items()}
+    try:
+        safetensors.torch.save_file(on_cpu, file, metadata={"format": "pt"})
     except safetensors.SafetensorError as error:
         raise OSError(f"{error}") from None
     # safetensors makes its file private, unlike the rest of the folder.
-    (folder / "model.safetensors").chmod(folder.stat().st_mode & 0o666)
+    file.chmod(file.parent.stat().st_mode & 0o666)
+
+
+def main_dtype(weights: dict[str, Tensor]) -> torch.dtype:
+    """The type that most of the numbers have."""
+    counts: Counter[torch.dtype] = Counter()
+    for weight in weights.values():
+        counts[weight.dtype] += weight.numel()
+    return max(counts, key=counts.__getitem__, default=torch.float32)
+
+
+def rounded(weight: Tensor, dtype: torch.dtype, name: str) -> Tensor:
+    """To 16 bits stochastically, since an update below half a step would otherwise vanish. A rerun rounds alike."""
+    if weight.dtype != torch.float32 or dtype == torch.float32:
+        return weight
+    key = derive_seed("saving", name) % 2**32
+    parts = enumerate(weight.detach().cpu().flatten().split(ROUNDED_AT_ONCE))
+    result = torch.cat(
+        [round_stochastically(part, dtype, key + index * ROUNDED_AT_ONCE) for index, part in parts]
+    )
+    return result.view(weight.shape)
 
 
 def read_state_dict(file: Path) -> dict[str, Tensor]:

@@ -80,6 +80,8 @@ class Llama(LanguageModel):
     def hidden_states(self, batch: Batch, cache: Sequence[KVCache] | None = None) -> Tensor:
         x = self.embedding(batch.tokens)
         rotation = rotation_at(batch.positions([each.length for each in cache or ()]), *self.rotary)
+        if cache is None and any(batch.shared):
+            return self._with_shared_starts(x, rotation, batch)
         if cache is None:
             attend = DocumentAttention(batch.lengths, x.device)
             for block, window in zip(self.blocks, self.windows, strict=True):
@@ -91,6 +93,20 @@ class Llama(LanguageModel):
         for layer, (block, window) in enumerate(zip(self.blocks, self.windows, strict=True)):
             x, _ = block(x, rotation, partial(attend_cached, cache, batch.lengths, layer, window))
         return self.norm(x)
+
+    def _with_shared_starts(self, x: Tensor, rotation: Tensor, batch: Batch) -> Tensor:
+        """What a pair has in common goes through the linear layers once. Only attention sees both documents whole."""
+        distinct, places = batch.distinct_rows()
+        documents = DocumentAttention(batch.lengths, x.device)
+
+        def attend(query: Tensor, key: Tensor, value: Tensor, window: int | None) -> Tensor:
+            query, key, value = (each.index_select(0, places) for each in (query, key, value))
+            return documents(query, key, value, window).index_select(0, distinct)
+
+        x, rotation = x.index_select(0, distinct), rotation.index_select(0, distinct)
+        for block, window in zip(self.blocks, self.windows, strict=True):
+            x, _ = block(x, rotation, partial(attend, window=window))
+        return self.norm(x).index_select(0, places)
 
     def new_cache(self, capacity: int | None = None) -> KVCache:
         capacity = capacity or self.max_positions

@@ -8,7 +8,7 @@ from lmexp.models.base import LanguageModel
 from lmexp.models.formats.folder import load_tokenizer
 from lmexp.models.grids import Int4Grid
 from lmexp.models.quantized import quantized_layers
-from lmexp.quant.scheme import Plan, Scheme
+from lmexp.quant.scheme import FLOAT_TYPES, Plan, Scheme
 from lmexp.quant.size import GIGABYTE, estimate_model_size, quantized_bytes
 from lmexp.tasks.job import Job
 from lmexp.tracking import console
@@ -38,6 +38,8 @@ def show_start(job: Job, model: LanguageModel, scheme: Scheme, plan: Plan, calib
         "calibration": f"{tokens:,} tokens of the training split of {job.data}" if tokens else "none",
         "result": f"{len(plan.grids)} quantized layers, about {console.size(quantized_bytes(model, scheme))}",
     }
+    if scheme.type in FLOAT_TYPES:
+        facts["result"] = f"a plain model folder, about {console.size(2 * model.num_parameters())}"
     console.facts("Quantizing", facts)
     if plan.left_float:
         console.facts("Left in float", {reason: _listed(plan, reason) for reason in plan.left_float.values()})
@@ -65,6 +67,8 @@ def worst_layers(errors: dict[str, float]) -> list[dict[str, Any]]:
 def notes(model: LanguageModel, scheme: Scheme) -> list[str]:
     """What the user might expect of the result, and should not."""
     layers, said = quantized_layers(model), []
+    if not layers:
+        return []
     if not any(layer.has_kernel for layer in layers.values()):
         dtype = f" with quant.compute_dtype={scheme.compute_dtype}" if scheme.dtype else ""
         said.append(
@@ -73,7 +77,9 @@ def notes(model: LanguageModel, scheme: Scheme) -> list[str]:
     elif model.device.type == "cuda" and model.architecture.is_standard:
         said.append("Only float models decode under CUDA graphs, so a small quantized one may be slower.")
     table, reason = layers.get("embedding"), None
-    if not model.architecture.is_standard:
+    if getattr(model, "transposed_weights", None):
+        reason = f"quantized layers for {model.model_type}"
+    elif not (model.architecture.is_standard or model.architecture.runs_in_transformers):
         reason = f"{type(model).__name__} architecture"
     elif scheme.is_int4 and scheme.double_quant:
         reason = "8-bit scales (quant.double_quant)"
@@ -106,7 +112,8 @@ def log_tables(run: Run, result: dict[str, Any]) -> None:
 
 def show_result(run: Run, result: dict[str, Any]) -> None:
     worst = [list(entry.values()) for entry in result["worst_layers"]]
-    console.table("Worst layers", ("layer", "relative error of its output"), worst)
+    if worst:
+        console.table("Worst layers", ("layer", "relative error of its output"), worst)
     shown = _comparison(result)
     shown["bytes on disk"] = [console.size(count) for count in shown["bytes on disk"]]
     shown["tokens/s"] = [f"{speed:,.1f}" for speed in shown["tokens/s"]]

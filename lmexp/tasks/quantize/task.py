@@ -10,13 +10,15 @@ from lmexp.data.batch import Batch
 from lmexp.data.sampler import evaluation_spans, rank_micro_batches, training_sampler
 from lmexp.data.store import Corpus, why_empty
 from lmexp.inference.engine import InferenceEngine
+from lmexp.models.adapters.merge import merge
 from lmexp.models.base import LanguageModel
+from lmexp.models.formats.adapter_base import base_folder
 from lmexp.models.formats.folder import load_model, write_model
 from lmexp.models.formats.weights import weight_files
 from lmexp.quant.fidelity import compare, decoding_speeds
 from lmexp.quant.gguf_export import BLOCK, check_gguf, write_gguf
 from lmexp.quant.quantizer import Quantizer
-from lmexp.quant.scheme import Scheme
+from lmexp.quant.scheme import FLOAT_TYPES, Scheme
 from lmexp.tasks.job import Job, check_context
 from lmexp.tasks.quantize import summaries
 from lmexp.tasks.task import Task
@@ -24,7 +26,7 @@ from lmexp.tracking import console
 from lmexp.tracking.metric import Metric
 
 INT4_KEYS = ("group_size", "symmetric", "double_quant")
-WITHOUT_CALIBRATION = ("int4_rtn", "fp8")
+WITHOUT_CALIBRATION = ("int4_rtn", "fp8", *FLOAT_TYPES)
 
 
 @dataclass(frozen=True)
@@ -43,11 +45,15 @@ class Quantize(Task):
         run, hardware, folder = job.run, job.hardware, job.run.folder / "model"
         to_gguf = _exports_gguf(job.config)
         scheme = _scheme(section(job.config, "quant"), to_gguf)
+        if to_gguf and scheme.type in FLOAT_TYPES:
+            raise UserError(f"export=gguf takes the int4 and int8 types, not {scheme.type}. Choose one.")
         if run.folder.resolve().is_relative_to(job.model.folder.resolve()):
             raise UserError(
                 f"{run.path} lies in the source model's folder, which is never changed. Use another."
             )
         source = load_model(job.model.folder, hardware.device)
+        if source.adapter_base or scheme.type in FLOAT_TYPES:
+            source = merge(source).eval()
         check_context(source, job.seq_len)
         engine = InferenceEngine(source, job.tokenizer)  # refuses a tokenizer that does not fit, now
         plan = scheme.plan(source)
@@ -109,9 +115,7 @@ def _scheme(node: dict[str, Any], to_gguf: bool) -> Scheme:
     # Not an error, so that one sweep can hold int4 and 8-bit types.
     for key in () if scheme.is_int4 else INT4_KEYS:
         if key in given and given[key] != getattr(Scheme, key):
-            console.warn(
-                f"quant.{key} applies to the int4 types only. {scheme.type} has one scale for each row."
-            )
+            console.warn(f"quant.{key} applies to the int4 types only. {scheme.type} has no groups.")
     return scheme
 
 
@@ -135,5 +139,5 @@ def _calibration(
 
 
 def _side(perplexity: float, folder: Path, speed: float) -> dict[str, Any]:
-    size = sum(file.stat().st_size for file in weight_files(folder))
+    size = sum(file.stat().st_size for each in {folder, base_folder(folder)} for file in weight_files(each))
     return {"perplexity": perplexity, "bytes": size, "tokens_per_second": speed}

@@ -11,19 +11,19 @@ from lmexp.checks import Interrupted, UserError
 from lmexp.components import build
 from lmexp.data.examples import show_supervision
 from lmexp.data.sampler import Sampler, training_sampler
-from lmexp.models.base import LanguageModel
-from lmexp.models.sources import Pretrained
-from lmexp.models.transforms import Transform, grow_embeddings, revive_markers
+from lmexp.models.transforms import Transform
 from lmexp.optim.roles import build_optimizer
 from lmexp.runtime import processes
 from lmexp.tasks.job import Job
 from lmexp.tasks.task import Task
 from lmexp.tasks.train import summaries
 from lmexp.tasks.train.data import TrainingData, prepare_data
+from lmexp.tasks.train.model import check_source, starting_model
 from lmexp.tracking.metric import Metric
 from lmexp.training.checkpoints import Checkpoints
 from lmexp.training.display import Display
 from lmexp.training.loop import Loop
+from lmexp.training.memory import check_memory, trained_parameters
 from lmexp.training.objective import NextToken, Objective
 from lmexp.training.previews import show_previews
 from lmexp.training.trainer import Trainer
@@ -65,7 +65,7 @@ class TrainingTask(Task):
         return {}
 
     def check(self, job: Job) -> None:
-        check_inputs(job)
+        check_source(job)
         _check_optimizer(job)
 
     def run(self, job: Job) -> dict[str, Any]:
@@ -82,13 +82,12 @@ class TrainingTask(Task):
         run.skip_if_finished(fingerprints, steps)
 
         objective = self.objective(job, data)
-        model = _source_model(job, data)
-        for transform in self.transforms(job):
-            model = transform(model)
+        model = starting_model(job, data, self.transforms(job))
         keep = KEPT_CHECKPOINTS if settings.keep_checkpoints is None else settings.keep_checkpoints
         checkpoints = Checkpoints(run, keep, settings, steps)
         saves = math.ceil(steps / settings.steps_between_checkpoints(steps))
-        processes.on_main(lambda: checkpoints.check_space(model.num_parameters(), saves))
+        processes.on_main(lambda: checkpoints.check_space(trained_parameters(model), saves))
+        memory = check_memory(model, sampler, job.hardware) if job.source.path else None
         trainer = Trainer(model, job.optimizer, objective, sampler, settings, job.hardware)
 
         run.headline = self.headline or Metric(
@@ -96,26 +95,17 @@ class TrainingTask(Task):
         )
         run.data_source = job.data.fingerprint
         run.start(fingerprints, steps)
-        summaries.show_start(trainer, corpus, job.data, steps, job.source.path)
+        summaries.show_start(trainer, corpus, job.data, steps, job.source.path, memory)
         if corpus.kind == "chat":
             show_supervision(corpus, data.tokenizer, count=1)
 
+        objective.prepare(trainer, corpus, steps, run.folder)
         previews = partial(show_previews, data.tokenizer, corpus, settings, run)
         display = Display(previews, starts_trained=job.source.path is not None)
         loop = Loop(trainer, corpus, data.tokenizer, run, checkpoints, display, steps, job.source.path)
         result = loop.train()
         job.after_finish.append(partial(_tidy_up, job, checkpoints, loop.late_signal))
         return result
-
-
-def check_inputs(job: Job) -> None:
-    """Validate the model and the tokenizer's settings before tokenizing."""
-    tokenizer_path = job.tokenizer_settings.path
-    if isinstance(job.source, Pretrained) and (tokenizer_path or job.settings.init_weights):
-        raise UserError(
-            "model=pretrained brings its own tokenizer and weights. Drop tokenizer.path and init_weights."
-        )
-    job.source.check_trainable()
 
 
 def _check_optimizer(job: Job) -> None:
@@ -134,22 +124,6 @@ def _input_fingerprints(job: Job, data: TrainingData) -> dict[str, str]:
     if job.source.fingerprint:
         fingerprints["source model"] = job.source.fingerprint
     return fingerprints
-
-
-def _source_model(job: Job, data: TrainingData) -> LanguageModel:
-    """The source's model, with an embedding for each token."""
-    settings, source = job.settings, job.source
-    model = source.build(len(data.tokenizer), job.seq_len, settings.dropout, settings.seed)
-    if source.path is None:
-        return model
-    if len(data.base_tokenizer) > model.vocab_size:
-        raise UserError(
-            f"The tokenizer has {len(data.base_tokenizer):,} ids, but {source.path} has embeddings for "
-            f"{model.vocab_size:,}. Use the tokenizer that the weights were trained with."
-        )
-    if data.corpus.kind == "chat" and data.tokenizer.chat_template:
-        model = revive_markers(model, data.base_tokenizer, data.tokenizer, settings.seed)
-    return grow_embeddings(model, data.base_tokenizer, data.tokenizer, settings.seed)
 
 
 def _tidy_up(job: Job, checkpoints: Checkpoints, late_signal: int) -> None:

@@ -10,8 +10,8 @@ from lmexp.data.examples import show_supervision
 from lmexp.data.overlap import validation_overlap
 from lmexp.tasks.job import Job
 from lmexp.tasks.task import Task
-from lmexp.tasks.train.base import check_inputs
 from lmexp.tasks.train.data import prepare_data
+from lmexp.tasks.train.model import check_source
 from lmexp.tracking import console
 from lmexp.tracking.metric import Metric
 
@@ -28,7 +28,7 @@ class Prepare(Task):
     needs_model = False
 
     def check(self, job: Job) -> None:
-        check_inputs(job)
+        check_source(job)
 
     def run(self, job: Job) -> dict[str, Any]:
         data = prepare_data(job)

@@ -13,6 +13,8 @@ from lmexp.tracking import console, runs
 from lmexp.tracking.commands import command
 from lmexp.tracking.experiment import EXTENSIBLE, flatten
 from lmexp.tracking.run import Run
+from lmexp.training.memory import Estimate, trained_parameters
+from lmexp.training.previews import show_before_and_after
 from lmexp.training.trainer import Trainer
 
 
@@ -21,13 +23,21 @@ def _shortfall(corpus: Corpus) -> str:
     return "".join(f", {counts[key]:,} {key}" for key in ("dropped", "truncated") if counts[key])
 
 
-def show_start(trainer: Trainer, corpus: Corpus, data: DataSource, steps: int, source: str | None) -> None:
+def show_start(
+    trainer: Trainer,
+    corpus: Corpus,
+    data: DataSource,
+    steps: int,
+    source: str | None,
+    memory: Estimate | None,
+) -> None:
     hardware, sampler, model, count = trainer.hardware, trainer.sampler, trainer.model, processes.count()
     step_tokens = sampler.tokens_per_epoch / sampler.steps_per_epoch
     if corpus.kind == "text":
         step_tokens = min(sampler.batch_size * sampler.seq_len, sampler.tokens_per_epoch)
     micro_batches = math.ceil(step_tokens / count / trainer.micro_batch_tokens)
-    unit = "conversations of at most" if corpus.kind == "chat" else "sequences of"
+    examples = "pairs" if corpus.train.documents_per_example == 2 else "conversations"
+    unit = f"{examples} of at most" if corpus.kind == "chat" else "sequences of"
     console.facts(
         "Training",
         {
@@ -35,6 +45,12 @@ def show_start(trainer: Trainer, corpus: Corpus, data: DataSource, steps: int, s
             "tier": hardware.tier,
             "precision": hardware.precision + (", activation checkpointing" if trainer.recompute else ""),
             "model": f"{model.model_type}, {model.num_parameters():,} parameters, from {source or 'random weights'}",
+            **(
+                {"adapter": f"LoRA, {trained_parameters(model):,} trained parameters"}
+                if model.adapter_base
+                else {}
+            ),
+            **({"memory": str(memory)} if memory else {}),
             "optimizer": f"{name_of(trainer.optimizer)}, lr {trainer.settings.lr:g}",
             "data": str(data),
             "train": f"{len(corpus.train):,} documents, {sampler.tokens_per_epoch:,} tokens{_shortfall(corpus)}",
@@ -60,6 +76,8 @@ def show_start(trainer: Trainer, corpus: Corpus, data: DataSource, steps: int, s
 
 
 def show_result(run: Run, result: dict[str, Any], is_chat: bool) -> None:
+    if is_chat:
+        show_before_and_after(run.folder)
     if len(result.get("domain_loss", ())) > 1:
         console.table("Validation loss by domain", ["domain", "loss"], result["domain_loss"].items())
     facts = {}

@@ -1,0 +1,1 @@
+"""LoRA: small trained layers around frozen ones."""

@@ -1,0 +1,48 @@
+"""A bridged model's cache, which can be cropped whatever its layers are."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers.cache_utils import DynamicLayer
+
+# From (tokens,) ids, their first position and transformers' cache to their hidden states and the new cache.
+Read = Callable[[Tensor, int, Any], tuple[Tensor, Any]]
+
+
+class BridgedCache:
+    """It keeps the tokens too. Convolutions, recurrences and windows cannot forget, so a crop has them read again."""
+
+    def __init__(self, is_usable: bool) -> None:
+        self.is_usable = is_usable  # whether transformers' cache gives the results of a whole pass
+        self.tokens = torch.zeros(0, dtype=torch.long)
+        self.length = 0
+        self.state: Any = None
+
+    def crop(self, length: int) -> None:
+        if length >= self.length:
+            return
+        if length and self._holds_keys_only():
+            self.state.crop(length - self.length)
+        else:
+            self.state = None
+        self.tokens, self.length = self.tokens[:length], length
+
+    def extend(self, tokens: Tensor, read: Read) -> Tensor:
+        start, self.length = self.length, self.length + len(tokens)
+        self.tokens = torch.cat([self.tokens, tokens]) if start else tokens
+        if self.state is None or not self.is_usable:
+            hidden, self.state = read(self.tokens, 0, None)
+            return hidden[start:]
+        parts = []
+        for part in (
+            [tokens] if self._holds_keys_only() else tokens.split(1)
+        ):  # others continue a token at a time
+            hidden, self.state = read(part, start, self.state)
+            parts.append(hidden)
+            start += len(part)
+        return torch.cat(parts)
+
+    def _holds_keys_only(self) -> bool:
+        return all(type(layer) is DynamicLayer for layer in getattr(self.state, "layers", [None]))

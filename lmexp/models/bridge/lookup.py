@@ -1,0 +1,34 @@
+"""Whether the bridge takes a config.json. transformers is imported only here and now, since that takes seconds."""
+
+from importlib.util import find_spec
+from typing import Any
+
+from lmexp.checks import UserError
+from lmexp.models.base import MODEL_TYPES, LanguageModel
+
+
+def bridged_class(config: dict[str, Any]) -> type[LanguageModel]:
+    model_type = str(config.get("model_type"))
+    unsupported = (
+        f"the architecture {model_type!r} is not supported. lmexp has {', '.join(sorted(MODEL_TYPES))}"
+    )
+    plugin = "for a class of your own, import it or name its module in plugins=[…]."
+    if not find_spec("transformers"):
+        raise UserError(
+            f"{unsupported}. For those of transformers, run: pip install 'lmexp[transformers]'; {plugin}"
+        )
+
+    from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+
+    causal_class = MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.get(model_type)
+    if causal_class is None and config.get("auto_map"):
+        raise UserError(
+            f"the architecture {model_type!r} needs the model's own code, which lmexp never runs."
+        )
+    named = config.get("architectures") or [causal_class]
+    if causal_class is None or causal_class not in named or config.get("is_encoder_decoder"):
+        raise UserError(f"{unsupported}, and the causal language models of transformers; {plugin}")
+
+    from lmexp.models.bridge.model import Bridged
+
+    return Bridged

@@ -1,0 +1,238 @@
+"""A causal model of transformers behind lmexp's contract. transformers runs the blocks; the embedding, the head
+and the loss are lmexp's, so they can be sliced, grown, adapted and quantized like any other model's.
+"""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any, Self
+
+import torch
+import transformers
+from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
+from transformers.pytorch_utils import Conv1D
+
+from lmexp.checks import UserError
+from lmexp.data.batch import Batch
+from lmexp.kernels.matmul import Linear
+from lmexp.models.adapters.layers import LoraLinear
+from lmexp.models.base import LanguageModel
+from lmexp.models.bridge.architecture import BridgedArchitecture, build_config, with_vocab_size
+from lmexp.models.bridge.cache import BridgedCache
+from lmexp.tracking import console
+
+SOFT_CAPS = ("final_logit_softcapping", "logits_soft_cap", "output_logit_soft_cap")
+TOLERANCE = 1e-3  # of the largest value, in fp32
+PROBE_LENGTHS = (7, 5)
+PACK_TOKENS = {"cpu": 512, "gpu": 2048}  # transformers masks a pack densely, which costs its length squared
+
+
+class Bridged(LanguageModel):
+    """`stored` is config.json. `whole` is transformers' model, of which `body` is all but the head."""
+
+    architecture = BridgedArchitecture()
+    can_extend_context = calls_blocks_once = False
+    whole: Any
+    body: Any
+
+    def __init__(self, stored: dict[str, Any], vocab_size: int, max_positions: int | None) -> None:
+        super().__init__()
+        config = build_config(with_vocab_size(stored, vocab_size))
+        self._take(transformers.AutoModelForCausalLM.from_config(config, dtype=torch.float32))
+
+    @classmethod
+    def around(cls, whole: Any, arguments: dict[str, Any]) -> Self:
+        """Of a model that has its weights. It is refused unless it gives transformers' logits."""
+        model = cls.__new__(cls, **arguments)
+        nn.Module.__init__(model)
+        tokens = _probe(arguments["vocab_size"]).tokens
+        with torch.no_grad():
+            expected = whole.eval()(tokens[None], use_cache=False).logits[0]
+
+        def gives_the_same_logits() -> bool:
+            model._take(whole)
+            return _agree(model.head_logits(model._read(tokens)[0]), expected)
+
+        if not _passes(gives_the_same_logits):
+            raise UserError(
+                f"{whole.config.model_type} is not supported: it does not give its logits from embeddings alone, "
+                "through a stack of blocks and a linear head."
+            )
+        model.examine()
+        return model
+
+    def _take(self, whole: Any) -> None:
+        text = whole.config.get_text_config()
+        embedding, head, body = whole.get_input_embeddings(), whole.get_output_embeddings(), whole.base_model
+        lists = [each for each in whole.get_decoder().modules() if isinstance(each, nn.ModuleList)]
+        blocks = max(lists, key=lambda each: sum(param.numel() for param in each.parameters()))
+        names = {module: name for name, module in whole.named_modules()}
+        parts = {"embedding": embedding, "blocks": blocks, "head": head, "body": body}
+        own = {
+            "model_type": whole.config.model_type,
+            "whole": whole,
+        }  # `whole` is no submodule: it has no other weights
+        vars(self).update(
+            own, architecture=BridgedArchitecture({key: names[part] for key, part in parts.items()})
+        )
+
+        self.max_positions = self.config["max_positions"]
+        self.embedding_scale = float(getattr(embedding, "embed_scale", 1))
+        self.logit_scale = (getattr(text, "logit_scale", None) or 1) / (
+            getattr(text, "logits_scaling", None) or 1
+        )
+        self.soft_cap = next(filter(None, (getattr(text, key, None) for key in SOFT_CAPS)), None)
+        self.can_pack = self.can_cache = False  # until `examine` has found that they are exact
+
+        # In this order, so that a weight's first name is lmexp's.
+        self.embedding = nn.Embedding.from_pretrained(embedding.weight.data)
+        self.embedding.weight = embedding.weight
+        self.blocks = blocks
+        self.head = _own_linear(head)
+        self.body = body
+        for name, layer in list(blocks.named_modules()):
+            if type(layer) in (nn.Linear, Conv1D):
+                blocks.set_submodule(name, _own_linear(layer))
+        self.transposed_weights = {
+            f"{name}.weight"
+            for name, layer in self.named_modules()
+            if getattr(layer, "is_stored_transposed", False)
+        }
+        self.eval()
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        """transformers' model follows when the embedding or the head is replaced."""
+        super().__setattr__(name, value)
+        if name in ("embedding", "head"):
+            self.whole.set_submodule(self.architecture.stored_name(name), value)
+
+    def examine(self) -> None:
+        self.can_pack, self.can_cache = _passes(self._packs_exactly), _passes(self._caches_exactly)
+
+    def _packs_exactly(self) -> bool:
+        """Whether a packed document is what it is alone. A gradient shows a leak, however small that is."""
+        batch = _probe(self.vocab_size)
+        start = batch.lengths[0]
+        with torch.enable_grad():
+            embedded = self.embedding(batch.tokens).detach().requires_grad_()
+            packed = self._run(embedded, batch.positions())[0][start:]
+            [influence] = torch.autograd.grad(packed.sin().sum(), embedded)
+        alone = self._read(batch.tokens[start:])[0]
+        return not influence[:start].any() and _agree(packed, alone, self._tolerance())
+
+    def _caches_exactly(self) -> bool:
+        tokens, cache = _probe(self.vocab_size).tokens[:5], BridgedCache(is_usable=True)
+        steps = [cache.extend(part, self._continue) for part in tokens.split([2, 1, 2])]
+        return _agree(torch.cat(steps), self._read(tokens)[0], self._tolerance())
+
+    def hidden_states(self, batch: Batch, cache: Sequence[BridgedCache] | None = None) -> Tensor:
+        if cache is not None:
+            documents = zip(cache, batch.tokens.split(batch.lengths), strict=True)
+            return torch.cat([each.extend(tokens, self._continue) for each, tokens in documents])
+        # For all documents at once, which is how NEFTune sees them.
+        embedded, positions = self.embedding(batch.tokens), batch.positions()
+        longest = PACK_TOKENS["cpu" if embedded.is_cpu else "gpu"] if self.can_pack else 0
+        sizes = _pack_sizes(batch.lengths, longest)
+        packs = zip(embedded.split(sizes), positions.split(sizes), strict=True)
+        return torch.cat([self._run(x, places)[0] for x, places in packs])
+
+    def head_logits(self, hidden: Tensor) -> Tensor:
+        logits = self.head(hidden)
+        if self.logit_scale != 1:
+            logits = logits * self.logit_scale
+        return torch.tanh(logits / self.soft_cap) * self.soft_cap if self.soft_cap else logits
+
+    def new_cache(self, capacity: int | None = None) -> BridgedCache:
+        if not self.can_cache and not vars(self).get("_has_warned"):
+            console.warn(
+                f"The cache of {self.model_type} failed its check, so each token reads its whole sequence."
+            )
+            self._has_warned = True
+        return BridgedCache(self.can_cache)
+
+    def recompute_blocks(self) -> None:
+        for block in self.blocks:
+            block.forward = partial(_recomputed, block.forward)
+
+    def train(self, mode: bool = True) -> Self:
+        """The dropout of transformers' config stays off. An adapter's follows `mode`."""
+        for module in self.modules():
+            module.training = mode and (module is self or isinstance(module, LoraLinear))
+        return self
+
+    def _read(self, tokens: Tensor, start: int = 0, **options: Any) -> tuple[Tensor, Any]:
+        positions = torch.arange(start, start + len(tokens), device=tokens.device)
+        return self._run(self.embedding(tokens), positions, **options)
+
+    def _continue(self, tokens: Tensor, start: int, state: Any) -> tuple[Tensor, Any]:
+        return self._read(tokens, start, use_cache=True, cache=state)
+
+    def _run(
+        self, embedded: Tensor, positions: Tensor, use_cache: bool = False, **options: Any
+    ) -> tuple[Tensor, Any]:
+        """transformers takes a position of 0 for the start of a packed document."""
+        x = embedded if self.embedding_scale == 1 else embedded * self.embedding_scale
+        output = self.body(
+            inputs_embeds=x[None], position_ids=positions[None], use_cache=use_cache, **options
+        )
+        return output.last_hidden_state[0], output.get("cache")
+
+    def _tolerance(self) -> float:
+        """Quantized layers round their inputs."""
+        return TOLERANCE if all(param.requires_grad for param in self.parameters()) else 100 * TOLERANCE
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        """Rotary frequencies stay in fp32 when the model is cast."""
+        kept = {name: buffer for name, buffer in self.named_buffers() if "inv_freq" in name}
+        super()._apply(fn, recurse)
+        for name, buffer in kept.items():
+            owner, _, own_name = name.rpartition(".")
+            setattr(self.get_submodule(owner), own_name, buffer.to(self.device))
+        return self
+
+
+def _own_linear(layer: Any) -> Linear:
+    """With the same weights. GPT-2's Conv1D is a linear layer whose weight is transposed."""
+    is_transposed = isinstance(layer, Conv1D)
+    weight = nn.Parameter(layer.weight.data.T.contiguous()) if is_transposed else layer.weight
+    with torch.device("meta"):
+        own = Linear(weight.shape[1], len(weight))
+    own.weight, own.bias = weight, layer.bias
+    vars(own)["is_stored_transposed"] = is_transposed
+    return own
+
+
+def _recomputed(forward: Callable[..., Any], *args: Any, **options: Any) -> Any:
+    if not torch.is_grad_enabled():
+        return forward(*args, **options)
+    return checkpoint(partial(forward, **options), *args, use_reentrant=False)
+
+
+def _pack_sizes(lengths: Sequence[int], longest: int) -> list[int]:
+    sizes: list[int] = []
+    for length in lengths:
+        if sizes and sizes[-1] + length <= longest:
+            sizes[-1] += length
+        else:
+            sizes.append(length)
+    return sizes
+
+
+@torch.no_grad()
+def _passes(check: Callable[[], bool]) -> bool:
+    """A model that takes other arguments, or has other parts, fails the check too."""
+    try:
+        return check()
+    except (AttributeError, TypeError, ValueError, RuntimeError):
+        return False
+
+
+def _probe(vocab_size: int) -> Batch:
+    tokens = torch.randint(vocab_size, (sum(PROBE_LENGTHS),), generator=torch.Generator().manual_seed(0))
+    return Batch(tokens, PROBE_LENGTHS)
+
+
+def _agree(found: Tensor, expected: Tensor, tolerance: float = TOLERANCE) -> bool:
+    return found.shape == expected.shape and bool(
+        (found - expected).abs().max() <= tolerance * expected.abs().max()
+    )
