@@ -4,6 +4,7 @@ import itertools
 from collections.abc import Callable, Sequence
 from contextlib import redirect_stderr, redirect_stdout
 from dataclasses import replace
+from functools import cache
 from io import StringIO
 from typing import Any
 
@@ -58,17 +59,18 @@ def run_contest(
         launched += len(jobs)
         return [str(each._return_value) if each.status == JobStatus.FAILED else None for each in returns]
 
-    def settled(words: Words) -> dict[str, Any]:
+    @cache
+    def settled(*words: str) -> dict[str, Any]:
         composed = app.config_loader.load_sweep_config(config, list(words))
         choices = {group: name for group, name in composed.hydra.runtime.choices.items() if "/" not in group}
         with open_dict(composed):
             del composed["hydra"]
         with redirect_stdout(StringIO()), redirect_stderr(StringIO()):  # the job will say all this again
-            return settle(composed, Launch(line.script, words, choices, sweep.folder.name))
+            return settle(composed, Launch(line.script, list(words), choices, sweep.folder.name))
 
     with working_folder_importable():
         entrants, stages = _combinations(swept, entering), _combinations(swept, search.across_keys)
-        contest = Contest(sweep.folder, search, common, entrants, stages, settled, launch)
+        contest = Contest(sweep.folder, search, common, entrants, stages, lambda words: settled(*words), launch)
         processes.on_main(lambda: sweeps.begin(sweep.folder, [*search.tuned_keys, "seed"]))
         try:
             contest.hold()

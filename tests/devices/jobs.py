@@ -5,6 +5,7 @@ import sys
 from pathlib import Path
 
 import lmexp
+from lmexp.quant import fidelity
 from tests.samples import SMALL, conversations, preferences, stories, write_jsonl, write_stories
 
 TRAIN = [
@@ -92,6 +93,7 @@ def step_costs(*arguments):
 if __name__ == "__main__":
     from tests.devices import pretend  # noqa: F401
 
+    fidelity.TIMED_TOKENS, fidelity.TIMED_ROUNDS = 2, 1  # decoding is slow here, and its speed means nothing
     if sys.argv[1] == "jobs":
         found = run_jobs("hardware=cpu")
     else:

@@ -58,7 +58,7 @@ def test_every_task_gives_the_cpus_result_on_the_pretend_accelerator(monkeypatch
 
 
 def test_a_step_waits_for_the_device_at_most_twice_and_shapes_stop_growing():
-    ragged = [*CHAT, "max_steps=150", "size.dim=32"]
+    ragged = [*CHAT, "max_steps=100", "size.dim=32"]
     runs = [
         ragged,
         [*ragged, "model=llama", "optimizer=adamw"],

@@ -51,7 +51,7 @@ class PreferenceData(ChatData):
         )
 
     def record_of(self, row: dict[str, Any], domain: str, where: str) -> Record:
-        prompt, chosen, rejected = self._parts(row)
+        prompt, chosen, rejected = self._parts(row, where)
         system = cell_text(self._one(row, "system"), "system")
         if system and not any(turn.role == "system" for turn in prompt):
             prompt.insert(0, Turn("system", system))
@@ -66,7 +66,7 @@ class PreferenceData(ChatData):
             context + chosen, domain, where, True, template_args_of(row), context + rejected, len(context)
         )
 
-    def _parts(self, row: dict[str, Any]) -> tuple[list[Turn], list[Turn], list[Turn]]:
+    def _parts(self, row: dict[str, Any], where: str) -> tuple[list[Turn], list[Turn], list[Turn]]:
         """The prompt and the two answers. A side may be an answer, or a whole conversation."""
         values = [row[self._side_name(list(row), side)] for side in SIDES]
         prompt = self._prompt(row)
@@ -81,8 +81,14 @@ class PreferenceData(ChatData):
             ]
             shared = [*same, False].index(False)
             return chosen[:shared], chosen[shared:], rejected[shared:]
-        if prompt or len(chosen) != 1 or len(rejected) != 1:
+        has_prompt_field = any(name in row for name in self._names("prompt"))
+        if prompt or has_prompt_field or len(chosen) != 1 or len(rejected) != 1:
             return prompt, chosen, rejected
+        self.notes.setdefault(
+            "Rows have no prompt, so the common start of chosen and rejected is taken for it. "
+            "If a field holds it, set 'data.fields={prompt: NAME}'",
+            where,
+        )
         return _parted(chosen[0].content, rejected[0].content)
 
     def _prompt(self, row: dict[str, Any]) -> list[Turn]:
