@@ -9,6 +9,8 @@ max_steps: 100
 eval_interval: 25
 eval_max_tokens: 16384
 previews: []
+search:
+  max_seeds: 6
 data:
   max_documents: 2200
 

@@ -2,6 +2,7 @@
 
 import json
 import math
+import os
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
@@ -223,7 +224,9 @@ class _EmptyWeights(TorchFunctionMode):
 
     def __init__(self) -> None:
         super().__init__()
-        self.bytes, self.limit = 0, machine_memory_bytes() + psutil.swap_memory().total
+        # On Windows psutil needs performance counters for this, which are often switched off.
+        swap = 0 if os.name == "nt" else psutil.swap_memory().total
+        self.bytes, self.limit = 0, machine_memory_bytes() + swap
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if getattr(func, "__module__", None) == "torch.nn.init":
