@@ -57,7 +57,10 @@ class Gap:
     def outcome(self, margin: float) -> Outcome:
         if self.distinguishable:
             return "better"
-        return "equal" if self.interval and max(map(abs, self.interval)) <= margin else "undecided"
+        return "equal" if self.is_within(margin) else "undecided"
+
+    def is_within(self, margin: float) -> bool:
+        return self.interval is not None and max(map(abs, self.interval)) <= margin
 
 
 def gap(ahead: Costs, behind: Costs, confidence: float, others: Sequence[Costs] = ()) -> Gap:

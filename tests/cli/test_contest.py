@@ -38,8 +38,14 @@ class Game(Task):
 SLOW_ADAMW = """
 import torch
 
-def SlowAdamW(params, lr, weight_decay):
-    return torch.optim.AdamW(params, lr / 30, betas=(0.9, 0.95), weight_decay=weight_decay)
+class SlowAdamW(torch.optim.AdamW):
+    def __init__(self, params, lr, weight_decay):
+        super().__init__(params, lr, betas=(0.9, 0.95), weight_decay=weight_decay)
+
+    def step(self):
+        for group in self.param_groups:
+            group["lr"] /= 30  # the schedule sets it anew before each step
+        super().step()
 """
 
 
@@ -155,3 +161,5 @@ def test_a_rescaled_adamw_ties_with_adamw_and_both_beat_sgd(script, quick, monke
     assert outcome.code == 0 and not result["warnings"], outcome.err
     better = {pair for pair, said in outcomes(result).items() if said == "better"}
     assert better == {("optimizer=adamw", "optimizer=sgd"), ("optimizer=slow", "optimizer=sgd")}
+    rates = {each["name"]: each["tuned"]["lr"] for each in result["entrants"]}
+    assert 30 / 4 < rates["optimizer=slow"] / rates["optimizer=adamw"] < 30 * 4

@@ -99,3 +99,9 @@ def test_trends(later, outcome):
     assert (trend.ahead, trend.outcome) == ("b", outcome) and trend.leads == pytest.approx(
         [1, later], abs=0.1
     )
+
+
+def test_a_sure_lead_within_the_margin_names_no_winner():
+    standing = simulate(np.random.default_rng(0), {"a": 0, "b": 0.003}, {"a": 1e-5, "b": 1e-5})
+    [verdict] = standing.verdicts.values()
+    assert verdict.outcome == "equal" and verdict.interval[0] > 0

@@ -1,7 +1,7 @@
 """The whole procedure, as a pure function from the scores so far to the verdicts and the runs that come next."""
 
 import itertools
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from lmexp.comparison.contest.rules import Rules, Scores, Trial
 from lmexp.comparison.contest.tuning import Tuning
@@ -90,7 +90,7 @@ def _judge(standing: Standing, pair: tuple[str, str]) -> Verdict:
     others = [each for name, each in standing.costs.items() if name not in pair]
     lead = gap(costs[ahead], costs[behind], standing.rules.confidence, others)
     if lead.interval is None and len(seeds) > 1:  # the seed changes nothing, so the lead is exact
-        return Verdict(
-            ahead, behind, lead.mean, (lead.mean, lead.mean), "better" if lead.mean else "equal", len(seeds)
-        )
-    return Verdict(ahead, behind, lead.mean, lead.interval, lead.outcome(standing.rules.margin), len(seeds))
+        lead = replace(lead, interval=(lead.mean, lead.mean))
+    # Tuning by factors of 2 leaves small real differences between equal methods. Those name no winner.
+    outcome = "equal" if lead.is_within(standing.rules.margin) else lead.outcome(standing.rules.margin)
+    return Verdict(ahead, behind, lead.mean, lead.interval, outcome, len(seeds))
