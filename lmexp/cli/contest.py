@@ -70,7 +70,9 @@ def run_contest(
 
     with working_folder_importable():
         entrants, stages = _combinations(swept, entering), _combinations(swept, search.across_keys)
-        contest = Contest(sweep.folder, search, common, entrants, stages, lambda words: settled(*words), launch)
+        contest = Contest(
+            sweep.folder, search, common, entrants, stages, lambda words: settled(*words), launch
+        )
         processes.on_main(lambda: sweeps.begin(sweep.folder, [*search.tuned_keys, "seed"]))
         try:
             contest.hold()

@@ -23,6 +23,7 @@ from lmexp.models.loss import (
     exponentiate_,
     logit_slices,
 )
+from lmexp.models.quantized import quantized_layers
 
 RECOMPUTED_SLICES = 4  # tensors of a slice's size that autograd holds at once
 MODEL_TYPES: dict[str, type["LanguageModel"]] = {}
@@ -173,7 +174,8 @@ class LanguageModel(nn.Module):
         return next(self.parameters()).device
 
     def num_parameters(self) -> int:
-        return sum(param.numel() for param in self.parameters())
+        packed = sum(layer.in_features * layer.out_features for layer in quantized_layers(self).values())
+        return packed + sum(param.numel() for param in self.parameters())
 
 
 def _named_arguments(model_class: type, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
