@@ -92,7 +92,13 @@ def test_only_the_last_answer_is_scored_and_a_missing_prompt_is_the_common_start
 def test_pairs_stay_whole_and_a_prompt_is_on_one_side_of_the_split(tokenizer):
     rows = [row | {"rejected": f"{n} " + row["rejected"]} for row in preferences(20) for n in range(3)]
     long = "word " * 80
-    bad = [("a", "b", "b"), ("a", "", "b"), ("", "A b", "A c"), (long, "b", "c"), ("a", long + "b", long + "c")]
+    bad = [
+        ("a", "b", "b"),
+        ("a", "", "b"),
+        ("", "A b", "A c"),
+        (long, "b", "c"),
+        ("a", long + "b", long + "c"),
+    ]
     rows += [dict(zip(rows[0], each, strict=True)) for each in bad]
     corpus = pairs_of(str(write_jsonl(Path("a.jsonl"), rows)), tokenizer, val_fraction=0.3)
     assert len(corpus.train) + len(corpus.val) == 120 and len(corpus.metadata["drop_reasons"]) == 5
