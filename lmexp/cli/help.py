@@ -9,8 +9,8 @@ HELP = {
     "train": f"""\
 Train a model. Settings are key=value, as in: model=llama optimizer=adamw lr=3e-3
 
-  task=        pretrain, sft, dpo, distill, prepare; each also with adapter=lora
-  model=       xonelm, llama, pretrained (with model.path=)
+  task=        pretrain, sft, dpo, distill, prepare
+  model=       xonelm, llama, pretrained (with model.path=)    adapter=  none, lora
   size=        tiny, small, base, 500m
   optimizer=   luminav, muon, adamw
   data=        text, chat, preferences, tokens (each with data.path=); mix;

@@ -13,7 +13,7 @@ from lmexp.models.grids import GROUP_SIZES, Fp8Grid, Grid, Int4Grid, Int8Grid, f
 from lmexp.models.quantized import COMPUTE_DTYPES, quantized_layers
 from lmexp.models.xonelm.attention import LatentAttention
 
-TYPES = ("int4_gptq", "int4_awq", "int4_rtn", "int8_dynamic", "int8_static", "fp8", "bf16", "fp16")
+TYPES = ("int4_gptq", "int4_awq", "int4_rtn", "int8_dynamic", "int8_static", "fp8")
 FLOAT_TYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
 NEED_DATA = ("int4_gptq", "int4_awq", "int8_static")
 MIN_OUTPUTS = 64
@@ -44,7 +44,7 @@ class Scheme:
 
     def __post_init__(self) -> None:
         choices: dict[str, tuple[Any, ...]] = {
-            "type": TYPES,
+            "type": (*TYPES, *FLOAT_TYPES),
             "group_size": GROUP_SIZES,
             "symmetric": (True, False),
             "double_quant": (True, False),

@@ -51,7 +51,9 @@ class OnDevice(torch.Tensor):
 
     @staticmethod
     def __new__(cls, numbers):
-        if numbers.dtype == torch.float64:
+        if (
+            numbers.dtype == torch.float64 and numbers.ndim
+        ):  # torch's loss scaler uses one number, except on MPS
             raise TypeError("The pretend accelerator has no float64, as MPS has none.")
         layout = {
             "strides": numbers.stride(),
@@ -126,6 +128,8 @@ for name in "empty.memory_format", "empty_strided", "_copy_from", "arange.start_
     packet, _, overload = name.partition(".")
     known = getattr(getattr(aten, packet), overload or "default")
     library.impl(name, lambda *a, known=known, **k: run(known, *a, **k), "PrivateUse1")
+autocast = torch.library.Library("_", "IMPL")  # it casts nothing, but fp16's loss scaling runs
+autocast.fallback(torch.library.fallthrough_kernel, "AutocastPrivateUse1")
 _foreach_utils._foreach_supported_types.append(OnDevice)
 torch.__future__.set_swap_module_params_on_conversion(True)  # or moving a model would untie its weights
 

@@ -9,7 +9,7 @@ from lmexp.checks import UserError
 from lmexp.models.base import AdapterBase
 from lmexp.models.formats.locate import is_hub_id, locate
 from lmexp.runtime.files import read_json
-from lmexp.tracking.runs import ADAPTER_CONFIG, is_adapter
+from lmexp.tracking.runs import ADAPTER_CONFIG, holds_model, is_adapter, model_of
 
 KEY = "base_model_name_or_path"
 
@@ -23,8 +23,8 @@ def base_name(adapter: Path) -> str:
         raise UserError(f"The adapter names no base model. {fix}")
     relative = recorded_base(adapter).get("relative_path")
     for place in Path(name).expanduser(), *([adapter / relative] if relative else []):
-        if (place / "config.json").exists() or is_adapter(place):
-            return str(place.resolve())
+        if found := place if holds_model(place) else model_of(place):
+            return str(found.resolve())
     if not is_hub_id(name):
         raise UserError(f"The adapter's base model is no longer in {name}. {fix}")
     return f"{name}@{revision}" if revision else name
