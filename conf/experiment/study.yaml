@@ -1,21 +1,21 @@
 # @package _global_
-# XoneLM and Llama × LuminaV, Muon and AdamW on TinyStories, as a contest. docs/study.md has the outcome.
+# XoneLM and Llama × LuminaV and AdamW on TinyStories, as a plain sweep. study_contest.yaml holds a contest.
 defaults:
   - override /data: tinystories
   - override /size: tiny
-  - override /search: contest
 
-max_steps: 100
-eval_interval: 25
-eval_max_tokens: 16384
+max_steps: 200
+eval_interval: 40
+eval_max_tokens: 32768
 previews: []
-search:
-  max_seeds: 6
 data:
   max_documents: 2200
 
 hydra:
+  mode: MULTIRUN
   sweeper:
     params:
       model: xonelm,llama
-      optimizer: luminav,muon,adamw
+      optimizer: luminav,adamw
+      lr: 0.0015,0.003,0.006,0.012,0.024
+      seed: 0,1,2

@@ -16,7 +16,7 @@ Train a model. Settings are key=value, as in: model=llama optimizer=adamw lr=3e-
   data=        text, chat, preferences, tokens (each with data.path=); mix;
                or one of stdlib, stdlib_chat, tinystories, dolly
   hardware=    auto, cpu, mps, budget, entry, pro, high, ultra
-  experiment=  study, sft_500m, xonelm_tinystories
+  experiment=  study, study_contest, sft_500m, xonelm_tinystories
 
   lr=  batch_size=  seq_len=  seed=    the settings that are changed most often
   max_steps=  max_tokens=  epochs=     the length of training

@@ -49,12 +49,14 @@ def test_a_failure_is_reported_and_the_next_commands_do_only_what_is_left(script
     assert "a fault" in (first.folder / "report.html").read_text()
 
     grown = follow(script, first, "the best two on fresh seeds")
-    assert grown.code == 0 and "4 finished, 0 failed" in grown.out
-    assert steps[3:] == [(0.01, 1), (0.01, 2), (0.001, 1), (0.001, 2)] and "retry" not in grown.out
+    assert grown.code == 0 and "6 finished, 0 failed" in grown.out
+    assert (
+        steps[3:] == [(lr, seed) for lr in (0.01, 0.001) for seed in (1, 2, 3)] and "retry" not in grown.out
+    )
     assert "lr=0.01 is better than lr=0.001" in grown.out
 
     retried = follow(script, first, "retry what failed")
-    assert retried.code == 0 and steps[7:] == [(0.5, 0)] and "3 finished, 0 failed" in retried.out
+    assert retried.code == 0 and steps[9:] == [(0.5, 0)] and "3 finished, 0 failed" in retried.out
     assert len([entry for entry in first.folder.iterdir() if entry.is_dir()]) == 3
     assert follow(script, retried, "compare").code == follow(script, retried, "try the winner").code == 0
 

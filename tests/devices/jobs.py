@@ -81,7 +81,8 @@ def step_costs(*arguments):
         if number == 1:
             pretend.shapes.clear()
         metrics = step(self, number, lr)
-        costs.append({**pretend.counts, "shapes": len(pretend.shapes)})
+        sizes = {size for product in pretend.shapes for shape in product for size in shape}
+        costs.append({**pretend.counts, "shapes": len(pretend.shapes), "sizes": sorted(sizes)})
         return metrics
 
     Trainer.step = counted

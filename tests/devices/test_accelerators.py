@@ -57,8 +57,8 @@ def test_every_task_gives_the_cpus_result_on_the_pretend_accelerator(monkeypatch
     assert found == pytest.approx(run_jobs("hardware=cpu"), rel=2e-3)
 
 
-def test_a_step_waits_for_the_device_at_most_twice_and_shapes_stop_growing():
-    ragged = [*CHAT, "max_steps=100", "size.dim=32"]
+def test_a_step_waits_for_the_device_at_most_twice_and_shapes_are_bounded():
+    ragged = [*CHAT, "max_steps=12", "size.dim=32"]
     runs = [
         ragged,
         [*ragged, "model=llama", "optimizer=adamw"],
@@ -67,7 +67,9 @@ def test_a_step_waits_for_the_device_at_most_twice_and_shapes_stop_growing():
     for arguments, costs in on_pretend("-m", "tests.devices.jobs", "steps", *map(" ".join, runs)).items():
         # The first steps also check the fast paths, and send tables that are then kept.
         assert max(cost["blocking_transfers"] for cost in costs[2:]) <= 2, arguments
-        assert len(costs) < 100 or costs[-1]["shapes"] <= min(1.2 * costs[49]["shapes"], 200), arguments
+        # A size that the first step lacked comes from the data, and must be one of four for each doubling.
+        new_sizes = set(costs[-1]["sizes"]) - set(costs[0]["sizes"])
+        assert all(int(f"{size:b}".rstrip("0"), 2) < 8 for size in new_sizes), (arguments, new_sizes)
 
 
 @pytest.mark.gpu
