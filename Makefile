@@ -30,7 +30,7 @@ test-lowest: | $(BIN)/pip  ## on the lowest versions that pyproject.toml accepts
 	sed -n '/^dependencies/,/^]/s/^ *"\(.*\)>=\([0-9.]*\).*/\1==\2/p' pyproject.toml > $(LOWEST)/versions.txt
 	$(LOWEST)/bin/pip install --quiet -c $(LOWEST)/versions.txt -e ".[cluster,gguf]" pytest pytest-xdist
 	$(LOWEST)/bin/pytest -n 2 -m "not slow" $(ARGS) $$(grep -rLE --include='test_*.py' \
-		'import.*(transformers|luminamoon|soundfile|peft)|from (transformers|luminamoon|compressed_tensors|trl|tests.(templates|speech))' tests)
+		'import.*(transformers|luminamoon|soundfile|peft|openai)|from (transformers|luminamoon|compressed_tensors|trl|lm_eval|tests.(templates|speech|servers|models.test_bridge))' tests)
 
 lint: dev
 	$(BIN)/ruff check .
@@ -56,6 +56,8 @@ bench: dev $(LLMCOMPRESSOR) $(CALIBRATION) $(TEST_TEXT)
 	$(BIN)/python $(SFT)
 	$(BIN)/python $(SFT) --lora
 	$(if $(PAIRS),$(BIN)/python benchmarks/dpo.py $(PAIRS) --lora)
+	$(if $(QUESTIONS),$(BIN)/python benchmarks/harness.py $(QUESTIONS))
+	$(BIN)/python benchmarks/serve.py
 	$(BIN)/python benchmarks/quantize.py $(CALIBRATION) $(TEST_TEXT) --types int4_gptq --peer $(LLMCOMPRESSOR)
 
 check-gpu: dev  ## every GPU path against the CPU; paste what it prints

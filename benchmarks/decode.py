@@ -7,7 +7,7 @@ from timing import alternate, parser, report
 from transformers import AutoModelForCausalLM
 
 from lmexp import InferenceEngine, load_model, load_tokenizer
-from lmexp.inference.engine import Request
+from lmexp.inference.requests import Request
 from lmexp.inference.sampling import Sampling
 
 PROMPT = "The history of the printing press begins"

@@ -11,7 +11,7 @@ from lmexp import InferenceEngine, load_draft, load_model, load_tokenizer
 from lmexp.evaluation.drafts.agreement import Pair, compare
 from lmexp.evaluation.drafts.report import WORTHWHILE
 from lmexp.evaluation.drafts.speedup import LONGEST_DRAFT, predict
-from lmexp.inference.engine import Request, acceptance_rate
+from lmexp.inference.requests import Request, acceptance_rate
 from lmexp.inference.sampling import Sampling
 from lmexp.models.formats.locate import locate
 

@@ -10,7 +10,7 @@ import torch
 from timing import alternate, parser, report
 
 from lmexp import InferenceEngine, Int4Linear, load_model, load_tokenizer, quantize_model
-from lmexp.inference.engine import Request
+from lmexp.inference.requests import Request
 from lmexp.inference.sampling import Sampling
 from lmexp.models import quantized
 from lmexp.models.formats.folder import save_model

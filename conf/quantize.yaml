@@ -23,7 +23,7 @@ calibration: # from the training split; int4_rtn and fp8 use none
   samples: 128 # 0 leaves int8_dynamic unsmoothed
   seq_len: 512 # a model with a shorter context gets as many tokens, in more samples
 
-export: null # gguf also writes model/model.gguf, for llama.cpp
+export: null # gguf also writes model/model.gguf for llama.cpp, and a Modelfile for Ollama
 seq_len: null # tokens in a validation window; null is the run's, or the model's context up to 2,048
 eval_max_tokens: auto # a fixed sample of the validation split; auto is 32768, or the sample that its run used
 

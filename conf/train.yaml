@@ -39,7 +39,8 @@ eval_max_tokens: 131072 # a fixed sample of a larger validation split; null is a
 early_stopping_patience: null # stop after this many evaluations without a new best loss
 previews: null # [{label: …, prompt: …, length: 48}]; null takes held-out prompts, [] shows none
 score_samples: 0 # end task=sft by scoring best/'s answers to this many held-out prompts
-scorers: [] # your own measures of an answer, as in [my_module.my_scorer]
+scorers: [] # more measures of an answer, as in [final_number,my_module.my_scorer]
+benchmarks: null # run on best/ at the end, as in [arc_easy,my_questions.jsonl]
 
 log_interval: 10 # steps between rows of metrics.jsonl
 save_interval: null # steps between checkpoints; null is eval_interval

@@ -2,7 +2,7 @@
 
 import inspect
 import typing
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any, TypeVar
 
@@ -23,6 +23,13 @@ def section(config: dict[str, Any], key: str) -> dict[str, Any]:
             f"{key} is a group of settings, and cannot be removed or given one value. Set {key}.<name>=…."
         )
     return node
+
+
+def targets_in(node: Any) -> Iterator[str]:
+    if isinstance(node, dict) and "_target_" in node:
+        yield str(node["_target_"])
+    for child in node.values() if isinstance(node, dict) else node if isinstance(node, list) else ():
+        yield from targets_in(child)
 
 
 def build(node: Any, key: str) -> Any:

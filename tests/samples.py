@@ -55,6 +55,15 @@ def preferences(count, seed=0):
     ]
 
 
+def quiz(count, seed=0):
+    pick, rows = random.Random(seed), []
+    for number in range(count):
+        choices = pick.sample(PLACES, pick.randint(3, 4))
+        question = f"Where did the {pick.choice(ANIMALS)} of story {number} go?"
+        rows.append({"question": question, "choices": choices, "answer": pick.randrange(len(choices))})
+    return rows
+
+
 def write_stories(path, documents):
     path.write_text("".join(f"{text}\n<|endoftext|>\n" for text in documents), encoding="utf-8")
     return path

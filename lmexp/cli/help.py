@@ -30,6 +30,7 @@ Measure or use a saved model. Settings are key=value, as in: task=generate
 
   task=loss       held-out loss          task=score    answers against references
   task=generate   continue or chat       task=draft    is a draft model worth it?
+  task=benchmark  questions, with error  task=serve    OpenAI's API, a chat page
   task=compare    rank runs              task=runs     list runs
   task=clean      free disk space        task=push     upload a model to the Hub
   task=doctor     check this machine     task=dashboard  save a wandb workspace
@@ -37,6 +38,7 @@ Measure or use a saved model. Settings are key=value, as in: task=generate
   model.path=     a folder, run, sweep or Hub id; by default the newest training
   data.path=      a file, folder or glob; by default the data it was trained on
   task.prompts=   a [list] or a file     task.chat=true  use the chat template
+  task.benchmarks=[arc_easy,FILE]        task.baseline=  a model to compare with
 
 {FLAGS}""",
     "quantize": f"""\
@@ -46,7 +48,7 @@ Quantize a saved model. Settings are key=value, as in: quant=int8_dynamic
                bf16 or fp16 for a plain model, with any adapter merged in
   model.path=  a folder, run, sweep or Hub id; by default the newest training
   data.path=   text to calibrate and measure on; by default the training data
-  export=gguf  also write a file for llama.cpp
+  export=gguf  also write files for llama.cpp and Ollama
 
 {FLAGS}""",
 }

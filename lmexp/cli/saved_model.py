@@ -1,21 +1,17 @@
 """What evaluate.py and quantize.py find for themselves: the model, and the data that goes with it."""
 
-import sys
 from pathlib import Path
 from typing import Any
 
 from lmexp.checks import UserError
 from lmexp.components import section
 from lmexp.data.readers.detect import FILE_SOURCES, detect_kind
-from lmexp.data.source import DataSource
-from lmexp.experiments.user_code import targets_in
-from lmexp.models.formats.locate import locate
 from lmexp.tasks import Task
+from lmexp.tasks.history import run_of, saved_data
 from lmexp.tracking import console, runs
 from lmexp.tracking.commands import short_path
 from lmexp.tracking.experiment import override_key
 from lmexp.tracking.launch import Launch
-from lmexp.tracking.older_runs import as_first_read
 
 OUTPUTS = Path("outputs")
 DEFAULT_SOURCES = {"text": "lmexp.data.StdlibText", "chat": "lmexp.data.StdlibChat"}
@@ -30,7 +26,7 @@ def settle_saved_model(config: dict[str, Any], launch: Launch, task: Task) -> No
     if model.get("path") is None:
         model["path"] = str(runs.newest_training(OUTPUTS))
         console.say(f"Using the best model of the newest training: {model['path']}")
-    origin = _run_of(str(model["path"]))
+    origin = run_of(str(model["path"]))
     trained = runs.read_config(origin) if origin else {}
     config["seq_len"] = config.get("seq_len") or trained.get("seq_len")
 
@@ -48,7 +44,7 @@ def settle_saved_model(config: dict[str, Any], launch: Launch, task: Task) -> No
             kind = detect_kind(str(first), given)
             data = {"_target_": FILE_SOURCES[kind], **({} if kind == "tokens" else {"splits": None}), **given}
         elif origin and "data" in trained and task.reads_data:
-            data = as_first_read(_saved_data(trained["data"])) | given
+            data = saved_data(trained) | given
             if config.get("eval_max_tokens") == "auto":
                 config["eval_max_tokens"] = trained.get("eval_max_tokens")
             console.say(f"Using the data of {short_path(origin)}.")
@@ -68,21 +64,3 @@ def _inherit_system(config: dict[str, Any], trained: dict[str, Any]) -> None:
     if system and is_open and task.get("chat", True):
         task["system"] = system
         console.say("Using the system text that the model was trained with. task.system= replaces it.")
-
-
-def _run_of(path: str) -> Path | None:
-    """The run that made the model, if it is still in one."""
-    if not Path(path).expanduser().is_dir():
-        return None
-    folder = locate(path).absolute().parent
-    return folder if runs.is_run(folder) else None
-
-
-def _saved_data(node: dict[str, Any]) -> dict[str, Any]:
-    """A run may come from someone else, so its config must not make lmexp import or call what it likes."""
-    for target in (str(node.get("_target_")), *targets_in(node)):
-        module, _, name = target.rpartition(".")
-        found = getattr(sys.modules.get(module), name, None)
-        if not (isinstance(found, type) and issubclass(found, DataSource)):
-            raise UserError(f"The run's data came from {target}. Add plugins=[{module}], or choose data=….")
-    return node

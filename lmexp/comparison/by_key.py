@@ -8,7 +8,8 @@ from typing import Any
 
 from lmexp.checks import UserError
 from lmexp.comparison.groups import Group, best_of, is_setting, lead_over, shown_value, spelled, varying
-from lmexp.comparison.statistics import Gap, spread, t_critical
+from lmexp.comparison.statistics import Gap
+from lmexp.evaluation.intervals import spread, t_critical
 from lmexp.tracking.experiment import LOCATIONS
 
 NOISE_COVERAGE = 0.99  # a setting this clearly behind the best one could not have been picked in its place

@@ -11,7 +11,8 @@ from lmexp.comparison.by_key import ByKey, compare_by
 from lmexp.comparison.groups import Group, best_of, group_runs, is_setting, lead_over, name_groups, spelled
 from lmexp.comparison.metric import choose_metric, comparability_warnings, known_direction, tokenizers_differ
 from lmexp.comparison.saved_runs import SavedRun, is_number, tell_versions_apart
-from lmexp.comparison.statistics import MARGIN, Gap, mean_interval, spread
+from lmexp.comparison.statistics import MARGIN, Gap
+from lmexp.evaluation.intervals import mean_interval, spread
 from lmexp.tracking.commands import short_path
 from lmexp.tracking.experiment import LENGTH_KEYS
 from lmexp.tracking.metric import Metric

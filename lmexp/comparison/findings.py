@@ -8,7 +8,8 @@ from typing import Any
 from lmexp.comparison.by_key import ByKey
 from lmexp.comparison.comparison import Comparison
 from lmexp.comparison.groups import Group, spelled
-from lmexp.comparison.statistics import MOST_SEEDS, Gap, mean_interval, spread
+from lmexp.comparison.statistics import MOST_SEEDS, Gap
+from lmexp.evaluation.intervals import mean_interval, spread
 from lmexp.tracking import console
 from lmexp.tracking.console import cell
 

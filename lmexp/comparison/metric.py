@@ -19,7 +19,7 @@ LOWER_IS_BETTER = (
 HIGHER_IS_BETTER = (
     "exact_match", "rouge_l", "stop_rate", "top1_agreement", "acceptance_rate", "identical_fraction",
     "predicted_speedup", "measured_speedup", "tokens_per_second", "speculative_tokens_per_second",
-    "before.tokens_per_second", "after.tokens_per_second",
+    "before.tokens_per_second", "after.tokens_per_second", "mean_accuracy", "accuracy", "accuracy_norm",
 )  # fmt: skip
 PER_BYTE = {"best_val_loss": ("best_val_bits_per_byte", "val_bits_per_byte"), "loss": ("bits_per_byte",)}
 SAME_LENGTH = 1.02
@@ -51,9 +51,10 @@ def known_direction(runs: Sequence[SavedRun], name: str) -> bool | None:
 
 def _measure(name: str) -> str:
     """What a key measures, whatever the step or the domain."""
+    name = name.removeprefix("baseline.")
     if name.startswith("domain_loss."):
         return "domain_loss"
-    if name.startswith("domain_scores."):
+    if name.startswith(("domain_scores.", "benchmarks.")):
         return name.rpartition(".")[2]
     return name.removeprefix("best_").removeprefix("val_")
 

@@ -1,12 +1,13 @@
 """Student's t intervals for a mean over seeds, and for the gap between two such means."""
 
 import math
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from functools import cache
 from typing import Literal
 
 import numpy as np
+
+from lmexp.evaluation.intervals import Interval, t_critical
 
 POWER = 0.8  # the chance of a verdict that the suggested number of seeds gives
 MOST_SEEDS = 100
@@ -15,29 +16,7 @@ MARGIN = 0.01
 UNRULY = 5
 
 Costs = Mapping[int, float]  # by seed; lower is better
-Interval = tuple[float, float]
 Outcome = Literal["better", "equal", "undecided"]
-
-
-@cache
-def t_critical(coverage: float, df: int) -> float:
-    """The t for which P(|T| < t) = coverage."""
-    from scipy.special import stdtrit  # here, since every job imports this module and few need it
-
-    return float(stdtrit(df, (1 + coverage) / 2))
-
-
-def spread(values: Collection[float]) -> float | None:
-    """The sample standard deviation."""
-    return float(np.std(list(values), ddof=1)) if len(values) > 1 else None
-
-
-def mean_interval(values: Collection[float], confidence: float) -> Interval | None:
-    if (std := spread(values)) is None:
-        return None
-    mean = float(np.mean(list(values)))
-    reach = t_critical(confidence, len(values) - 1) * std / math.sqrt(len(values))
-    return mean - reach, mean + reach
 
 
 @dataclass(frozen=True)

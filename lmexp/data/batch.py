@@ -1,5 +1,6 @@
 """The one batch type: documents laid end to end, with no padding."""
 
+import itertools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -8,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from lmexp.data.spans import Spans, ranges
+from lmexp.data.spans import Spans
 from lmexp.data.store import UNSUPERVISED, Split, is_supervised
 from lmexp.runtime.hardware import upload
 
@@ -23,9 +24,7 @@ class Batch:
     origins: tuple[int, ...] = ()  # where each document starts in its store, which identifies it
     examples: tuple[int, ...] = ()  # of each document; those of one example are adjacent
     is_filler: bool = False
-    shared: tuple[
-        int, ...
-    ] = ()  # of each document of a pair: its first tokens that the one before it has too
+    shared: tuple[int, ...] = ()  # of each document: how many first tokens the one before it has too
 
     @classmethod
     def from_documents(cls, documents: Sequence[Sequence[int]]) -> "Batch":
@@ -87,10 +86,11 @@ class Batch:
 
     def distinct_rows(self) -> tuple[Tensor, Tensor]:
         """The rows that are left without each `shared` start, and for every row its place among those."""
-        lengths, shared = np.array(self.lengths), np.array(self.shared)
+        lengths = np.array(self.lengths)
         firsts = lengths.cumsum() - lengths
         twins = np.arange(lengths.sum())
-        twins[ranges(firsts, shared)] = ranges(np.roll(firsts, 1), shared)
+        for (before, first), count in zip(itertools.pairwise(firsts), self.shared[1:], strict=True):
+            twins[first : first + count] = twins[before : before + count]
         distinct, places = np.unique(twins, return_inverse=True)
         device = self.tokens.device
         return upload(torch.from_numpy(distinct), device), upload(torch.from_numpy(places), device)
@@ -112,7 +112,11 @@ def _shared_starts(tokens: np.ndarray, spans: Spans) -> tuple[int, ...]:
     documents = np.split(tokens, spans.lengths.cumsum()[:-1])
     shared = [0] * len(documents)
     for index in np.flatnonzero(np.diff(spans.examples) == 0) + 1:
-        before, own = documents[index - 1], documents[index]
-        length = min(len(before), len(own))
-        shared[index] = int(np.append(before[:length] != own[:length], True).argmax())
+        shared[index] = shared_length(documents[index - 1], documents[index])
     return tuple(shared)
+
+
+def shared_length(first: Sequence[int] | np.ndarray, second: Sequence[int] | np.ndarray) -> int:
+    """How many tokens both start with."""
+    length = min(len(first), len(second))
+    return int(np.append(np.not_equal(first[:length], second[:length]), True).argmax())

@@ -7,7 +7,7 @@ import numpy as np
 
 from lmexp.data.chat.answers import Conversation, encode_examples
 from lmexp.data.chat.template import any_of
-from lmexp.data.records import BadRow, Record, Rejected, Turn, message_of
+from lmexp.data.records import BadRow, Record, Rejected, Turn, message_of, with_system
 from lmexp.data.store import StoreWriter
 from lmexp.data.tokenizer import Tokenizer
 
@@ -106,9 +106,7 @@ class ChatEncoder(Encoder):
 
     def _turns(self, record: Record) -> list[Turn]:
         assert isinstance(record.content, list), "a source of kind chat yields lists of turns"
-        turns = record.content
-        if self.system and not any(turn.role == "system" for turn in turns):
-            turns = [Turn("system", self.system), *turns]
+        turns = with_system(record.content, self.system)
         # Each answer renders all before it, and no more turns than this fit in a sequence.
         return turns[: (self.writer.limit or len(turns)) // 2 + 2]
 

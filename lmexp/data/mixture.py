@@ -13,6 +13,7 @@ from lmexp.components import build
 from lmexp.data.cache import CACHE_VERSION, cached
 from lmexp.data.readers.detect import FILE_SOURCES, detect_kind
 from lmexp.data.readers.files import name_of
+from lmexp.data.records import Turn
 from lmexp.data.source import DataSource, Kind
 from lmexp.data.store import MAX_DOMAINS, Corpus, StoreWriter, why_empty
 from lmexp.data.tokenizer import Tokenizer
@@ -76,6 +77,11 @@ class Mixture(DataSource):
     def tokenizer_sample(self, share: float = 1.0) -> Iterator[str]:
         samples = (source.tokenizer_sample(share / len(self.sources)) for source in self.sources.values())
         return itertools.chain.from_iterable(samples)
+
+    def held_out_conversations(self) -> Iterator[tuple[list[Turn], dict[str, Any] | None]]:
+        return itertools.chain.from_iterable(
+            source.held_out_conversations() for source in self.sources.values()
+        )
 
     def check_unchanged(self) -> None:
         for source in self.sources.values():

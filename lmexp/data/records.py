@@ -34,6 +34,12 @@ def message_of(turn: Turn) -> Message:
     return {"role": turn.role, "content": turn.content, **getattr(turn, "details", {})}
 
 
+def with_system(turns: list[Turn], system: str | None) -> list[Turn]:
+    """A conversation's own system turn outranks `system`."""
+    is_added = system and not any(turn.role == "system" for turn in turns)
+    return [Turn("system", str(system)), *turns] if is_added else turns
+
+
 @dataclass(slots=True)
 class Record:
     """A document or a conversation."""

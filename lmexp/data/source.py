@@ -5,14 +5,14 @@ from array import array
 from collections.abc import Iterable, Iterator
 from functools import cached_property
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 import numpy as np
 
 from lmexp.checks import Count, Share, UserError
 from lmexp.data.cache import CACHE_VERSION, cached
 from lmexp.data.encode import ChatEncoder, Encoder, TextEncoder
-from lmexp.data.records import Record, Rejected
+from lmexp.data.records import Record, Rejected, Turn, with_system
 from lmexp.data.store import Corpus, StoreWriter
 from lmexp.data.tokenizer import Tokenizer
 from lmexp.runtime.files import digest
@@ -185,6 +185,12 @@ class DataSource:
             yield "val" if held_out else "train", item
         for item in self._checked(self.validation_records(), None):
             yield "val", item
+
+    def held_out_conversations(self) -> Iterator[tuple[list[Turn], dict[str, Any] | None]]:
+        """Each with its template's arguments."""
+        for split, item in self._split():
+            if split == "val" and isinstance(item, Record) and isinstance(item.content, list):
+                yield with_system(item.content, self.system), item.template_args
 
     def tokenizer_sample(self, share: float = 1.0) -> Iterator[str]:
         """Training text, thinned evenly to a `share` of what the trainer can count in memory."""

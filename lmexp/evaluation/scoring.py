@@ -1,137 +1,150 @@
 """Generated answers to held-out prompts, measured against the references."""
 
 import itertools
-import pkgutil
-import re
-import statistics
-import unicodedata
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Sequence
+from dataclasses import dataclass
+from statistics import fmean
+from typing import Any, NamedTuple
 
 from lmexp.checks import UserError
 from lmexp.data.chat.messages import final_answer
-from lmexp.data.examples import held_out_examples
-from lmexp.data.store import Corpus
-from lmexp.inference.engine import InferenceEngine, Request
+from lmexp.data.examples import Example
+from lmexp.data.tokenizer import Tokenizer
+from lmexp.evaluation.intervals import paired_difference, score_interval, with_interval
+from lmexp.evaluation.scorers import MEASURES, Scorer, exact_match, repetition, rouge_l
+from lmexp.inference.engine import InferenceEngine
+from lmexp.inference.requests import Generation, Request
 from lmexp.inference.sampling import Sampling
 from lmexp.runtime.files import to_json, write_text
 from lmexp.runtime.seeds import derive_seed
 from lmexp.tracking import console
 from lmexp.tracking.run import Run
 
-Scorer = Callable[[str, str, str], float]  # prediction, reference, prompt
-MEASURES = ("exact_match", "rouge_l", "mean_length", "stop_rate", "repetition")
-REPETITION_ORDER = 4
-# Chinese and Japanese are written without spaces, so each of their characters counts as a word.
-UNSPACED = re.compile(r"[\u3040-\u30ff\u3400-\u9fff]")
+Row = dict[str, Any]  # of predictions.jsonl
 
 
-def words(text: str) -> list[str]:
-    """Runs of letters, digits and marks. A regular expression's \\w would drop the vowel signs of Hindi."""
-    kept = "".join(char if unicodedata.category(char)[0] in "LNM" else " " for char in text.casefold())
-    return UNSPACED.sub(r" \g<0> ", kept).split()
+class Baseline(NamedTuple):
+    engine: InferenceEngine
+    prompts: list[list[int]]  # the same conversations, in its own tokens
+    stop: Sequence[str] = ()
 
 
-def exact_match(prediction: str, reference: str) -> float:
-    """Equal but for letter case and the amount of white space."""
-    return float(prediction.casefold().split() == reference.casefold().split())
+@dataclass(frozen=True)
+class Scoring:
+    max_new_tokens: int
+    sampling: Sampling
+    seed: int
+    scorers: dict[str, Scorer]
 
-
-def rouge_l(prediction: str, reference: str) -> float:
-    """F1 of the longest common subsequence of words, without stemming."""
-    ours, theirs = words(prediction), words(reference)
-    lengths = [0] * (len(theirs) + 1)
-    for word in ours:
-        above, lengths = lengths, [0]
-        for index, other in enumerate(theirs):
-            lengths.append(above[index] + 1 if word == other else max(above[index + 1], lengths[-1]))
-    return 2 * lengths[-1] / (len(ours) + len(theirs)) if lengths[-1] else 0.0
-
-
-def repetition(tokens: Sequence[Any]) -> float:
-    """The share of 4-grams that repeat an earlier one."""
-    grams = [
-        tuple(tokens[start : start + REPETITION_ORDER]) for start in range(len(tokens) - REPETITION_ORDER + 1)
-    ]
-    return 1 - len(set(grams)) / len(grams) if grams else 0.0
-
-
-def load_scorers(names: Sequence[str]) -> dict[str, Scorer]:
-    """The user's functions, from names such as `my_module.my_scorer`."""
-    scorers: dict[str, Scorer] = {}
-    for name in names:
+    def run(
+        self, engine: InferenceEngine, examples: list[Example], run: Run, baseline: Baseline | None = None
+    ) -> dict[str, Any]:
+        """Answer, measure, show the tables, save predictions.jsonl, and give the keys for result.json."""
+        rows = [_question_row(example, engine.tokenizer) for example in examples]
+        answers = self._answer(engine, [example.prompt for example in examples], (), "model")
+        for row, answer in zip(rows, answers, strict=True):
+            row |= _answer_row(answer, row["reference"])
         try:
-            scorer = pkgutil.resolve_name(name)
-        except (ImportError, AttributeError, ValueError) as error:
-            raise UserError(f"scorers: {name} cannot be imported ({error}). Write module.function.") from None
-        short = re.split("[.:]", name)[-1]
-        if not callable(scorer) or short in (*MEASURES, *scorers):
-            raise UserError(f"scorers: {name} should be a function whose name no other measure has.")
-        scorers[short] = scorer
-    return scorers
+            self._add_scorers(rows, rows)
+            if baseline:
+                for row, answer in zip(rows, self._answer(*baseline, "baseline"), strict=True):
+                    row["baseline"] = _answer_row(answer, row["reference"])
+                self._add_scorers(rows, [row["baseline"] for row in rows])
+        finally:  # a faulty scorer must not cost the answers
+            write_text(run.folder / "predictions.jsonl", "".join(to_json(row) + "\n" for row in rows))
+        result = self._result(rows)
+        _show(result, [*MEASURES, *self.scorers], run)
+        return result
 
-
-def score_answers(
-    engine: InferenceEngine,
-    corpus: Corpus,
-    run: Run,
-    samples: int | None,
-    max_new_tokens: int,
-    sampling: Sampling,
-    seed: int,
-    scorers: dict[str, Scorer],
-) -> dict[str, Any]:
-    """Answer, measure, show the table, save predictions.jsonl, and give the keys for result.json."""
-    decode = engine.tokenizer.decode
-    examples = list(itertools.islice(held_out_examples(corpus), samples))
-    requests = [
-        Request(example.prompt, max_new_tokens, sampling, derive_seed(seed, "score", index))
-        for index, example in enumerate(examples)
-    ]
-    finished = ((index, answer) for index, _, answer in engine.decode(requests) if answer.finish_reason)
-    answers = dict(console.track(finished, "Answering", len(requests)))
-
-    rows: list[dict[str, Any]] = []
-    for index, example in enumerate(examples):
-        answer, prompt = answers[index], decode(example.prompt, False)
-        reference = decode([token for token in example.answer if token not in engine.tokenizer.stop_ids])
-        said, expected = final_answer(answer.text), final_answer(reference)
-        stopped = answer.finish_reason == "stop"
-        scores = {
-            "exact_match": exact_match(said, expected),
-            "rouge_l": rouge_l(said, expected),
-            "mean_length": len(answer.token_ids) - stopped,
-            "stop_rate": float(stopped),
-            "repetition": repetition(answer.token_ids),
+    def _answer(
+        self, engine: InferenceEngine, prompts: list[list[int]], stop: Sequence[str], role: str
+    ) -> list[Generation]:
+        requests = [
+            Request(prompt, self.max_new_tokens, self.sampling, derive_seed(self.seed, "score", index), stop)
+            for index, prompt in enumerate(prompts)
+        ]
+        answers = engine.complete(requests, label=f"The {role} answers")
+        endings = {
+            "length": f"at {self.max_new_tokens} tokens. Raise task.max_new_tokens to score them whole",
+            "context": "by the end of its context",
         }
-        texts = {"prompt": prompt, "reference": reference, "prediction": answer.text}
-        rows.append(
-            {"domain": example.domain, **texts, "finish_reason": answer.finish_reason, "scores": scores}
-        )
-    try:
-        for row, (name, scorer) in itertools.product(rows, scorers.items()):
-            row["scores"][name] = _call(name, scorer, row)
-    finally:  # a faulty scorer must not cost the answers
-        write_text(run.folder / "predictions.jsonl", "".join(to_json(row) + "\n" for row in rows))
+        for reason, ending in endings.items():
+            if cut := sum(answer.finish_reason == reason for answer in answers):
+                console.warn(f"{cut} of the {role}'s {len(answers)} answers were cut off {ending}.")
+        return answers
 
-    def means(group: list[dict[str, Any]]) -> dict[str, float]:
-        return {
-            name: statistics.fmean(row["scores"][name] for row in group) for name in (*MEASURES, *scorers)
+    def _add_scorers(self, questions: list[Row], answers: list[Row]) -> None:
+        for (question, answer), name in itertools.product(zip(questions, answers, strict=True), self.scorers):
+            texts = answer["prediction"], question["reference"], question["prompt"]
+            try:
+                answer["scores"][name] = float(self.scorers[name](*texts))
+            except Exception as error:
+                raise UserError(
+                    f"The scorer {name} failed ({type(error).__name__}: {error}). "
+                    "It takes (prediction, reference, prompt) and returns a number."
+                ) from None
+
+    def _result(self, rows: list[Row]) -> dict[str, Any]:
+        scores, domains = _columns(rows), sorted({row["domain"] for row in rows})
+        result = _means(rows) | {
+            "scored": len(rows),
+            "domain_scores": {
+                each: _means([row for row in rows if row["domain"] == each]) for each in domains
+            },
+            "intervals": {
+                name: list(score_interval(values) or ()) or None for name, values in scores.items()
+            },
         }
+        if "baseline" not in rows[0]:
+            return result
+        theirs = [row["baseline"] for row in rows]
+        differences = {
+            name: paired_difference(scores[name], values) for name, values in _columns(theirs).items()
+        }
+        return result | {"baseline": _means(theirs), "difference": differences}
 
-    domains = sorted({row["domain"] for row in rows})
-    overall, by_domain = means(rows), {d: means([row for row in rows if row["domain"] == d]) for d in domains}
-    lines = [[name, *scores.values()] for name, scores in [*by_domain.items(), ("overall", overall)]]
-    console.table(f"Answers to {len(rows)} held-out prompts", ["domain", *overall], lines)
-    run.wandb.table("previews/scores", ["domain", *overall], lines, step=None)
-    return overall | {"scored": len(rows), "domain_scores": by_domain}
+
+def _question_row(example: Example, tokenizer: Tokenizer) -> Row:
+    reference = tokenizer.decode([token for token in example.answer if token not in tokenizer.stop_ids])
+    return {
+        "domain": example.domain,
+        "prompt": tokenizer.decode(example.prompt, False),
+        "reference": reference,
+    }
 
 
-def _call(name: str, scorer: Scorer, row: dict[str, Any]) -> float:
-    try:
-        return float(scorer(row["prediction"], row["reference"], row["prompt"]))
-    except Exception as error:
-        raise UserError(
-            f"The scorer {name} failed ({type(error).__name__}: {error}). "
-            "It takes (prediction, reference, prompt) and returns a number."
-        ) from None
+def _answer_row(answer: Generation, reference: str) -> Row:
+    said, expected = final_answer(answer.text), final_answer(reference)
+    stopped = answer.finish_reason == "stop"
+    scores = {
+        "exact_match": exact_match(said, expected),
+        "rouge_l": rouge_l(said, expected),
+        "mean_length": len(answer.token_ids) - stopped,
+        "stop_rate": float(stopped),
+        "repetition": repetition(answer.token_ids),
+    }
+    return {"prediction": answer.text, "finish_reason": answer.finish_reason, "scores": scores}
+
+
+def _columns(rows: list[Row]) -> dict[str, list[float]]:
+    return {name: [row["scores"][name] for row in rows] for name in rows[0]["scores"]}
+
+
+def _means(rows: list[Row]) -> dict[str, Any]:
+    return {name: fmean(values) for name, values in _columns(rows).items()}
+
+
+def _show(result: dict[str, Any], names: list[str], run: Run) -> None:
+    groups = [*result["domain_scores"].items(), ("overall", result)]
+    lines = [[domain, *(scores[name] for name in names)] for domain, scores in groups]
+    console.table(f"Answers to {result['scored']} held-out prompts", ["domain", *names], lines)
+    run.wandb.table("previews/scores", ["domain", *names], lines, step=None)
+
+    columns = {
+        "measure": names,
+        "overall": [with_interval(result[name], result["intervals"][name]) for name in names],
+    }
+    if "baseline" in result:
+        columns["baseline"] = [f"{result['baseline'][name]:.3f}" for name in names]
+        columns["difference"] = [with_interval(**result["difference"][name], sign="+") for name in names]
+    console.table("With 95% intervals", list(columns), zip(*columns.values(), strict=True))

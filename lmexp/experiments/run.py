@@ -85,7 +85,7 @@ def _new_job(task: Task, config: dict[str, Any], folder: Path, launch: Launch, g
     sizes: list[Any] = [dict(flatten(config)).get(f"model.{key}") for key in ("dim", "num_layers")]
     model_size = math.prod(sizes) if all(isinstance(size, int) for size in sizes) else None
     hardware = bind(Hardware, section(config, "hardware"), "hardware.")(gpu=gpu, model_size=model_size)
-    if hardware.note and task.keeps_record and (task.needs_model or task.saves_model):
+    if hardware.note and (task.needs_model or task.saves_model):
         console.warn(hardware.note)
     hardware.reset_peak_memory()
     code = processes.on_main(lambda: code_fingerprints(config, in_sweep=bool(launch.sweep)))

@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from lmexp.checks import UserError
+from lmexp.components import targets_in
 from lmexp.runtime.files import digest
 from lmexp.tracking import console
 
@@ -64,13 +65,6 @@ def code_fingerprints(config: dict[str, Any], in_sweep: bool) -> dict[str, str]:
 
 def _listed(value: Any) -> list[str]:
     return [str(each) for each in (value if isinstance(value, list) else [value]) if each]
-
-
-def targets_in(node: Any) -> Iterator[str]:
-    if isinstance(node, dict) and "_target_" in node:
-        yield str(node["_target_"])
-    for child in node.values() if isinstance(node, dict) else node if isinstance(node, list) else ():
-        yield from targets_in(child)
 
 
 def _with_parents(name: str) -> list[str]:

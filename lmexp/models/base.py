@@ -53,6 +53,11 @@ class Cache(Protocol):
         """Forget all tokens after the first `length`."""
 
 
+def fork(cache: Cache, length: int, capacity: int) -> Cache | None:
+    """A copy that has read the first `length` tokens, with room for `capacity`. None if the cache cannot give one."""
+    return cache.fork(length, capacity) if hasattr(cache, "fork") else None
+
+
 class LanguageModel(nn.Module):
     """A subclass builds `embedding`, `blocks` and `head`, and has `hidden_states`.
 
@@ -68,6 +73,7 @@ class LanguageModel(nn.Module):
     head: nn.Linear
     max_positions: int | None = None  # the context length, if there is a limit
     calls_blocks_once = True  # FSDP can shard block by block only if every batch calls each once
+    reads_shared_starts = False  # whether it computes the tokens of `Batch.shared` once
     can_extend_context = True  # by raising `max_positions`
     embedding_scale = 1.0  # what the model multiplies its embeddings by
     adapter_base: AdapterBase | None = None  # set while the model has an adapter

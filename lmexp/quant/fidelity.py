@@ -8,7 +8,8 @@ import torch
 
 from lmexp.checks import UserError
 from lmexp.data.batch import Batch
-from lmexp.inference.engine import InferenceEngine, Request
+from lmexp.inference.engine import InferenceEngine
+from lmexp.inference.requests import Request
 from lmexp.inference.sampling import Sampling
 from lmexp.models.base import LanguageModel
 from lmexp.models.teacher import Agreement, agreement, teacher_for

@@ -1,4 +1,4 @@
-"""A Llama-family model as a GGUF file for llama.cpp, with the very weights that the solver chose."""
+"""A Llama-family model as a GGUF file for llama.cpp, with the very weights that lmexp has."""
 
 from importlib.util import find_spec
 from pathlib import Path
@@ -31,7 +31,10 @@ def check_gguf(model: LanguageModel, tokenizer: Tokenizer, grids: dict[str, Grid
     check_tokenizer(tokenizer)
 
 
-def write_gguf(model: LanguageModel, tokenizer: Tokenizer, file: Path) -> None:
+def write_gguf(
+    model: LanguageModel, tokenizer: Tokenizer, file: Path, dtype: torch.dtype | None = None
+) -> None:
+    """`dtype` is that of the float matrices. Without one, each takes the narrowest that loses nothing."""
     import gguf
 
     config, layers = model.config, quantized_layers(model)
@@ -52,9 +55,9 @@ def write_gguf(model: LanguageModel, tokenizer: Tokenizer, file: Path) -> None:
     for name, layer in layers.items():
         add(f"{name}.weight", _blocks(layer.unpack()), _type_of(layer.grid))
     for name, param in model.named_parameters():
-        tensor = narrowed(param.float())
+        tensor = param.to(dtype) if dtype and param.ndim > 1 else narrowed(param.float())
         add(name, tensor, FLOAT_TYPES[tensor.dtype])
-    kinds = [_type_of(layer.grid) for layer in layers.values()]
+    kinds = [_type_of(layer.grid) for layer in layers.values()] + ([FLOAT_TYPES[dtype]] if dtype else [])
     writer.add_file_type(gguf.LlamaFileType[f"MOSTLY_{max(kinds, key=kinds.count)}" if kinds else "GUESSED"])
     writer.add_quantization_version(gguf.GGML_QUANT_VERSION)
     _add_sizes(writer, config)

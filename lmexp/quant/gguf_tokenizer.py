@@ -64,11 +64,17 @@ def add_tokenizer(writer: Any, tokenizer: Tokenizer, vocab_size: int) -> None:
     starts = bool(tokenizer.encode(""))
     writer.add_bos_token_id(tokenizer.start_id if starts else named.get("bos_token", tokenizer.start_id))
     writer.add_eos_token_id(named.get("eos_token", tokenizer.end_id))
-    writer.add_add_bos_token(starts)
+    writer.add_add_bos_token(bool(added_start(tokenizer)))
     writer.add_add_eos_token(False)
     if tokenizer.chat_template:
         writer.add_chat_template(tokenizer.chat_template)
         writer.add_eot_token_id(tokenizer.template.end_of_turn_id)
+
+
+def added_start(tokenizer: Tokenizer) -> str:
+    """What llama.cpp is to put before every prompt: the start token, unless the chat template does without it."""
+    start = tokenizer.decode(tokenizer.encode(""), skip_special_tokens=False)
+    return start if not tokenizer.chat_template or tokenizer.template.sample.startswith(start) else ""
 
 
 def _adds_space(tokenizer: Tokenizer, description: dict[str, Any]) -> bool:

@@ -1,5 +1,6 @@
 """One module for each `task=`. These names are the `_target_`s, and what a task of your own builds on."""
 
+from lmexp.tasks.evaluate.benchmark import Benchmark
 from lmexp.tasks.evaluate.clean import Clean
 from lmexp.tasks.evaluate.compare import Compare
 from lmexp.tasks.evaluate.dashboard import Dashboard
@@ -10,6 +11,7 @@ from lmexp.tasks.evaluate.loss import Loss
 from lmexp.tasks.evaluate.push import Push
 from lmexp.tasks.evaluate.runs import Runs
 from lmexp.tasks.evaluate.score import Score
+from lmexp.tasks.evaluate.serve import Serve
 from lmexp.tasks.job import Job
 from lmexp.tasks.quantize.task import Quantize
 from lmexp.tasks.task import Task
@@ -21,6 +23,7 @@ from lmexp.tasks.train.pretrain import Pretrain
 from lmexp.tasks.train.sft import FineTune
 
 __all__ = [
+    "Benchmark",
     "Clean",
     "Compare",
     "Dashboard",
@@ -38,6 +41,7 @@ __all__ = [
     "Quantize",
     "Runs",
     "Score",
+    "Serve",
     "Task",
     "TrainingTask",
 ]

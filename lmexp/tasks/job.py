@@ -16,6 +16,9 @@ from lmexp.data.store import Corpus, why_empty
 from lmexp.data.tokenizer import Tokenizer
 from lmexp.data.tokenizer_settings import TokenizerSettings
 from lmexp.data.tokens import TokenData
+from lmexp.evaluation.benchmarks.load import load_suites
+from lmexp.evaluation.benchmarks.suite import Suite
+from lmexp.inference.drafts import load_draft
 from lmexp.inference.engine import InferenceEngine
 from lmexp.models.adapters.lora import Lora
 from lmexp.models.base import LanguageModel
@@ -87,6 +90,12 @@ class Job:
     def tokenizer_settings(self) -> TokenizerSettings:
         return build_settings(TokenizerSettings, {"tokenizer": {}} | self.config, "tokenizer")
 
+    @cached_property
+    def benchmarks(self) -> list[Suite]:
+        """Those that a training run ends with."""
+        entries = self.settings.benchmarks or []
+        return load_suites([entries] if isinstance(entries, str) else entries)
+
     @property
     def seq_len(self) -> int:
         return self.settings.seq_len or self.source.default_seq_len
@@ -116,8 +125,16 @@ class Job:
     def load_model(self, dtype: torch.dtype) -> LanguageModel:
         return load_model(self.model.folder, self.hardware.device, dtype)
 
-    def engine(self) -> InferenceEngine:
-        return InferenceEngine(self.load_model(self.hardware.inference_dtype), self.tokenizer)
+    def engine(self, draft: str | None = None, draft_length: int = 3) -> InferenceEngine:
+        device, dtype = self.hardware.device, self.hardware.inference_dtype
+        model = self.load_model(dtype)
+        drafter = load_draft(draft, self.tokenizer, device, dtype) if draft else None
+        return InferenceEngine(model, self.tokenizer, draft=drafter, draft_length=draft_length)
+
+    def engine_of(self, model: Pretrained) -> InferenceEngine:
+        """Of another model than the job's, such as a baseline. It keeps its own chat template."""
+        loaded = load_model(model.folder, self.hardware.device, self.hardware.inference_dtype)
+        return InferenceEngine(loaded, load_tokenizer(model.folder))
 
     def corpus(self) -> Corpus:
         needs_template = self.data.kind == "chat" and not isinstance(self.data, TokenData)

@@ -16,7 +16,7 @@ class Task:
     saves_model: ClassVar[bool] = False  # which hub.repo_id can push
     pushes_model: ClassVar[bool] = False  # to hub.repo_id, as its own work
     is_ranked: ClassVar[bool] = True  # false for a task that is no experiment, such as an upload
-    keeps_record: ClassVar[bool] = True  # false for one that only looks at runs, and needs no folder itself
+    keeps_record: ClassVar[bool] = True  # false for one that needs no folder, such as a list of runs
 
     @property
     def reads_data(self) -> Literal["any", "chat"] | None:

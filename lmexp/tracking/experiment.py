@@ -13,7 +13,7 @@ RUNTIME_KEYS = (
 )  # fmt: skip
 # Fingerprints of the content stand in for these, so that files may move.
 LOCATIONS = re.compile(
-    r"data\.(sources\..+\.)?(val_)?path|model\.path|tokenizer\.(path|chat_template)|init_weights|task\.(target|draft)"
+    r"data\.(sources\..+\.)?(val_)?path|model\.path|tokenizer\.(path|chat_template)|init_weights|task\.(target|draft|baseline)"
 )
 # And for this, which changes nothing but the files that are read.
 FILE_CHOICE = "data.splits"

@@ -25,7 +25,16 @@ from lmexp.tracking.launch import Launch
 from lmexp.tracking.metric import Metric
 from lmexp.tracking.wandb_run import WandbRun, WandbSettings
 
-OWN_NAMES = ("metrics.jsonl", "best", "final", "model", "checkpoints", "predictions.jsonl", "sweep.json")
+OWN_NAMES = (
+    "metrics.jsonl",
+    "best",
+    "final",
+    "model",
+    "checkpoints",
+    "predictions.jsonl",
+    "benchmark_answers.jsonl",
+    "sweep.json",
+)
 SHOWN_DIFFERENCES = 8
 
 

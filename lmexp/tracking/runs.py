@@ -20,7 +20,7 @@ ADAPTER_CONFIG, ADAPTER_WEIGHTS = "adapter_config.json", "adapter_model.safetens
 MODEL_FILES = (
     "config.json", "generation_config.json", "lmexp.json", "tokenizer.json", "tokenizer_config.json",
     "special_tokens_map.json", "chat_template.jinja", "model*.safetensors", "model.safetensors.index.json",
-    "model.gguf", ADAPTER_CONFIG, ADAPTER_WEIGHTS,
+    "model.gguf", "Modelfile", ADAPTER_CONFIG, ADAPTER_WEIGHTS,
 )  # fmt: skip
 
 

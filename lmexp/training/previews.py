@@ -7,7 +7,8 @@ from pathlib import Path
 from lmexp.data.examples import held_out_examples, shortened
 from lmexp.data.store import Corpus
 from lmexp.data.tokenizer import Tokenizer
-from lmexp.inference.engine import InferenceEngine, Request
+from lmexp.inference.engine import InferenceEngine
+from lmexp.inference.requests import Request
 from lmexp.inference.sampling import Sampling
 from lmexp.models.base import LanguageModel
 from lmexp.runtime.files import write_json

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import lmexp
 from lmexp.quant import fidelity
-from tests.samples import SMALL, conversations, preferences, stories, write_jsonl, write_stories
+from tests.samples import SMALL, conversations, preferences, quiz, stories, write_jsonl, write_stories
 
 TRAIN = [
     *SMALL[1:], "size.dim=64", "size.num_layers=1", "max_steps=4", "eval_interval=4", "eval_max_tokens=256",
@@ -26,6 +26,8 @@ JOBS = {
     "prepare": ("train", [*TEXT, "task=prepare"], "tokens"),
     "loss": ("evaluate", ["model.path=xonelm"], "loss"),
     "score": ("evaluate", ["task=score", "model.path=sft", "task.samples=2", *GREEDY], "scored"),
+    "benchmark": ("evaluate", ["task=benchmark", "model.path=xonelm", "task.baseline=llama", "data.path=quiz.jsonl",
+                               "task.shots=1"], "mean_accuracy"),
     "generate": (
         "evaluate",
         ["task=generate", "model.path=llama", "task.prompts=[a,The]", "task.draft=distill", "task.max_new_tokens=6",
@@ -52,6 +54,7 @@ JOBS = {
 def write_data():
     write_stories(Path("stories.txt"), stories(120))
     write_jsonl(Path("chats.jsonl"), conversations(120))
+    write_jsonl(Path("quiz.jsonl"), quiz(2))
     write_jsonl(Path("pairs.jsonl"), preferences(60))
 
 

@@ -11,6 +11,7 @@ from tests.devices.jobs import CHAT, JOBS, TEXT, run_jobs
 from tests.samples import ROOT
 
 WITHOUT_A_MODEL = {"clean", "compare", "dashboard", "doctor", "push", "runs"}
+WITHOUT_AN_END = {"serve"}  # it has the decoding loop of task=generate
 
 
 def on_pretend(*arguments):
@@ -34,7 +35,7 @@ def test_the_jobs_cover_every_task_and_quantization():
     options = {
         f"{file.parent.name}={file.stem}" for group in ("task", "quant") for file in CONF.glob(f"{group}/*")
     }
-    assert options - words == {f"task={name}" for name in WITHOUT_A_MODEL}
+    assert options - words == {f"task={name}" for name in WITHOUT_A_MODEL | WITHOUT_AN_END}
 
 
 def test_the_pretend_accelerator_refuses_and_counts():

@@ -19,7 +19,7 @@ from lmexp.evaluation.drafts.agreement import (
 )
 from lmexp.evaluation.drafts.coherence import judge
 from lmexp.inference.decoder import TextDecoder
-from lmexp.inference.engine import Generation, Request
+from lmexp.inference.requests import Generation, Request
 from lmexp.inference.sampling import Sampling
 from tests.samples import small_model
 

@@ -3,7 +3,7 @@ import random
 
 import pytest
 
-from lmexp.evaluation.scoring import exact_match, repetition, rouge_l
+from lmexp.evaluation.scorers import exact_match, final_number, repetition, rouge_l
 
 
 def test_known_values():
@@ -27,3 +27,22 @@ def test_rouge_l_against_every_subsequence(seed):
 
 def test_vowel_signs_belong_to_their_word():
     assert rouge_l("की", "का") == 0 and rouge_l("मेरी किताब", "मेरा किताब") == 0.5
+
+
+@pytest.mark.parametrize(
+    ("prediction", "reference", "expected"),
+    [
+        ("So she sold 72.", "48+24 = <<48+24=72>>72 clips in 2 months.\n#### 72", 1),
+        ("It costs $1,234.50", "#### 1234.5", 1),
+        ("\\boxed{\\frac{1}{2}} of the 8", ".5", 1),
+        ("10-4", "4", 1),
+        ("It is -4", "4", 0),
+        ("It is −$4", "-4", 1),
+        ("1,2,3", "3", 1),
+        ("<think>Is it 7?</think>No idea.", "7", 0),
+        ("none", "none", 0),
+        ("1/0", "0", 1),
+    ],
+)
+def test_the_final_number(prediction, reference, expected):
+    assert final_number(prediction, reference) == expected

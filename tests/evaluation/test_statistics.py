@@ -7,7 +7,8 @@ import pytest
 from scipy import stats
 
 from lmexp.comparison.comparison import compare_runs
-from lmexp.comparison.statistics import gap, mean_interval, t_critical
+from lmexp.comparison.statistics import gap
+from lmexp.evaluation.intervals import mean_interval, t_critical
 from tests.made_up_runs import made_up
 
 TRIALS = 400

@@ -11,7 +11,7 @@ from transformers import (
 )
 
 from lmexp import InferenceEngine, save_model
-from lmexp.inference.engine import Request
+from lmexp.inference.requests import Request
 from lmexp.inference.sampling import Sampling
 from tests.samples import small_model
 

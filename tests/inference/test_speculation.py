@@ -10,9 +10,9 @@ from scipy.stats import chisquare
 from lmexp import InferenceEngine, load_draft
 from lmexp.checks import UserError
 from lmexp.data.tokenizer import Tokenizer
-from lmexp.inference import engine as loop
+from lmexp.inference import running_batch as loop
 from lmexp.inference import speculation
-from lmexp.inference.engine import Request, acceptance_rate
+from lmexp.inference.requests import Request, acceptance_rate
 from lmexp.inference.sampling import Sampling, draw
 from lmexp.models.formats.folder import save_model
 from tests.samples import small_model, stories

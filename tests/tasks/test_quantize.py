@@ -83,6 +83,24 @@ def test_validation_text_never_reaches_calibration(quantize, text_file, tmp_path
     assert len({file_digest(run.folder / "model" / "model.safetensors") for run in runs}) == 1
 
 
+@pytest.mark.parametrize(("kind", "stored_as"), [("bf16", "BF16"), ("fp16", "F16")])
+def test_a_float_type_is_exported_as_that_type_with_a_modelfile(kind, stored_as, quantize):
+    folder = quantize("export=gguf", f"quant={kind}").folder / "model"
+    tensors = {tensor.name: tensor for tensor in gguf.GGUFReader(folder / "model.gguf").tensors}
+    assert {(len(each.shape), each.tensor_type.name) for each in tensors.values()} == {
+        (1, "F32"),
+        (2, stored_as),
+    }
+    down = tensors["blk.0.ffn_down.weight"]
+    assert (
+        gguf.dequantize(down.data, down.tensor_type).tolist()
+        == load_model(folder).blocks[0].mlp.down_proj.weight.tolist()
+    )
+    assert (
+        (folder / "Modelfile").read_text().startswith('FROM ./model.gguf\nPARAMETER stop "<|endoftext|>"\n')
+    )
+
+
 def test_gguf_export_brings_its_group_size_and_its_command(quantize):
     run = quantize("export=gguf")
     assert f"llama-completion -m {run.folder.name}/model/model.gguf" in run.out

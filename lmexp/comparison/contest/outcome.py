@@ -11,7 +11,7 @@ from lmexp.comparison.contest.procedure import Standing, Verdict
 from lmexp.comparison.contest.rules import LEVEL, Trial, Values
 from lmexp.comparison.findings import Table, span
 from lmexp.comparison.saved_runs import SavedRun
-from lmexp.comparison.statistics import mean_interval, spread
+from lmexp.evaluation.intervals import mean_interval, spread
 from lmexp.tracking.console import cell
 from lmexp.tracking.metric import Metric
 

@@ -5,7 +5,8 @@ from dataclasses import dataclass, field, replace
 
 from lmexp.comparison.contest.rules import Rules, Scores, Trial
 from lmexp.comparison.contest.tuning import Tuning
-from lmexp.comparison.statistics import Interval, Outcome, gap
+from lmexp.comparison.statistics import Outcome, gap
+from lmexp.evaluation.intervals import Interval
 
 
 @dataclass(frozen=True)

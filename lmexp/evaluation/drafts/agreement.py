@@ -10,9 +10,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from lmexp.evaluation.scoring import words
+from lmexp.evaluation.scorers import words
 from lmexp.inference.decoder import Decoder
-from lmexp.inference.engine import DecodingLoop, Generation, Request, prefilled
+from lmexp.inference.engine import DecodingLoop
+from lmexp.inference.requests import Generation, Request
+from lmexp.inference.running_batch import prefilled
 from lmexp.inference.sampling import Sampling
 from lmexp.inference.text_stream import Vocabulary
 

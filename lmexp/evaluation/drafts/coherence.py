@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from lmexp.evaluation.drafts.agreement import Comparison
 from lmexp.evaluation.scoring import repetition
-from lmexp.inference.engine import Generation
+from lmexp.inference.requests import Generation
 
 FEWEST_NEW_GRAMS = 0.5  # as a multiple of the target's share of them
 FEWER_LETTERS = 0.3  # than the target's share

@@ -17,7 +17,7 @@ from lmexp.evaluation.drafts.agreement import (
     word_error_rate,
 )
 from lmexp.evaluation.drafts.coherence import Measures, judge
-from lmexp.inference.engine import Request
+from lmexp.inference.requests import Request
 from lmexp.tracking import console
 from lmexp.tracking.run import Run
 

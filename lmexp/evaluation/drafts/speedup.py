@@ -11,7 +11,8 @@ import torch
 from lmexp.checks import UserError
 from lmexp.evaluation.drafts.agreement import Comparison, Pair, Timed, timed
 from lmexp.inference.decoder import Decoder
-from lmexp.inference.engine import Request, acceptance_rate, prefilled
+from lmexp.inference.requests import Request, acceptance_rate
+from lmexp.inference.running_batch import prefilled
 from lmexp.inference.speculation import Proposal
 from lmexp.models.base import Cache
 from lmexp.tracking import console

@@ -1,5 +1,6 @@
 """A bridged model's cache, which can be cropped whatever its layers are."""
 
+import copy
 from collections.abc import Callable
 from typing import Any
 
@@ -28,6 +29,11 @@ class BridgedCache:
         else:
             self.state = None
         self.tokens, self.length = self.tokens[:length], length
+
+    def fork(self, length: int, capacity: int) -> "BridgedCache":
+        forked = copy.deepcopy(self)
+        forked.crop(length)
+        return forked
 
     def extend(self, tokens: Tensor, read: Read) -> Tensor:
         start, self.length = self.length, self.length + len(tokens)

@@ -36,6 +36,13 @@ class KVCache:
     def crop(self, length: int) -> None:
         self.length = min(self.length, length)
 
+    def fork(self, length: int, capacity: int) -> "KVCache":
+        layers, _, _, heads, _, head_dim = self.stored.shape
+        forked = KVCache(layers, heads, capacity, head_dim, self.stored)
+        forked.stored[..., :length, :] = self.stored[..., :length, :]
+        forked.length = length
+        return forked
+
 
 class Attention(nn.Module):
     def __init__(

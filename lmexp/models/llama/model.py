@@ -22,6 +22,7 @@ class Llama(LanguageModel):
 
     model_type = "llama"
     architecture = StandardLlama()
+    reads_shared_starts = True
 
     def __init__(
         self,
@@ -95,7 +96,7 @@ class Llama(LanguageModel):
         return self.norm(x)
 
     def _with_shared_starts(self, x: Tensor, rotation: Tensor, batch: Batch) -> Tensor:
-        """What a pair has in common goes through the linear layers once. Only attention sees both documents whole."""
+        """What documents have in common goes through the linear layers once. Only attention sees each whole."""
         distinct, places = batch.distinct_rows()
         documents = DocumentAttention(batch.lengths, x.device)
 

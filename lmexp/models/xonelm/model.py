@@ -1,5 +1,6 @@
 """XoneLM: this project's own model, built from the published description. See docs/models.md."""
 
+import copy
 import math
 from collections.abc import Sequence
 from functools import cache
@@ -26,7 +27,12 @@ CHEBYSHEV_DEGREE = 180
 class LatentCache:
     """The latents of two chunks, the current chunk's final hidden states, and the memory."""
 
-    def __init__(self, layers: int, slots: int, latent_dim: int, chunk_size: int, like: Tensor) -> None:
+    def __init__(
+        self, layers: int, capacity: int | None, latent_dim: int, chunk_size: int, like: Tensor
+    ) -> None:
+        """Without a `capacity`, it slides along with the window."""
+        self.is_sliding = capacity is None
+        slots = 2 * chunk_size if capacity is None else capacity
         self.latents = like.new_empty(layers, 1, slots, latent_dim)
         self.hidden = like.new_empty(1, chunk_size, len(like))
         self.memory: Tensor | None = None
@@ -41,6 +47,17 @@ class LatentCache:
                 f"XoneLM's memory has absorbed {self.chunk_start} tokens and cannot return to {length}."
             )
         self.length = min(self.length, length)
+
+    def fork(self, length: int, capacity: int) -> "LatentCache | None":
+        if length < self.chunk_start:
+            return None
+        forked = copy.copy(self)  # the memory and the hubs are replaced, never written to
+        layers, _, slots, latent_dim = self.latents.shape
+        used = length - self.first
+        forked.latents = self.latents.new_empty(layers, 1, slots if self.is_sliding else capacity, latent_dim)
+        forked.latents[:, :, :used] = self.latents[:, :, :used]
+        forked.hidden, forked.length = self.hidden.clone(), length
+        return forked
 
 
 class XoneLM(LanguageModel):
@@ -130,10 +147,10 @@ class XoneLM(LanguageModel):
         return hidden
 
     def new_cache(self, capacity: int | None = None) -> LatentCache:
-        slots = 2 * self.chunk_size if self.window.reach else capacity
-        if slots is None:
+        if capacity is None and not self.window.reach:
             raise ValueError("Without its window, XoneLM's cache needs a capacity.")
-        return LatentCache(len(self.blocks), slots, self.kv_latent_dim, self.chunk_size, self.norm.weight)
+        capacity = None if self.window.reach else capacity
+        return LatentCache(len(self.blocks), capacity, self.kv_latent_dim, self.chunk_size, self.norm.weight)
 
     def revocable_tokens(self, length: int) -> int:
         """Up to the chunk's edge: one more token would update the memory, which cannot be undone."""

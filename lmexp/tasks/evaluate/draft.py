@@ -15,7 +15,7 @@ from lmexp.evaluation.drafts.agreement import Pair
 from lmexp.evaluation.drafts.report import assess, show
 from lmexp.inference.decoder import TextDecoder
 from lmexp.inference.drafts import load_draft
-from lmexp.inference.engine import Request
+from lmexp.inference.requests import Request
 from lmexp.inference.sampling import Sampling
 from lmexp.inference.speech.pair import fits_in_fp32, load_speech_pair, speech_family, speech_folders
 from lmexp.models.formats.folder import model_fingerprint

@@ -11,8 +11,8 @@ from typing import Any
 
 from lmexp.checks import Count, UserError
 from lmexp.data.readers.prompts import read_prompts
-from lmexp.inference.drafts import load_draft
-from lmexp.inference.engine import Generation, InferenceEngine, Request, acceptance_rate
+from lmexp.inference.engine import InferenceEngine
+from lmexp.inference.requests import Generation, Request, acceptance_rate
 from lmexp.inference.sampling import Sampling
 from lmexp.models.sources import Pretrained
 from lmexp.runtime.files import digest
@@ -69,7 +69,7 @@ class Generate(Task):
             console.say(
                 "No task.prompts were given and there is no terminal to ask at, so this prompt is a default."
             )
-        engine = self._engine(job)
+        engine = job.engine(self.draft, self.draft_length)
 
         def request(tokens: list[int], seed: int = job.settings.seed) -> Request:
             return Request(tokens, self.max_new_tokens, sampling, seed, stop)
@@ -118,12 +118,6 @@ class Generate(Task):
         if self.escapes is None and any("\\n" in text for text in texts):
             console.warn("\\n is taken as two characters. For a new line, add task.escapes=true.")
         return texts
-
-    def _engine(self, job: Job) -> InferenceEngine:
-        device, dtype = job.hardware.device, job.hardware.inference_dtype
-        model = job.load_model(dtype)
-        draft = load_draft(self.draft, job.tokenizer, device, dtype) if self.draft else None
-        return InferenceEngine(model, job.tokenizer, draft=draft, draft_length=self.draft_length)
 
     def _show(self, prompts: list[str], stream: Iterator[tuple[int, str, Generation]]) -> list[Generation]:
         """Stream the prompts in order. Those behind the one on screen are decoded with it, and catch up."""

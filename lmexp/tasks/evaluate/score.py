@@ -1,11 +1,16 @@
 """`task=score`: how good a chat model's answers to held-out prompts are."""
 
+import itertools
 from dataclasses import dataclass
 from typing import Any
 
 from lmexp.checks import Count
-from lmexp.evaluation.scoring import load_scorers, score_answers
+from lmexp.data.examples import held_out_examples
+from lmexp.evaluation.baseline import as_baseline
+from lmexp.evaluation.scorers import load_scorers
+from lmexp.evaluation.scoring import Scoring
 from lmexp.inference.sampling import Sampling
+from lmexp.models.sources import Pretrained
 from lmexp.tasks.job import Job, check_context
 from lmexp.tasks.task import Task
 from lmexp.tracking.metric import Metric
@@ -21,6 +26,7 @@ class Score(Task):
     system: str | None = None
     repetition_penalty: float | None = None
     min_p: float | None = None
+    baseline: str | None = None
 
     headline = Metric("rouge_l", higher_is_better=True)
     reads_data = "chat"
@@ -33,7 +39,13 @@ class Score(Task):
             job.data.system = self.system
         corpus, engine = job.corpus(), job.engine()
         check_context(engine.model, job.seq_len)
-        job.run.start(job.fingerprints(corpus))
-        return score_answers(
-            engine, corpus, job.run, self.samples, self.max_new_tokens, sampling, job.settings.seed, scorers
+        examples = list(itertools.islice(held_out_examples(corpus), self.samples))
+        baseline, fingerprints = None, job.fingerprints(corpus)
+        if self.baseline:
+            other = Pretrained(self.baseline)
+            baseline = as_baseline(job.engine_of(other), examples, job.data, job.tokenizer)
+            fingerprints["baseline"] = other.fingerprint
+        job.run.start(fingerprints)
+        return Scoring(self.max_new_tokens, sampling, job.settings.seed, scorers).run(
+            engine, examples, job.run, baseline
         )

@@ -129,3 +129,4 @@ def show_result(run: Run, result: dict[str, Any]) -> None:
         file = quoted([f"{run.path}/model/model.gguf"])
         words = f"llama-cli -m {file}" if chat else f"llama-completion -m {file} -p The -n 64"
         console.say(f"In llama.cpp: {words}")
+        console.say(f"In Ollama: ollama create my-model -f {quoted([f'{run.path}/model/Modelfile'])}")

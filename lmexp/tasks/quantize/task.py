@@ -1,5 +1,6 @@
 """quantize.py: quantize a saved model, and measure what that costs and gains."""
 
+import itertools
 from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import Any
@@ -17,12 +18,15 @@ from lmexp.models.formats.folder import load_model, write_model
 from lmexp.models.formats.weights import weight_files
 from lmexp.quant.fidelity import compare, decoding_speeds
 from lmexp.quant.gguf_export import BLOCK, check_gguf, write_gguf
+from lmexp.quant.modelfile import modelfile
 from lmexp.quant.quantizer import Quantizer
 from lmexp.quant.scheme import FLOAT_TYPES, Scheme
+from lmexp.runtime.files import write_text
+from lmexp.tasks.history import trainings_behind
 from lmexp.tasks.job import Job, check_context
 from lmexp.tasks.quantize import summaries
 from lmexp.tasks.task import Task
-from lmexp.tracking import console
+from lmexp.tracking import console, runs
 from lmexp.tracking.metric import Metric
 
 INT4_KEYS = ("group_size", "symmetric", "double_quant")
@@ -45,8 +49,6 @@ class Quantize(Task):
         run, hardware, folder = job.run, job.hardware, job.run.folder / "model"
         to_gguf = _exports_gguf(job.config)
         scheme = _scheme(section(job.config, "quant"), to_gguf)
-        if to_gguf and scheme.type in FLOAT_TYPES:
-            raise UserError(f"export=gguf takes the int4 and int8 types, not {scheme.type}. Choose one.")
         if run.folder.resolve().is_relative_to(job.model.folder.resolve()):
             raise UserError(
                 f"{run.path} lies in the source model's folder, which is never changed. Use another."
@@ -75,7 +77,8 @@ class Quantize(Task):
         write_model(quantizer.run(), job.tokenizer, folder, origin)
         quantized = load_model(folder, hardware.device)  # what is measured is what was saved
         if to_gguf:
-            write_gguf(quantized, job.tokenizer, folder / "model.gguf")
+            write_gguf(quantized, job.tokenizer, folder / "model.gguf", FLOAT_TYPES.get(scheme.type))
+            write_text(folder / "Modelfile", modelfile(job.tokenizer, "model.gguf", _trained_system(job)))
 
         fidelity = compare(source, quantized, validation)
         for model in source, quantized:
@@ -102,6 +105,15 @@ def _exports_gguf(config: dict[str, Any]) -> bool:
     if config.get("export") not in (None, "gguf"):
         raise UserError(f"export={config['export']} is not valid. Choose from: gguf, null.")
     return config.get("export") == "gguf"
+
+
+def _trained_system(job: Job) -> str | None:
+    """The system text of the training that made the model, unless another is given."""
+    configs = [
+        job.config,
+        *map(runs.read_config, itertools.islice(trainings_behind(str(job.model.folder)), 1)),
+    ]
+    return next(filter(None, (config["data"].get("system") for config in configs)), None)
 
 
 def _scheme(node: dict[str, Any], to_gguf: bool) -> Scheme:

@@ -11,9 +11,13 @@ from lmexp.checks import Interrupted, UserError
 from lmexp.components import build
 from lmexp.data.examples import show_supervision
 from lmexp.data.sampler import Sampler, training_sampler
+from lmexp.evaluation.benchmarks.contamination import found_in
+from lmexp.models.sources import Pretrained
 from lmexp.models.transforms import Transform
 from lmexp.optim.roles import build_optimizer
 from lmexp.runtime import processes
+from lmexp.runtime.files import digest
+from lmexp.tasks.evaluate.benchmark import answer_all, questions_of, record_answers
 from lmexp.tasks.job import Job
 from lmexp.tasks.task import Task
 from lmexp.tasks.train import summaries
@@ -67,6 +71,7 @@ class TrainingTask(Task):
     def check(self, job: Job) -> None:
         check_source(job)
         _check_optimizer(job)
+        processes.on_main(lambda: len(job.benchmarks))  # a wrong name or a failed download shows now
 
     def run(self, job: Job) -> dict[str, Any]:
         return self.train(job, prepare_data(job))
@@ -104,6 +109,8 @@ class TrainingTask(Task):
         display = Display(previews, starts_trained=job.source.path is not None)
         loop = Loop(trainer, corpus, data.tokenizer, run, checkpoints, display, steps, job.source.path)
         result = loop.train()
+        if settings.benchmarks:
+            result |= processes.on_main(lambda: _benchmark_best(job, data))
         job.after_finish.append(partial(_tidy_up, job, checkpoints, loop.late_signal))
         return result
 
@@ -119,10 +126,18 @@ def _check_optimizer(job: Job) -> None:
         )
 
 
+def _benchmark_best(job: Job, data: TrainingData) -> dict[str, Any]:
+    answers = answer_all(job.benchmarks, job.engine_of(Pretrained(str(job.run.folder / "best"))))
+    seen = found_in(questions_of(answers), data.corpus.train, data.tokenizer)
+    return record_answers(job.run, answers, baseline=None, seen=seen)
+
+
 def _input_fingerprints(job: Job, data: TrainingData) -> dict[str, str]:
     fingerprints = {"data": data.corpus.fingerprint, "tokenizer": data.tokenizer.vocabulary_fingerprint}
     if job.source.fingerprint:
         fingerprints["source model"] = job.source.fingerprint
+    if job.settings.benchmarks:
+        fingerprints["benchmark"] = digest([suite.fingerprint for suite in job.benchmarks])
     return fingerprints
 
 

@@ -1,11 +1,14 @@
 """`task=sft`: predict the assistant's turns of whole conversations."""
 
+import itertools
 from dataclasses import dataclass
 from typing import Any
 
 from lmexp.checks import Count
+from lmexp.data.examples import held_out_examples
 from lmexp.data.sampler import Sampler
-from lmexp.evaluation.scoring import load_scorers, score_answers
+from lmexp.evaluation.scorers import load_scorers
+from lmexp.evaluation.scoring import Scoring
 from lmexp.inference.engine import InferenceEngine
 from lmexp.inference.sampling import Sampling
 from lmexp.models.formats.folder import load_model
@@ -42,13 +45,9 @@ class FineTune(TrainingTask):
 
     def _score_best(self, job: Job, data: TrainingData) -> dict[str, Any]:
         best = load_model(job.run.folder / "best", job.hardware.device, job.hardware.inference_dtype)
-        return score_answers(
-            InferenceEngine(best, data.tokenizer),
-            data.corpus,
-            job.run,
-            samples=job.settings.score_samples,
-            max_new_tokens=self.max_new_tokens,
-            sampling=Sampling(temperature=0),
-            seed=job.settings.seed,
-            scorers=load_scorers(job.settings.scorers),
+        settings = job.settings
+        examples = list(itertools.islice(held_out_examples(data.corpus), settings.score_samples))
+        scoring = Scoring(
+            self.max_new_tokens, Sampling(temperature=0), settings.seed, load_scorers(settings.scorers)
         )
+        return scoring.run(InferenceEngine(best, data.tokenizer), examples, job.run)

@@ -7,6 +7,7 @@ from lmexp.data.mixture import Mixture
 from lmexp.data.overlap import validation_overlap
 from lmexp.data.source import DataSource
 from lmexp.data.store import Corpus
+from lmexp.evaluation.benchmarks.scores import show_benchmarks
 from lmexp.optim.combined import name_of
 from lmexp.runtime import processes
 from lmexp.tracking import console, runs
@@ -80,6 +81,8 @@ def show_result(run: Run, result: dict[str, Any], is_chat: bool) -> None:
         show_before_and_after(run.folder)
     if len(result.get("domain_loss", ())) > 1:
         console.table("Validation loss by domain", ["domain", "loss"], result["domain_loss"].items())
+    if "benchmarks" in result:
+        show_benchmarks(result)
     facts = {}
     if {"val_loss", "val_bits_per_byte"} <= result.keys():
         facts["validation loss"] = (

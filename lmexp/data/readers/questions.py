@@ -1,0 +1,172 @@
+"""Multiple-choice questions from a table."""
+
+import itertools
+import re
+import string
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from lmexp.checks import UserError
+from lmexp.data.readers.file_source import found_fields
+from lmexp.data.readers.tables import read_rows
+from lmexp.data.readers.tables.cells import Row, cell_text, field_name, parse_cell
+from lmexp.data.records import BadRow, Rejected
+from lmexp.tracking import console
+
+FIELDS = {
+    "question": ("question", "query", "prompt"),
+    "choices": ("choices", "options"),
+    "answer": ("answer", "answerkey", "label", "gold"),
+}
+CHOICE_COLUMN = re.compile(r"(?:(?:choice|option)[ _]?)?([a-z])|(?:choice|option)[ _]?(\d+)")
+ENOUGH_TO_MISS_ZERO = 20  # so many answers by index, and none is 0: they may count from 1
+
+
+class Question(NamedTuple):
+    text: str
+    choices: list[str]
+    answer: int
+
+
+@dataclass
+class _Row:
+    where: str
+    text: str
+    choices: list[str]
+    spelled: str  # the answer
+    readings: dict[str, int]  # the choice that it names, as an index, a letter or a text
+    typed_as: str | None  # which reading its type speaks for, in a format that has types
+
+
+def read_questions(
+    file: Path, encoding: str = "utf-8", mapped: dict[str, str] | None = None
+) -> list[Question]:
+    """`mapped` has the user's names for the fields."""
+    own = {field_name(ours): (field_name(theirs),) for ours, theirs in (mapped or {}).items()}
+    if unknown := own.keys() - FIELDS.keys():
+        raise UserError(f"data.fields: {min(unknown)!r} is not one of {', '.join(FIELDS)}.")
+    names = FIELDS | own
+
+    def warn(warning: str, where: str) -> None:
+        console.warn(f"{where}: {warning}.")
+
+    found = read_rows(file, encoding, lambda cells: _problem(list(map(field_name, cells)), names), warn)
+    rows = [_read_row(row, names) for row in found]
+    if not rows:
+        raise UserError(f"{file} holds no question.")
+    # "2" can be an index or a choice's text. What fits every row of the file tells which.
+    fitting = set.intersection(*(set(row.readings) for row in rows))
+    questions = [Question(row.text, row.choices, _answer(row, fitting)) for row in rows]
+    if fitting == {"index"} and len(rows) >= ENOUGH_TO_MISS_ZERO and all(each.answer for each in questions):
+        warn("no answer is 0. If they count from 1, write letters instead", str(file))
+    return questions
+
+
+def _problem(found: list[str], names: dict[str, tuple[str, ...]]) -> str | None:
+    present = {part for part, known in names.items() if set(known) & set(found)}
+    if present | ({"choices"} if len(_choice_columns(found)) > 1 else set()) == names.keys():
+        return None
+    return (
+        f"a row needs question, choices and answer, but {found_fields(found)}. "
+        "Name yours with 'data.fields={question: NAME, choices: NAME, answer: NAME}'"
+    )
+
+
+def _choice_columns(found: list[str]) -> list[str]:
+    """A column for each choice, as in A, B, C or option 1, option 2."""
+    places = {match[1] or int(match[2]): match[0] for match in map(CHOICE_COLUMN.fullmatch, found) if match}
+    for labels in string.ascii_lowercase, range(len(found)), range(1, len(found)):
+        if columns := [places[label] for label in itertools.takewhile(places.__contains__, labels)]:
+            return columns
+    return []
+
+
+def _read_row(row: Row | Rejected, names: dict[str, tuple[str, ...]]) -> _Row:
+    if isinstance(row, Rejected):
+        raise UserError(f"{row.where}: {row.reason}.")
+    where, fields = row[0], {field_name(name): value for name, value in row[1].items()}
+    try:
+        if problem := _problem(list(fields), names):
+            raise BadRow(problem)
+        values = {
+            part: next((fields[name] for name in known if name in fields), None)
+            for part, known in names.items()
+        }
+        text = cell_text(values["question"], "question").strip()
+        if not text:
+            raise BadRow("the question is empty")
+        labels, choices = _choices(
+            values["choices"], [fields[name] for name in _choice_columns(list(fields))]
+        )
+        spelled = cell_text(values["answer"], "answer").strip()
+        readings = _readings(spelled, choices, labels)
+    except BadRow as error:
+        raise UserError(f"{where}: {error}.") from None
+    typed_as = "text" if isinstance(values["answer"], str) else "index"
+    has_types = isinstance(values["choices"], list) and all(
+        isinstance(each, str) for each in values["choices"]
+    )
+    return _Row(where, text, choices, spelled, readings, typed_as if has_types else None)
+
+
+def _choices(value: Any, columns: list[Any]) -> tuple[list[str], list[str]]:
+    """Their own labels, if they have any, and their texts."""
+    if value is None:
+        value = [cell_text(cell, "choice") for cell in columns]
+        while value and not value[-1].strip():
+            value.pop()
+    elif isinstance(value, str):
+        try:
+            value = parse_cell(value)
+        except BadRow:
+            value = None
+        # NumPy writes ['a' 'b'], which Python reads as one text.
+        if isinstance(value, list) and len(value) == 1:
+            value = None
+    labels: Any = []
+    if isinstance(value, dict):  # {"text": […], "label": […]} as in ARC, or {"A": …, "B": …}
+        labels, value = (
+            (value.get("label") or [], value["text"]) if "text" in value else (value, list(value.values()))
+        )
+    if not isinstance(value, list) or len(value) < 2 or len(labels) not in (0, len(value)):
+        raise BadRow(
+            'choices should be a list of two or more, as in ["yes", "no"], or columns named A, B and so on'
+        )
+    choices = [cell_text(choice, "choice").strip() for choice in value]
+    if not all(choices):
+        raise BadRow("a choice is empty")
+    return [str(label).casefold() for label in labels], choices
+
+
+def _readings(spelled: str, choices: list[str], labels: list[str]) -> dict[str, int]:
+    label = spelled.strip("().").casefold()
+    if label in labels:
+        return {"letter": labels.index(label)}
+    spellings = {
+        "index": (spelled.removesuffix(".0"), [str(index) for index in range(len(choices))]),
+        "letter": (label, list(string.ascii_lowercase[: len(choices)])),
+        "text": (spelled, choices)
+        if spelled in choices
+        else (spelled.casefold(), [each.casefold() for each in choices]),
+    }
+    readings = {kind: known.index(given) for kind, (given, known) in spellings.items() if given in known}
+    if not readings:
+        raise BadRow(
+            f"the answer {spelled[:40]!r} is none of the {len(choices)} choices. "
+            "Give an index from 0, a letter, or the choice's text"
+        )
+    return readings
+
+
+def _answer(row: _Row, fitting: set[str]) -> int:
+    readings = {kind: row.readings[kind] for kind in sorted(fitting or row.readings)}
+    if len(set(readings.values())) == 1:
+        return next(iter(readings.values()))
+    if row.typed_as in readings and "letter" not in readings:
+        return readings[row.typed_as]
+    fix = "an index from 0" if "letter" in readings else "a letter"
+    raise UserError(
+        f"{row.where}: the answer {row.spelled[:40]!r} names one choice as {' and another as '.join(readings)}. "
+        f"Give each answer as {fix}."
+    )

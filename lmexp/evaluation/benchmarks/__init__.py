@@ -1,0 +1,1 @@
+"""Questions with right answers: lm-eval's, or the user's own."""

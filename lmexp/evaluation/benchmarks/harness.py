@@ -1,0 +1,138 @@
+"""lm-eval's benchmarks, with lmexp as its model. Importing this needs the `benchmarks` extra."""
+
+import itertools
+import random
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+from lm_eval.api.model import LM
+from lm_eval.evaluator import evaluate
+from lm_eval.models.utils import normalize_gen_kwargs
+from lm_eval.tasks import TaskManager
+
+from lmexp.checks import UserError, suggestion
+from lmexp.evaluation.benchmarks.suite import Answer
+from lmexp.inference.engine import InferenceEngine
+from lmexp.inference.requests import Request
+from lmexp.inference.sampling import Sampling
+from lmexp.runtime.files import digest, file_digest
+from lmexp.tracking import console
+
+# A task's accuracy is the first of these that it reports.
+ACCURACIES = ("acc", "exact_match", "acc_norm", "em", "prompt_level_strict_acc")
+# lm-eval's own defaults, so that the questions and their shots are those of its command line.
+LOADING_SEED, SHOTS_SEED = 0, 1234
+
+
+class HarnessModel(LM):
+    """For lm-eval's `simple_evaluate(model=…)`."""
+
+    def __init__(self, engine: InferenceEngine) -> None:
+        super().__init__()
+        self.engine = engine
+
+    def loglikelihood(self, requests: list[Any]) -> list[Any]:
+        return self.engine.log_likelihood([request.args for request in requests])
+
+    def loglikelihood_rolling(self, requests: list[Any]) -> list[float]:
+        raise UserError("This benchmark measures perplexity. Use task=loss with its text.")
+
+    def generate_until(self, requests: list[Any]) -> list[str]:
+        engine, prepared, cut = self.engine, [], 0
+        for index, (context, given) in enumerate(request.args for request in requests):
+            options = normalize_gen_kwargs(given)
+            length = min(options["max_gen_toks"], engine.target.context // 2)
+            prompt, room = engine.encode(context), engine.target.context - length
+            cut += len(prompt) > room
+            sampling = Sampling.of(options.get("temperature", 0), options.get("top_p"), options.get("top_k"))
+            prepared.append(
+                Request(prompt[-room:], length, sampling, index, list(filter(None, options["until"])))
+            )
+        if cut:
+            console.warn(
+                f"{cut:,} prompts leave too little of the model's context to answer in. It reads only their ends."
+            )
+        return [generation.text for generation in engine.complete(prepared, label="Answering")]
+
+
+class HarnessSuite:
+    """A task, or all tasks of a group, by its name or its YAML file."""
+
+    def __init__(self, spec: str, shots: int | None, samples: int | None) -> None:
+        file = Path(spec).expanduser() if spec.endswith(".yaml") else None
+        self.name, self.samples = file.stem if file else spec, samples
+        self.loaded = _load(spec, file)
+        for name, task in self.loaded["tasks"].items():
+            _check_task(name, task)
+            if shots and task.get_config("num_fewshot") == 0:
+                console.warn(f"{name} is defined without shots, so it ignores task.shots.")
+            elif shots is not None or task.get_config("num_fewshot") is None:
+                task.set_config("num_fewshot", shots or 0)
+        asked = [
+            list(map(str, itertools.islice(task.eval_docs, samples)))
+            for task in self.loaded["tasks"].values()
+        ]
+        self.fingerprint = digest(asked, file and file_digest(file))
+
+    def answers(self, engine: InferenceEngine) -> list[Answer]:
+        for task in self.loaded["tasks"].values():
+            task.set_fewshot_seed(SHOTS_SEED)
+        found = evaluate(HarnessModel(engine), self.loaded, limit=self.samples, bootstrap_iters=0)
+        return [
+            _answer(sample, self.loaded["tasks"][name])
+            for name, samples in found["samples"].items()
+            for sample in samples
+            if sample["filter"]
+            == samples[0]["filter"]  # the first way to extract an answer, if there are more
+        ]
+
+
+@cache
+def _standard_tasks() -> Any:
+    return TaskManager()  # which reads thousands of files
+
+
+def _load(spec: str, file: Path | None) -> Any:
+    if file and not file.is_file():
+        raise UserError(f"benchmarks: there is no file {spec}.")
+    manager = TaskManager(include_defaults=False) if file else _standard_tasks()
+    if not file and spec not in manager.all_tasks:
+        fix = suggestion(spec, manager.all_tasks) or " `lm-eval ls tasks` lists them."
+        raise UserError(f"benchmarks: {spec} is neither a file nor a benchmark of lm-eval.{fix}")
+    random.seed(LOADING_SEED)  # some tasks shuffle their choices
+    try:
+        return manager.load(str(file or spec))
+    except Exception as error:  # a task's own code and its download can raise anything
+        reason = str(error).strip().partition("\n")[0][:300]
+        raise UserError(
+            f"benchmarks: lm-eval cannot load {spec} ({type(error).__name__}: {reason}). "
+            "Check the network and the task's definition, or give your questions as a file."
+        ) from None
+
+
+def _check_task(name: str, task: Any) -> None:
+    if getattr(task, "UNSAFE_CODE", False):
+        raise UserError(
+            f"benchmarks: {name} runs the code that a model writes. Run it in lm-eval, against task=serve."
+        )
+    if not set(task.higher_is_better()) & set(ACCURACIES):
+        raise UserError(
+            f"benchmarks: {name} reports {', '.join(task.higher_is_better())}, and no accuracy. "
+            "For a perplexity use task=loss; for the others, run lm-eval against task=serve."
+        )
+
+
+def _answer(sample: dict[str, Any], task: Any) -> Answer:
+    correct = next(float(sample[name]) for name in ACCURACIES if name in sample)
+    correct_norm = float(sample["acc_norm"]) if "acc_norm" in sample else None
+    has_choices = task.OUTPUT_TYPE == "multiple_choice"
+    chance = 1 / len(task.doc_to_choice(sample["doc"])) if has_choices else None
+    return Answer(_question(sample), correct, correct_norm, chance)
+
+
+def _question(sample: dict[str, Any]) -> str:
+    """Without the task's wording around it: the longest field that the prompt holds, or else the longest."""
+    prompt = str(sample["arguments"][0][0])
+    texts = [value for value in sample["doc"].values() if isinstance(value, str)]
+    return max(texts, key=lambda text: (len(text.split()) > 2 and text in prompt, len(text)), default="")

@@ -1,0 +1,85 @@
+"""Measures of one answer."""
+
+import pkgutil
+import re
+import unicodedata
+from collections.abc import Callable, Sequence
+from fractions import Fraction
+from typing import Any
+
+from lmexp.checks import UserError
+from lmexp.data.chat.messages import final_answer
+
+Scorer = Callable[[str, str, str], float]  # prediction, reference, prompt
+MEASURES = ("exact_match", "rouge_l", "mean_length", "stop_rate", "repetition")
+REPETITION_ORDER = 4
+# Chinese and Japanese are written without spaces, so each of their characters counts as a word.
+UNSPACED = re.compile(r"[\u3040-\u30ff\u3400-\u9fff]")
+# As in -1,234.5 or 3/4. A minus that follows a number or a word is a subtraction or a hyphen.
+NUMBER = re.compile(
+    r"(?:(?<![\w)])-)?(?:(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+)(?:\.\d+|/[1-9]\d*)?|(?<![\w.])\.\d+)"
+)
+RESULT_MARK = re.compile(r"####|\\boxed\{")
+LONGEST_NUMBER = 1000  # characters
+
+
+def words(text: str) -> list[str]:
+    """Runs of letters, digits and marks. A regular expression's \\w would drop the vowel signs of Hindi."""
+    kept = "".join(char if unicodedata.category(char)[0] in "LNM" else " " for char in text.casefold())
+    return UNSPACED.sub(r" \g<0> ", kept).split()
+
+
+def exact_match(prediction: str, reference: str) -> float:
+    """Equal but for letter case and the amount of white space."""
+    return float(prediction.casefold().split() == reference.casefold().split())
+
+
+def rouge_l(prediction: str, reference: str) -> float:
+    """F1 of the longest common subsequence of words, without stemming."""
+    ours, theirs = words(prediction), words(reference)
+    lengths = [0] * (len(theirs) + 1)
+    for word in ours:
+        above, lengths = lengths, [0]
+        for index, other in enumerate(theirs):
+            lengths.append(above[index] + 1 if word == other else max(above[index + 1], lengths[-1]))
+    return 2 * lengths[-1] / (len(ours) + len(theirs)) if lengths[-1] else 0.0
+
+
+def repetition(tokens: Sequence[Any]) -> float:
+    """The share of 4-grams that repeat an earlier one."""
+    grams = [
+        tuple(tokens[start : start + REPETITION_ORDER]) for start in range(len(tokens) - REPETITION_ORDER + 1)
+    ]
+    return 1 - len(set(grams)) / len(grams) if grams else 0.0
+
+
+def final_number(prediction: str, reference: str, prompt: str = "") -> float:
+    """Whether both end in the same number. One that follows #### or stands in \\boxed{} outranks the last."""
+    said, expected = _final_number(prediction), _final_number(reference)
+    return float(said is not None and said == expected)
+
+
+def _final_number(text: str) -> Fraction | None:
+    plain = final_answer(text).replace("−", "-").replace("$", "").replace("{,}", ",")
+    plain = re.sub(r"\\d?frac\{(\d+)\}\{(\d+)\}", r"\1/\2", plain)
+    _, *marked = RESULT_MARK.split(plain)
+    numbers = NUMBER.findall("".join(marked[-1:]))[:1] or NUMBER.findall(plain)[-1:]
+    return Fraction(numbers[0].replace(",", "")[:LONGEST_NUMBER]) if numbers else None
+
+
+BUILT_IN: dict[str, Scorer] = {"final_number": final_number}
+
+
+def load_scorers(names: Sequence[str]) -> dict[str, Scorer]:
+    """A built-in one by its name, and the user's functions from names such as `my_module.my_scorer`."""
+    scorers: dict[str, Scorer] = {}
+    for name in names:
+        try:
+            scorer = BUILT_IN.get(name) or pkgutil.resolve_name(name)
+        except (ImportError, AttributeError, ValueError) as error:
+            raise UserError(f"scorers: {name} cannot be imported ({error}). Write module.function.") from None
+        short = re.split("[.:]", name)[-1]
+        if not callable(scorer) or short in (*MEASURES, *scorers):
+            raise UserError(f"scorers: {name} should be a function whose name no other measure has.")
+        scorers[short] = scorer
+    return scorers

@@ -1,0 +1,174 @@
+"""The routes."""
+
+import json
+import time
+from collections.abc import AsyncIterator, Callable
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import anyio
+from starlette.applications import Starlette
+from starlette.exceptions import HTTPException
+from starlette.middleware import Middleware
+from starlette.requests import ClientDisconnect, Request
+from starlette.responses import JSONResponse, Response, StreamingResponse
+from starlette.routing import Route
+from starlette.types import Receive, Scope, Send
+
+from lmexp.serving.access import AccessGuard
+from lmexp.serving.errors import ApiError
+from lmexp.serving.protocol import Body, ChatBody, CompletionBody, parse_body
+from lmexp.serving.replies import ChatReply, CompletionReply, Reply
+from lmexp.serving.scheduler import Scheduler, Ticket
+from lmexp.serving.served import Served
+
+MAX_BODY_BYTES = 2_000_000
+PAGE = Path(__file__).with_name("page")
+PAGE_FILES = {
+    "/": ("index.html", "text/html"),
+    "/chat.js": ("chat.js", "text/javascript"),
+    "/chat.css": ("chat.css", "text/css"),
+}
+# The browser runs and loads the page's own files only, and lets no other site frame it.
+PAGE_HEADERS = {
+    "Content-Security-Policy": "default-src 'self'; img-src data:; base-uri 'none'; frame-ancestors 'none'",
+    "X-Content-Type-Options": "nosniff",
+    "Cache-Control": "no-cache",
+}
+
+
+def build_app(scheduler: Scheduler, key: str | None) -> Starlette:
+    api = Api(scheduler)
+    routes = [
+        Route("/v1/models", api.models),
+        Route("/v1/models/{name:path}", api.model),
+        Route("/v1/chat/completions", api.chat, methods=["POST"]),
+        Route("/v1/completions", api.complete, methods=["POST"]),
+        *(Route(path, _page_file) for path in PAGE_FILES),
+    ]
+    handlers: dict[Any, Callable[..., Any]] = dict.fromkeys(
+        (ApiError, HTTPException, ClientDisconnect, Exception), _refuse
+    )
+    return Starlette(
+        routes=routes, middleware=[Middleware(AccessGuard, key=key)], exception_handlers=handlers
+    )
+
+
+class Api:
+    def __init__(self, scheduler: Scheduler) -> None:
+        self.scheduler, self.started = scheduler, int(time.time())
+        self.by_name = {served.name: served for served in scheduler.models}
+        # Tokenizing runs beside the event loop, but one request at a time: a template's sandbox has one clock.
+        self.in_thread = partial(anyio.to_thread.run_sync, limiter=anyio.CapacityLimiter(1))
+
+    async def models(self, request: Request) -> Response:
+        return JSONResponse({"object": "list", "data": list(map(self._described, self.by_name.values()))})
+
+    async def model(self, request: Request) -> Response:
+        return JSONResponse(self._described(self._served(request.path_params["name"])))
+
+    async def chat(self, request: Request) -> Response:
+        body = parse_body(ChatBody, await _read_body(request))
+        served = self._served(body.model)
+        requests = await self.in_thread(served.chat_requests, body)
+        return _Answer(self.scheduler, served, body, ChatReply(served, body, requests))
+
+    async def complete(self, request: Request) -> Response:
+        body = parse_body(CompletionBody, await _read_body(request))
+        served = self._served(body.model)
+        requests = await self.in_thread(served.completion_requests, body)
+        return _Answer(self.scheduler, served, body, CompletionReply(served, body, requests))
+
+    def _served(self, name: str) -> Served:
+        """A lone model answers to any name, since many programs have one built in."""
+        if name in self.by_name:
+            return self.by_name[name]
+        if len(self.by_name) > 1 and name:
+            message = f"There is no model {name[:80]!r}. Choose from: {', '.join(self.by_name)}."
+            raise ApiError(404, message, "model", "model_not_found")
+        return self.scheduler.models[0]
+
+    def _described(self, served: Served) -> dict[str, Any]:
+        standard = {"id": served.name, "object": "model", "created": self.started, "owned_by": "lmexp"}
+        defaults = vars(served.sampling) | {"max_tokens": served.max_new_tokens, "system": served.system}
+        return standard | {"chat": bool(served.engine.tokenizer.chat_template), "defaults": defaults}
+
+
+class _Answer(Response):
+    """Holds a place in the batch for as long as the client is there."""
+
+    def __init__(self, scheduler: Scheduler, served: Served, body: Body, reply: Reply) -> None:
+        self.scheduler, self.served, self.asked, self.reply = scheduler, served, body, reply
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        ticket = self.scheduler.submit(self.served, self.reply.requests)
+        try:
+            async with anyio.create_task_group() as group:
+                group.start_soon(_cancel_on_hang_up, receive, group.cancel_scope)
+                if self.asked.stream:
+                    headers = {"Cache-Control": "no-cache"}
+                    await StreamingResponse(
+                        self._events(ticket), 200, headers, "text/event-stream"
+                    ).stream_response(send)
+                else:
+                    await (await self._whole(ticket))(scope, receive, send)
+                group.cancel_scope.cancel()
+        finally:
+            self.scheduler.release(ticket)
+
+    async def _whole(self, ticket: Ticket) -> Response:
+        try:
+            async for token in ticket.tokens():
+                self.reply.add(token)
+        except ApiError as error:
+            return error.response()
+        return JSONResponse(self.reply.whole())
+
+    async def _events(self, ticket: Ticket) -> AsyncIterator[str]:
+        try:
+            async for token in ticket.tokens():
+                if chunk := self.reply.add(token):
+                    yield _event(chunk)
+            if self.asked.stream_options.include_usage:
+                yield _event(self.reply.usage_chunk())
+        except ApiError as error:
+            yield _event(error.body())
+        yield "data: [DONE]\n\n"
+
+
+def _event(value: dict[str, Any]) -> str:
+    return f"data: {json.dumps(value)}\n\n"
+
+
+async def _cancel_on_hang_up(receive: Receive, scope: anyio.CancelScope) -> None:
+    while (await receive())["type"] != "http.disconnect":
+        pass
+    scope.cancel()
+
+
+async def _read_body(request: Request) -> bytes:
+    content = bytearray()
+    async for part in request.stream():
+        content += part
+        if len(content) > MAX_BODY_BYTES:
+            raise ApiError(
+                413,
+                f"The body is above the limit of {MAX_BODY_BYTES:,} bytes. Shorten it.",
+                code="request_too_large",
+            )
+    return bytes(content)
+
+
+async def _page_file(request: Request) -> Response:
+    name, kind = PAGE_FILES[request.scope["path"]]
+    return Response((PAGE / name).read_bytes(), headers=PAGE_HEADERS, media_type=kind)
+
+
+async def _refuse(request: Request, error: Exception) -> Response:
+    if isinstance(error, HTTPException):
+        routes = "GET /v1/models, POST /v1/chat/completions and POST /v1/completions"
+        error = ApiError(error.status_code, f"{error.detail}. This server has {routes}.")
+    return (
+        error if isinstance(error, ApiError) else ApiError(500, f"The server failed: {type(error).__name__}.")
+    ).response()

@@ -1,0 +1,195 @@
+"""From tokens to OpenAI's replies. A whole reply is its stream's chunks put together, so the two cannot differ."""
+
+import itertools
+import secrets
+import time
+from collections.abc import Sequence
+from typing import Any
+
+from lmexp.inference.requests import Request, TokenScore
+from lmexp.serving.protocol import Body, ChatBody, CompletionBody
+from lmexp.serving.scheduler import Token
+from lmexp.serving.served import Served
+from lmexp.serving.tool_calls import ToolCallFilter
+
+Json = dict[str, Any]
+FINISH_REASONS = {"stop": "stop", "length": "length", "context": "length"}
+LOWEST_LOG_PROB = -9999.0  # JSON has no infinity
+
+
+class Reply:
+    prefix: str  # of its id
+    kind: str
+    chunk_kind: str
+
+    def __init__(self, served: Served, body: Body, requests: Sequence[Request]) -> None:
+        self.tokenizer, self.requests, self.n = served.engine.tokenizer, requests, body.n
+        self.head = {
+            "id": f"{self.prefix}-{secrets.token_hex(12)}",
+            "created": int(time.time()),
+            "model": served.name,
+        }
+        self.parts: list[list[Json]] = [[] for _ in requests]
+        self.new_tokens = self.reused_tokens = 0
+
+    def add(self, token: Token) -> Json | None:
+        """The chunk for this token, if it has anything to tell."""
+        self.new_tokens += 1
+        if token.place == 0 and token.choice % self.n == 0:
+            self.reused_tokens += token.generation.reused
+        part = self._part(token)
+        if part is None:
+            return None
+        self.parts[token.choice].append(part)
+        return self.head | {"object": self.chunk_kind, "choices": [{"index": token.choice, **part}]}
+
+    def usage_chunk(self) -> Json:
+        return self.head | {"object": self.chunk_kind, "choices": [], "usage": self._usage()}
+
+    def whole(self) -> Json:
+        choices = []
+        for index, parts in enumerate(self.parts):
+            scored = [part["logprobs"] for part in parts if part["logprobs"]]
+            logprobs = (
+                {key: [entry for each in scored for entry in each[key]] for key in scored[0]}
+                if scored
+                else None
+            )
+            ending = {"logprobs": logprobs, "finish_reason": parts[-1]["finish_reason"]}
+            choices.append({"index": index, **self._joined(parts), **ending})
+        return self.head | {"object": self.kind, "choices": choices, "usage": self._usage()}
+
+    def _part(self, token: Token) -> Json | None:
+        raise NotImplementedError
+
+    def _joined(self, parts: list[Json]) -> Json:
+        raise NotImplementedError
+
+    def _usage(self) -> Json:
+        prompt_tokens = sum(len(request.prompt) for request in self.requests[:: self.n])
+        return {
+            "prompt_tokens": prompt_tokens,
+            "completion_tokens": self.new_tokens,
+            "total_tokens": prompt_tokens + self.new_tokens,
+            "prompt_tokens_details": {"cached_tokens": self.reused_tokens},
+        }
+
+    def _spelling(self, token: int, before: Sequence[int]) -> str:
+        """After the token before it, since some tokenizers drop a space at the start."""
+        context = self.tokenizer.decode(before, False)
+        joined = self.tokenizer.decode([*before, token], False)
+        return joined[len(context) :] if joined.startswith(context) else self.tokenizer.decode([token], False)
+
+    def _token_before(self, token: Token) -> list[int]:
+        ids = token.generation.token_ids
+        return [ids[token.place - 1] if token.place else self.requests[token.choice].prompt[-1]]
+
+
+class ChatReply(Reply):
+    prefix, kind, chunk_kind = "chatcmpl", "chat.completion", "chat.completion.chunk"
+
+    def __init__(self, served: Served, body: ChatBody, requests: Sequence[Request]) -> None:
+        super().__init__(served, body, requests)
+        self.filters = [ToolCallFilter(body.tool_names) for _ in requests]
+
+    def _part(self, token: Token) -> Json | None:
+        text, reason = (
+            self.filters[token.choice].push(token.piece),
+            FINISH_REASONS.get(token.finish_reason or ""),
+        )
+        delta: Json = {} if token.place else {"role": "assistant"}
+        if reason:
+            rest, calls = self.filters[token.choice].finish()
+            text += rest
+            if calls:
+                delta["tool_calls"] = [{"index": index, **call} for index, call in enumerate(calls)]
+                reason = "tool_calls" if reason == "stop" else reason
+        scores = token.generation.scores[token.place : token.place + 1]
+        if not (text or delta or reason or scores):
+            return None
+        entries = [self._scored(score, self._token_before(token)) for score in scores]
+        logprobs = {"content": entries} if entries else None
+        return {"delta": delta | {"content": text}, "logprobs": logprobs, "finish_reason": reason}
+
+    def _scored(self, score: TokenScore, before: list[int]) -> Json:
+        def entry(token: int, log_prob: float) -> Json:
+            text = self._spelling(token, before)
+            is_whole = "\ufffd" not in text  # else it is a part of a character
+            return {
+                "token": text,
+                "logprob": _finite(log_prob),
+                "bytes": list(text.encode()) if is_whole else None,
+            }
+
+        return entry(score.token, score.log_prob) | {
+            "top_logprobs": [entry(*each) for each in score.likeliest.items()]
+        }
+
+    def _joined(self, parts: list[Json]) -> Json:
+        text, calls = (
+            "".join(part["delta"]["content"] for part in parts),
+            parts[-1]["delta"].get("tool_calls"),
+        )
+        if not calls:
+            return {"message": {"role": "assistant", "content": text}}
+        unnumbered = [{key: value for key, value in call.items() if key != "index"} for call in calls]
+        return {"message": {"role": "assistant", "content": text or None, "tool_calls": unnumbered}}
+
+
+class CompletionReply(Reply):
+    prefix, kind, chunk_kind = "cmpl", "text_completion", "text_completion"
+
+    def __init__(self, served: Served, body: CompletionBody, requests: Sequence[Request]) -> None:
+        super().__init__(served, body, requests)
+        self.body, self.offsets = body, [0] * len(requests)
+
+    def _part(self, token: Token) -> Json | None:
+        text, reason = token.piece, FINISH_REASONS.get(token.finish_reason or "")
+        scored = [
+            (score, self._token_before(token))
+            for score in token.generation.scores[token.place : token.place + 1]
+        ]
+        if self.body.max_tokens == 0:
+            text, reason, scored = "", "length", []
+            self.new_tokens -= 1
+        is_echo = self.body.echo and token.place == 0
+        if is_echo:
+            given = self.body.prompts[token.choice // self.n]
+            text = (given if isinstance(given, str) else self.tokenizer.decode(given, False)) + text
+        if not (text or reason or scored):
+            return None
+        logprobs = None if self.body.logprobs is None else self._log_probs(token, scored, is_echo)
+        return {"text": text, "logprobs": logprobs, "finish_reason": reason}
+
+    def _log_probs(self, token: Token, scored: list[tuple[TokenScore, list[int]]], is_echo: bool) -> Json:
+        prompt, rows = self.requests[token.choice].prompt, list[tuple[str, float | None, Json | None]]()
+        if is_echo:
+            was_text = isinstance(self.body.prompts[token.choice // self.n], str)
+            if not (
+                was_text and self.tokenizer.encode("")
+            ):  # a start token that was added is no part of the text
+                rows.append((self._spelling(prompt[0], []), None, None))
+            scored = [
+                *zip(token.generation.prompt_scores, ([each] for each in prompt), strict=False),
+                *scored,
+            ]
+        for score, before in scored:
+            top: Json = {}
+            for each, log_prob in [*score.likeliest.items(), (score.token, score.log_prob)]:
+                top.setdefault(self._spelling(each, before), _finite(log_prob))  # of two alike, the likelier
+            rows.append((self._spelling(score.token, before), _finite(score.log_prob), top))
+        *offsets, end = itertools.accumulate(
+            (len(row[0]) for row in rows), initial=self.offsets[token.choice]
+        )
+        self.offsets[token.choice] = end
+        columns = ("tokens", "token_logprobs", "top_logprobs")
+        return {name: [row[index] for row in rows] for index, name in enumerate(columns)} | {
+            "text_offset": offsets
+        }
+
+    def _joined(self, parts: list[Json]) -> Json:
+        return {"text": "".join(part["text"] for part in parts)}
+
+
+def _finite(log_prob: float) -> float:
+    return max(log_prob, LOWEST_LOG_PROB)

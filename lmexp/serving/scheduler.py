@@ -1,0 +1,152 @@
+"""The thread that runs the models. The web server's thread hands it tickets, and gets their tokens back."""
+
+import asyncio
+import queue
+import threading
+from collections import deque
+from collections.abc import AsyncIterator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from lmexp.checks import UserError
+from lmexp.inference.prefixes import KeptPrefixes
+from lmexp.inference.requests import Generation, Request
+from lmexp.inference.running_batch import Decoding
+from lmexp.serving.errors import ApiError
+from lmexp.serving.served import Served
+from lmexp.tracking import console
+
+MAX_OPEN = 128  # answers that run or wait
+IDLE_SECONDS = 0.2  # Windows delivers Ctrl-C only between waits
+
+
+class Token(NamedTuple):
+    choice: int
+    place: int  # in the generation's token_ids
+    piece: str
+    finish_reason: str | None
+    generation: Generation  # it may have grown since
+
+
+@dataclass(eq=False)
+class Ticket:
+    """The answers to one HTTP request."""
+
+    served: Served
+    requests: Sequence[Request]
+    is_cancelled: bool = False
+    _loop: asyncio.AbstractEventLoop = field(default_factory=asyncio.get_running_loop)
+    _events: asyncio.Queue[Token | ApiError] = field(default_factory=asyncio.Queue)
+
+    def put(self, event: Token | ApiError) -> None:
+        """From any thread."""
+        self._loop.call_soon_threadsafe(self._events.put_nowait, event)
+
+    async def tokens(self) -> AsyncIterator[Token]:
+        unfinished = len(self.requests)
+        while unfinished:
+            event = await self._events.get()
+            if isinstance(event, ApiError):
+                raise event
+            unfinished -= event.finish_reason is not None
+            yield event
+
+
+class _Lane:
+    """One model's running batch, and the answers that wait for a place in it."""
+
+    def __init__(self, served: Served) -> None:
+        self.batch = served.engine.new_batch(KeptPrefixes())
+        self.waiting: deque[tuple[Ticket, int]] = deque()
+        self.running: dict[Decoding, tuple[Ticket, int]] = {}
+
+    def __len__(self) -> int:
+        return len(self.waiting) + len(self.running)
+
+    def step(self) -> None:
+        try:
+            self._drop_cancelled()
+            self._admit()
+            for sequence, piece in self.batch.step() if self.running else ():
+                generation = sequence.generation
+                ticket, choice = (
+                    self.running.pop(sequence) if generation.finish_reason else self.running[sequence]
+                )
+                ticket.put(
+                    Token(choice, len(generation.token_ids) - 1, piece, generation.finish_reason, generation)
+                )
+        except Exception as error:  # the caches are in doubt, but the server goes on
+            for ticket in {ticket for ticket, _ in self.running.values()}:
+                _fail(ticket, error)
+            self.running.clear()
+            self.batch.sequences.clear()
+
+    def _drop_cancelled(self) -> None:
+        self.waiting = deque(each for each in self.waiting if not each[0].is_cancelled)
+        for sequence, (ticket, _) in list(self.running.items()):
+            if ticket.is_cancelled:
+                del self.running[sequence]
+                self.batch.remove(sequence)
+
+    def _admit(self) -> None:
+        while self.waiting and self.batch.has_room:
+            ticket, choice = self.waiting.popleft()
+            try:
+                self.running[self.batch.add(ticket.requests[choice])] = ticket, choice
+            except Exception as error:  # such as no memory for its cache
+                _fail(ticket, error)
+
+
+def _fail(ticket: Ticket, error: Exception) -> None:
+    reason = str(error) if isinstance(error, UserError) else f"{type(error).__name__}: {error}"
+    console.error(f"{ticket.served.name} failed: {reason}")
+    ticket.is_cancelled = True
+    ticket.put(ApiError(500, f"The model failed: {reason}"))
+
+
+class Scheduler:
+    def __init__(self, models: Sequence[Served]) -> None:
+        self.models = models
+        self._lanes = {served: _Lane(served) for served in models}
+        self._arrived: queue.SimpleQueue[Ticket] = queue.SimpleQueue()
+        self._open: set[Ticket] = set()  # only the web server's thread touches it
+        self._stopped = threading.Event()
+
+    def submit(self, served: Served, requests: Sequence[Request]) -> Ticket:
+        """Each ticket must be released."""
+        if len(requests) + sum(len(ticket.requests) for ticket in self._open) > MAX_OPEN:
+            raise ApiError(
+                429, f"The server is full: {MAX_OPEN} answers can run or wait. Try again.", code="queue_full"
+            )
+        ticket = Ticket(served, requests)
+        self._open.add(ticket)
+        self._arrived.put(ticket)
+        return ticket
+
+    def release(self, ticket: Ticket) -> None:
+        """Whatever is left of its answers leaves before the next round."""
+        ticket.is_cancelled = True
+        self._open.discard(ticket)
+
+    def run(self) -> None:
+        """Until `stop`. The models take turns, a round each."""
+        while not self._stopped.is_set():
+            self._take_arrivals()
+            for lane in filter(len, self._lanes.values()):
+                lane.step()
+
+    def stop(self) -> None:
+        self._stopped.set()
+
+    def end_open_requests(self) -> None:
+        for ticket in list(self._open):
+            ticket.put(ApiError(503, "The server is stopping."))
+
+    def _take_arrivals(self) -> None:
+        with suppress(queue.Empty):
+            while True:
+                ticket = self._arrived.get(block=not any(self._lanes.values()), timeout=IDLE_SECONDS)
+                self._lanes[ticket.served].waiting += [
+                    (ticket, choice) for choice in range(len(ticket.requests))
+                ]

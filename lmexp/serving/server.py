@@ -1,0 +1,48 @@
+"""Listening. The web server gets a thread of its own, which leaves the main one to the models and to Ctrl-C."""
+
+import socket
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import uvicorn
+
+from lmexp.checks import UserError
+from lmexp.serving.app import build_app
+from lmexp.serving.scheduler import Scheduler
+
+SHUTDOWN_SECONDS = 2
+
+
+def listen(host: str, port: int) -> socket.socket:
+    try:
+        return socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
+    except OSError as error:
+        reason = str(error.strerror or error).partition(" (")[0]
+        raise UserError(
+            f"Cannot listen on {host}, port {port}: {reason}. Change task.port or task.host."
+        ) from None
+
+
+def url_of(listener: socket.socket) -> str:
+    host, port = listener.getsockname()[:2]
+    host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host)
+    return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
+
+
+@contextmanager
+def web_server(scheduler: Scheduler, listener: socket.socket, key: str | None) -> Iterator[None]:
+    """Requests are taken while this is open, and answered while `scheduler.run()` runs."""
+    config = uvicorn.Config(
+        build_app(scheduler, key), log_config=None, log_level="error", lifespan="off", ws="none",
+        timeout_graceful_shutdown=SHUTDOWN_SECONDS,
+    )  # fmt: skip
+    server = uvicorn.Server(config)
+    thread = threading.Thread(target=server.run, args=([listener],), daemon=True)
+    thread.start()
+    try:
+        yield
+    finally:
+        scheduler.end_open_requests()
+        server.should_exit = True
+        thread.join()

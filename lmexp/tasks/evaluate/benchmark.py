@@ -1,0 +1,119 @@
+"""`task=benchmark`: how many questions a model answers right, and whether that is more than another does."""
+
+from collections.abc import Collection, Sequence
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+from lmexp.checks import Count, UserError, Whole
+from lmexp.data.mixture import build_data
+from lmexp.evaluation.benchmarks.contamination import found_in
+from lmexp.evaluation.benchmarks.load import load_suites
+from lmexp.evaluation.benchmarks.scores import Answers, benchmark_result, benchmark_table, show_benchmarks
+from lmexp.evaluation.benchmarks.suite import Suite
+from lmexp.inference.engine import InferenceEngine
+from lmexp.models.formats.folder import load_tokenizer
+from lmexp.models.sources import Pretrained
+from lmexp.runtime.files import digest, to_json, write_text
+from lmexp.tasks.history import saved_data, trainings_behind
+from lmexp.tasks.job import Job
+from lmexp.tasks.task import Task
+from lmexp.tracking import console, runs
+from lmexp.tracking.commands import short_path
+from lmexp.tracking.metric import Metric
+from lmexp.tracking.run import Run
+
+
+@dataclass(frozen=True)
+class Benchmark(Task):
+    benchmarks: list[str] | str | None
+    baseline: str | None = None
+    shots: Whole | None = None
+    samples: Count | None = None
+
+    headline = Metric("mean_accuracy", higher_is_better=True)
+    reads_data = None
+
+    def settle(self, config: dict[str, Any], unset: Collection[str]) -> dict[str, Any]:
+        """A file in data.path is one more benchmark."""
+        paths = [
+            each if "://" in each else str(Path(each).expanduser().absolute())
+            for each in _listed(config["data"].get("path"))
+        ]
+        return {
+            "task": config["task"] | {"benchmarks": _listed(self.benchmarks) + paths},
+            "data": config["data"] | {"path": None},
+        }
+
+    def run(self, job: Job) -> dict[str, Any]:
+        if not self.benchmarks:
+            raise UserError(
+                "task=benchmark needs task.benchmarks=[arc_easy,…], or your questions in data.path=<file>."
+            )
+        baseline = Pretrained(self.baseline) if self.baseline else None
+        fingerprints = {"model": job.model.fingerprint} | (
+            {"baseline": baseline.fingerprint} if baseline else {}
+        )
+        suites = load_suites(_listed(self.benchmarks), self.shots, self.samples, job.config["data"])
+        job.run.start(fingerprints | {"data": digest([suite.fingerprint for suite in suites])})
+
+        answers = answer_all(suites, job.engine())
+        theirs = answer_all(suites, job.engine_of(baseline), " with the baseline") if baseline else None
+        return record_answers(job.run, answers, theirs, _seen_in_training(job.model, answers))
+
+    def report(self, job: Job, result: dict[str, Any]) -> None:
+        show_benchmarks(result)
+
+
+def answer_all(suites: Sequence[Suite], engine: InferenceEngine, note: str = "") -> Answers:
+    answers = {}
+    for suite in suites:
+        console.say(f"Running {suite.name}{note}")
+        answers[suite.name] = suite.answers(engine)
+    return answers
+
+
+def questions_of(answers: Answers) -> list[str]:
+    return [answer.question for own in answers.values() for answer in own]
+
+
+def record_answers(
+    run: Run, answers: Answers, baseline: Answers | None, seen: set[str] | None
+) -> dict[str, Any]:
+    """Saves benchmark_answers.jsonl, and gives the keys for result.json."""
+    lines = []
+    for name, own in answers.items():
+        for index, answer in enumerate(own):
+            row = {
+                "benchmark": name,
+                **asdict(answer),
+                "in_training": None if seen is None else answer.question in seen,
+            }
+            lines.append(
+                to_json(row | ({"baseline_correct": baseline[name][index].correct} if baseline else {}))
+            )
+    write_text(run.folder / "benchmark_answers.jsonl", "\n".join(lines) + "\n")
+    result = benchmark_result(answers, baseline, seen)
+    columns, rows = benchmark_table(result)
+    run.wandb.table("previews/benchmarks", columns, [list(map(console.cell, row)) for row in rows], step=None)
+    return result
+
+
+def _seen_in_training(model: Pretrained, answers: Answers) -> set[str] | None:
+    """None if there is no training data to search."""
+    seen = None
+    try:
+        for run in trainings_behind(str(model.folder)):
+            config, trained = runs.read_config(run), Pretrained(str(run))
+            data, tokenizer = build_data(saved_data(config)), load_tokenizer(trained.folder)
+            if runs.read_record(run).get("data_source") not in (None, data.fingerprint):
+                raise UserError(f"the data of {short_path(run)} has changed since.")
+            corpus = data.prepare(tokenizer, config.get("seq_len") or trained.default_seq_len)
+            seen = (seen or set()) | found_in(questions_of(answers), corpus.train, tokenizer)
+    except (UserError, OSError) as error:  # the scores are good all the same
+        console.warn(f"Not all of the training data could be searched for the questions: {error}")
+    return seen
+
+
+def _listed(value: list[str] | str | None) -> list[str]:
+    return list(map(str, value)) if isinstance(value, list) else [str(value)] if value else []

@@ -1,0 +1,89 @@
+import csv
+import json
+from pathlib import Path
+
+import pytest
+
+from lmexp import UserError
+from lmexp.data.readers.questions import Question, read_questions
+from tests.samples import quiz, write_jsonl
+
+ROWS = quiz(6)
+
+
+def read(rows, **options):
+    return read_questions(write_jsonl(Path("quiz.jsonl"), rows), **options)
+
+
+def read_csv(rows, delimiter=",", title=""):
+    with Path("quiz.csv").open("w", encoding="utf-8-sig", newline="") as file:
+        file.write(title)
+        writer = csv.DictWriter(file, dict.fromkeys(key for row in rows for key in row), delimiter=delimiter)
+        writer.writeheader()
+        writer.writerows(rows)
+    return read_questions(Path("quiz.csv"))
+
+
+def as_columns(row, names):
+    return {
+        "Question": row["question"],
+        "Answer": "ABCD"[row["answer"]],
+        **dict(zip(names, row["choices"], strict=False)),
+    }
+
+
+SHAPES = {
+    "index": lambda row: row,
+    "letter": lambda row: row | {"answer": "(abcd)"[1 + row["answer"]]},
+    "text": lambda row: row | {"answer": row["choices"][row["answer"]].upper()},
+    "each its own": lambda row: row | {"answer": [0, "B", row["choices"][2], "3"][row["answer"]]},
+    "JSON in a cell": lambda row: row | {"choices": json.dumps(row["choices"])},
+    "columns": lambda row: as_columns(row, "ABCD"),
+    "numbered columns": lambda row: as_columns(row, [f"Option {n}" for n in range(1, 5)]),
+    "ARC": lambda row: {
+        "question": row["question"],
+        "choices": {"text": row["choices"], "label": list("1234")[: len(row["choices"])]},
+        "answerKey": str(row["answer"] + 1),
+    },
+}
+
+
+@pytest.mark.parametrize("shape", SHAPES)
+def test_every_shape_gives_the_same_questions(shape):
+    rows, expected = list(map(SHAPES[shape], ROWS)), [Question(*row.values()) for row in ROWS]
+    assert read(rows) == read_csv(rows) == read_csv(rows, ";", "My quiz\n\n") == expected
+
+
+def test_an_answer_that_is_a_number_is_read_as_the_whole_file_allows():
+    sums = [{"question": "1+1?", "choices": ["1", "2", "3"], "answer": 2}]
+    assert read(sums)[0].answer == 2 and read([sums[0] | {"answer": "2"}])[0].answer == 1
+    with pytest.raises(
+        UserError, match="line 2: the answer '2' names one choice as index and another as text"
+    ):
+        read_csv(sums)
+    sums.append({"question": "4+5?", "choices": ["9", "8"], "answer": 9})
+    assert [each.answer for each in read(sums)] == [each.answer for each in read_csv(sums)] == [1, 0]
+
+
+@pytest.mark.parametrize(
+    ("change", "words"),
+    [
+        ({"answer": 4}, "line 2: the answer '4' is none of the"),
+        ({"answer": None}, "none of the"),
+        ({"choices": "['a' 'b']"}, "a list of two or more"),
+        ({"choices": "a, b"}, "a list of two or more"),
+        ({"choices": ["a", " "]}, "a choice is empty"),
+        ({"question": ""}, "the question is empty"),
+    ],
+)
+def test_a_bad_row_is_named(change, words):
+    with pytest.raises(UserError, match=words):
+        read([ROWS[0], ROWS[1] | change])
+
+
+def test_other_names_can_be_mapped_and_counting_from_one_is_noticed(capsys):
+    rows = [{"Frage": "Wo?", "choices": ["a1", "b1", "c1"], "answer": 1}] * 20
+    with pytest.raises(UserError, match="data.fields"):
+        read(rows)
+    assert len(read(rows, mapped={"question": "Frage"})) == 20
+    assert "no answer is 0" in capsys.readouterr().err
