@@ -1,6 +1,6 @@
 """Matrix products through the faster of torch's two CPU libraries.
 
-torch sends fp32 products to MKL, which on AMD processors runs at half of oneDNN's rate and leaves a
+torch sends fp32 products to MKL, which on AMD processors uses no AVX-512, and leaves a
 matrix-vector product to one core. Elsewhere these functions are torch's own, with rows added
 where a device compiles for each shape.
 """
@@ -29,6 +29,12 @@ def _prefers_onednn() -> bool:
     return torch.backends.mkldnn.is_available() and "AuthenticAMD" in description
 
 
+@cache
+def _has_avx512() -> bool:
+    """Without it, MKL is the faster for many rows."""
+    return torch.backends.cpu.get_cpu_capability() == "AVX512"
+
+
 def _suits_onednn(x: Tensor, weight: Tensor) -> bool:
     return (
         not torch.compiler.is_compiling()
@@ -36,6 +42,7 @@ def _suits_onednn(x: Tensor, weight: Tensor) -> bool:
         and x.dtype == weight.dtype == torch.float32
         and x.numel() * len(weight) >= MIN_WORK
         and _prefers_onednn()
+        and (_has_avx512() or x.numel() <= EXACT_ROWS * x.shape[-1])
         and not torch.is_autocast_enabled("cpu")
         and ONEDNN.works(x.device)
     )
@@ -127,6 +134,14 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     else:
         product = _onednn(x, weight) if len(x) <= EXACT_ROWS else _onednn(_rounded_up(x), weight)[: len(x)]
     return product if bias is None else product + bias
+
+
+def add_linear(total: Tensor, x: Tensor, weight: Tensor) -> Tensor:
+    """total + x @ weight.T. It may overwrite `total`, which spares a narrow product two passes over memory."""
+    is_plain = x.is_cpu and x.ndim == 2 and total.dtype == x.dtype == weight.dtype and not torch.is_autocast_enabled("cpu")
+    if is_plain and total._base is None:  # autograd would copy the whole of a view's base
+        return total.addmm_(x, weight.T)
+    return total + linear(x, weight)
 
 
 class Linear(nn.Linear):

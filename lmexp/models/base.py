@@ -14,6 +14,7 @@ from lmexp.checks import MAX_LAYERS, MAX_VOCAB_SIZE, MAX_WIDTH, UserError, check
 from lmexp.data.batch import Batch
 from lmexp.models.architecture import Architecture
 from lmexp.models.loss import (
+    FrozenHeadLogProbs,
     Head,
     HeadLoss,
     LinearHead,
@@ -203,22 +204,24 @@ def _named_arguments(model_class: type, args: tuple[Any, ...], kwargs: dict[str,
     return named
 
 
+def _head_of(model: LanguageModel) -> Head:
+    is_plain = type(model).head_logits is LanguageModel.head_logits and isinstance(model.head, nn.Linear)
+    if is_plain and model.head.bias is None:
+        return LinearHead(model.head.weight)
+    trained = [param for param in model.head.parameters() if param.requires_grad]
+    return ModuleHead(model.head_logits, trained, model.vocab_size)
+
+
 def head_loss(
     model: LanguageModel, hidden: Tensor, batch: Batch, weights: LossWeights, teacher: Teacher | None = None
 ) -> tuple[Tensor, Tensor, Tensor]:
     """The weighted loss, the cross-entropy and z, each summed over the supervised positions."""
-    is_plain = type(model).head_logits is LanguageModel.head_logits and isinstance(model.head, nn.Linear)
-    head: Head
-    if is_plain and model.head.bias is None and model.head.weight.requires_grad:
-        head = LinearHead(model.head.weight)
-    else:
-        trained = [param for param in model.head.parameters() if param.requires_grad]
-        head = ModuleHead(model.head_logits, trained, model.vocab_size)
+    head = _head_of(model)
     return HeadLoss.apply(supervised_rows(hidden, batch), head, batch.targets, weights, teacher, *head.params)
 
 
 def target_log_probs(model: LanguageModel, hidden: Tensor, batch: Batch) -> Tensor:
-    """(targets,) for a loss that is no plain sum over them. The backward pass makes each slice of logits again."""
+    """(targets,) for a loss that is no plain sum over them. For a trained head, the backward pass makes the logits again."""
     assert batch.targets is not None
     if not torch.is_grad_enabled():
         return -model.token_losses(hidden, batch)[0]
@@ -227,6 +230,8 @@ def target_log_probs(model: LanguageModel, hidden: Tensor, batch: Batch) -> Tens
         return -F.cross_entropy(model.head_logits(rows).float(), targets, reduction="none")
 
     hidden = supervised_rows(hidden, batch)
+    if not any(param.requires_grad for param in model.head.parameters()):
+        return FrozenHeadLogProbs.apply(hidden, _head_of(model), batch.targets)
     slices = list(logit_slices(hidden, RECOMPUTED_SLICES * model.vocab_size)) or [slice(0)]
     return torch.cat(
         [checkpoint(log_probs, hidden[rows], batch.targets[rows], use_reentrant=False) for rows in slices]

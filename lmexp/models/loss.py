@@ -49,22 +49,24 @@ def summed_kl_(log_p: Tensor, log_q: Tensor) -> tuple[Tensor, Tensor]:
 
 
 class LinearHead:
-    """A trained weight and nothing else. Its products need no autograd."""
+    """A weight and nothing else. Its products need no autograd."""
 
     def __init__(self, weight: Tensor) -> None:
         device = weight.device.type
         dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else weight.dtype
-        self.params, self.row_size = [weight], len(weight)
+        self.params, self.row_size = [weight] * weight.requires_grad, len(weight)
         self.weight = weight.detach().to(dtype)
 
     def project(self, hidden: Tensor) -> tuple[Tensor, Backward]:
         hidden = hidden.to(self.weight.dtype)
         logits = linear(hidden, self.weight).float()
+        if not self.params:
+            return logits, lambda grad: [linear(grad.to(hidden.dtype), self.weight.T)]
         return logits, lambda grad: linear_gradients(grad.to(hidden.dtype), hidden, self.weight)
 
 
 class ModuleHead:
-    """Any other head: frozen, quantized, biased or soft-capped. Only `params` get a gradient."""
+    """Any other head: quantized, biased or soft-capped. Only `params` get a gradient."""
 
     def __init__(self, logits: Callable[[Tensor], Tensor], params: list[Any], vocab_size: int) -> None:
         self.logits, self.params = logits, params
@@ -155,3 +157,24 @@ class HeadLoss(torch.autograd.Function):
             for grad, part in zip(grads, z_parts, strict=True):
                 grad.add_(part.float() * z_grad)
         return grads[0], None, None, None, None, *grads[1:]
+
+
+class FrozenHeadLogProbs(torch.autograd.Function):
+    """(targets,) log-probabilities. Each depends on its own row alone, so one stored gradient serves any loss."""
+
+    @staticmethod
+    def forward(ctx: Any, hidden: Tensor, head: Head, targets: Tensor) -> Tensor:
+        log_probs, hidden_grad = hidden.new_empty(len(hidden), dtype=torch.float32), torch.empty_like(hidden)
+        for rows in logit_slices(hidden, head.row_size):
+            logits, backward = head.project(hidden[rows])
+            losses, _, sum_exp = exponentiate_(logits, targets[rows])
+            grad = logits.div_(-sum_exp[:, None])  # one_hot(target) − softmax(logits)
+            grad.scatter_add_(1, targets[rows, None], grad.new_ones(len(grad), 1))
+            log_probs[rows], [hidden_grad[rows]] = -losses, backward(grad)
+        ctx.save_for_backward(hidden_grad)
+        return log_probs
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
+        [hidden_grad] = ctx.saved_tensors
+        return hidden_grad * grad[:, None], None, None

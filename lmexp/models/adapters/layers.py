@@ -10,7 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from lmexp.kernels.matmul import linear
+from lmexp.kernels.matmul import add_linear, linear
 from lmexp.models.quantized import QuantizedEmbedding, QuantizedLinear
 
 
@@ -27,7 +27,7 @@ class LoraLinear(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         dropped = F.dropout(x, self.dropout) if self.training and self.dropout else x
         low_rank = linear(dropped, self.lora_A) * self.scale
-        return self.base(x) + linear(low_rank, self.lora_B)
+        return add_linear(self.base(x), low_rank, self.lora_B)
 
     @property
     def weight(self) -> Tensor:
