@@ -8,7 +8,7 @@ from functools import partial
 from typing import Any
 
 from lmexp.checks import UserError
-from lmexp.cli.app import CommandLine, compose_sweep, hydra_app
+from lmexp.cli.app import CommandLine, compose, hydra_app, run_one
 from lmexp.cli.job import run_composed
 from lmexp.cli.values import spell
 
@@ -41,11 +41,9 @@ def _call(script: str, overrides: tuple[str, ...], settings: dict[str, Any]) -> 
         words += [f"{key}={spell(entry)}" for key, entry in entries.items()]
     line = CommandLine.parse(script, words)
     with hydra_app(line) as app:
-        if compose_sweep(app, line) is not None:
+        config, is_sweep = compose(app, line)
+        if is_sweep:
             raise UserError(
                 f"lmexp.{script} runs one job. For a sweep, call it in a loop, or use {script}.py -m."
             )
-        job = app.run(
-            line.config_name, partial(run_composed, script), line.overrides, with_log_configuration=False
-        )
-    return job.return_value
+        return run_one(app, line, config, partial(run_composed, script), configures_logging=False)

@@ -15,14 +15,16 @@ from pathlib import Path
 from typing import Any, NoReturn, TextIO
 
 from hydra import version
+from hydra._internal.callbacks import Callbacks
 from hydra._internal.hydra import Hydra
 from hydra._internal.utils import create_config_search_path, get_args_parser
 from hydra.core.config_search_path import SearchPathQuery
 from hydra.core.global_hydra import GlobalHydra
 from hydra.core.hydra_config import HydraConfig
 from hydra.core.singleton import Singleton
-from hydra.core.utils import JobRuntime
-from hydra.types import RunMode
+from hydra.core.utils import JobRuntime, configure_log, run_job
+from hydra.errors import HydraException
+from hydra.types import HydraContext, RunMode, TaskFunction
 from omegaconf import DictConfig, OmegaConf
 
 from lmexp.checks import UserError
@@ -92,12 +94,37 @@ def hydra_app(line: CommandLine) -> Iterator[Hydra]:
         logging.root.setLevel(log_level)
 
 
-def compose_sweep(hydra: Hydra, line: CommandLine) -> DictConfig | None:
-    """The config without its swept keys, if -m or an experiment's file asks for a sweep."""
+def compose(hydra: Hydra, line: CommandLine) -> tuple[DictConfig, bool]:
+    """The config, and whether -m or an experiment's file asks for a sweep. A sweep's lacks its swept keys."""
+    refusal = None
+    if not line.flags.multirun:
+        try:
+            config = hydra.compose_config(line.config_name, line.overrides, RunMode.RUN)
+            if config.hydra.mode != RunMode.MULTIRUN:
+                return config, False
+        except HydraException as error:  # such as a=1,2, which is right if a file asks for a sweep
+            refusal = error
     config = hydra.compose_config(
         line.config_name, line.overrides, RunMode.MULTIRUN, validate_sweep_overrides=False
     )
-    return config if line.flags.multirun or config.hydra.mode == RunMode.MULTIRUN else None
+    if refusal and config.hydra.mode != RunMode.MULTIRUN:
+        raise refusal
+    return config, True
+
+
+def run_one(
+    hydra: Hydra, line: CommandLine, config: DictConfig, job: TaskFunction, configures_logging: bool
+) -> Any:
+    """As `Hydra.run`, which would compose the config a second time."""
+    config.hydra.mode = RunMode.RUN
+    if configures_logging:
+        configure_log(config.hydra.hydra_logging, config.hydra.verbose)
+    callbacks = Callbacks(config)
+    callbacks.on_run_start(config=config, config_name=line.config_name)
+    context = HydraContext(hydra.config_loader, callbacks)
+    returned = run_job(job, config, "hydra.run.dir", None, context, configures_logging)
+    callbacks.on_run_end(config=config, config_name=line.config_name, job_return=returned)
+    return returned.return_value
 
 
 class _WithoutHydraNotice:

@@ -11,7 +11,7 @@ from omegaconf import DictConfig
 
 from lmexp import __version__
 from lmexp.checks import UserError
-from lmexp.cli.app import CommandLine, compose_sweep, hydra_app
+from lmexp.cli.app import CommandLine, compose, hydra_app, run_one
 from lmexp.cli.help import HELP
 from lmexp.cli.messages import JobFailed
 from lmexp.cli.sweep import run_sweep
@@ -53,7 +53,6 @@ def _main(script: str) -> None:
 def _dispatch(line: CommandLine) -> None:
     flags, job = line.flags, partial(_job, line.script)
     with hydra_app(line) as app:
-        sweep_config = None if flags.shell_completion else compose_sweep(app, line)
         if flags.cfg:
             app.show_cfg(line.config_name, line.overrides, flags.cfg, flags.package, flags.resolve)
         elif flags.info:
@@ -62,10 +61,12 @@ def _dispatch(line: CommandLine) -> None:
             app.hydra_help(line.config_name, get_args_parser(), flags)
         elif flags.shell_completion:
             app.shell_completion(line.config_name, line.overrides)
-        elif sweep_config is not None:
-            run_sweep(app, line, sweep_config, job)
         else:
-            app.run(line.config_name, job, line.overrides, line.configures_logging)
+            config, is_sweep = compose(app, line)
+            if is_sweep:
+                run_sweep(app, line, config, job)
+            else:
+                run_one(app, line, config, job, line.configures_logging)
 
 
 def _job(script: str, config: DictConfig) -> Any:

@@ -19,7 +19,7 @@ UNSPACED = re.compile(r"[\u3040-\u30ff\u3400-\u9fff]")
 NUMBER = re.compile(
     r"(?:(?<![\w)])-)?(?:(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+)(?:\.\d+|/[1-9]\d*)?|(?<![\w.])\.\d+)"
 )
-RESULT_MARK = re.compile(r"####|\\boxed\{")
+RESULT_MARK = re.compile(r"####(?= *-?[\d.,/]+ *$)|\\boxed\{", re.MULTILINE)  # not a Markdown heading
 LONGEST_NUMBER = 1000  # characters
 
 

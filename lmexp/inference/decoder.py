@@ -18,6 +18,17 @@ from lmexp.models.base import Cache, LanguageModel
 UNLIMITED = 2**62
 
 
+class NotFinite(UserError):
+    """`logits` has those of the sequences that are sound, and None for the others."""
+
+    def __init__(self, role: str, logits: Sequence[Tensor | None]) -> None:
+        super().__init__(f"The {role}'s logits are not finite. Use a higher precision, or an earlier model.")
+        self.logits = logits
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return UserError, self.args  # for a launcher, which pickles a job's error
+
+
 class Decoder(ABC):
     role: str  # "model" or "draft", for messages
     context: int  # the most tokens in a sequence
@@ -36,11 +47,10 @@ class Decoder(ABC):
     ) -> Sequence[Tensor]:
         """Feed each cache its tokens. Gives, for each, the fp32 logits that follow its last `wanted` ones."""
         logits = self._logits(tokens, caches, wanted).float()
+        parts = logits.split(list(wanted)) if len(wanted) > 1 else [logits]
         if not logits.amax(1).isfinite().all():
-            raise UserError(
-                f"The {self.role}'s logits are not finite. Use a higher precision, or an earlier model."
-            )
-        return logits.split(list(wanted)) if len(wanted) > 1 else [logits]
+            raise NotFinite(self.role, [part if part.amax(1).isfinite().all() else None for part in parts])
+        return parts
 
     def lookahead(self, length: int) -> int:
         """How many tokens it can read after a sequence's first `length`, and forget again."""

@@ -1,7 +1,7 @@
 """Generating from prompts and conversations, and scoring continuations."""
 
 from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -137,8 +137,9 @@ class InferenceEngine(DecodingLoop):
         stops = [stop] if isinstance(stop, str) else stop
         return self._texts([Request(prompt, max_new_tokens, sampling, seed, stops)], True, stream)
 
-    def log_likelihood(self, pairs: Sequence[tuple[str, str]]) -> list[Likelihood]:
+    def log_likelihood(self, pairs: Iterable[tuple[str, str]]) -> list[Likelihood]:
         """For each (context, continuation): its log-probability, and whether greedy decoding gives it."""
+        pairs = list(pairs)
         if not all(
             isinstance(pair, tuple | list) and [type(text) for text in pair] == [str, str] for pair in pairs
         ):

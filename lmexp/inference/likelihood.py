@@ -69,7 +69,8 @@ def _fitted(pair: Pair, limit: int | None) -> Pair:
         return pair
     if len(pair.continuation) > limit:
         raise UserError(
-            f"A continuation has {len(pair.continuation)} tokens, more than the model's context of {limit}. Shorten it."
+            f"A continuation or choice has {len(pair.continuation)} tokens, "
+            f"more than the model's context of {limit}. Shorten it."
         )
     return Pair(pair.context[len(pair.inputs) - limit :], pair.continuation)
 

@@ -1,12 +1,13 @@
 """The one decoding loop. Requests join and leave it between any two rounds."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor
 
-from lmexp.inference.decoder import Decoder
+from lmexp.checks import UserError
+from lmexp.inference.decoder import Decoder, NotFinite
 from lmexp.inference.prefixes import KeptPrefixes
 from lmexp.inference.requests import Generation, Request, token_scores
 from lmexp.inference.speculation import Proposal
@@ -92,6 +93,10 @@ class Decoding:
         return piece
 
 
+def _raise(sequence: Decoding, error: UserError) -> None:
+    raise error
+
+
 @dataclass(eq=False)
 class RunningBatch:
     """In each round the draft, if there is one, proposes tokens, and the target reads them in one pass."""
@@ -126,15 +131,25 @@ class RunningBatch:
             self.prefixes.keep(sequence.tokens, sequence.cache)
 
     @torch.inference_mode()
-    def step(self) -> Iterator[tuple[Decoding, str]]:
+    def step(
+        self, on_failure: Callable[[Decoding, UserError], None] = _raise
+    ) -> Iterator[tuple[Decoding, str]]:
         """One round: for each new token, its sequence and the text that it adds. A finished sequence leaves."""
         sequences = list(self.sequences)
         if self.draft:
             self._propose(self.draft, sequences)
         tokens, wanted = zip(*(each.next_input() for each in sequences), strict=True)
-        logits = self.target.read(tokens, [each.cache for each in sequences], wanted)
+        logits: Sequence[Tensor | None]
+        try:
+            logits = self.target.read(tokens, [each.cache for each in sequences], wanted)
+        except NotFinite as error:
+            logits = error.logits
+            for each, rows in zip(sequences, logits, strict=True):
+                if rows is None:
+                    self.sequences.remove(each)
+                    on_failure(each, error)
         for each, rows in zip(sequences, logits, strict=True):
-            for piece in each.advance(rows):
+            for piece in () if rows is None else each.advance(rows):
                 yield each, piece
             if each.generation.finish_reason:
                 self.remove(each)

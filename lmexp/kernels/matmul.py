@@ -138,7 +138,12 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
 
 def add_linear(total: Tensor, x: Tensor, weight: Tensor) -> Tensor:
     """total + x @ weight.T. It may overwrite `total`, which spares a narrow product two passes over memory."""
-    is_plain = x.is_cpu and x.ndim == 2 and total.dtype == x.dtype == weight.dtype and not torch.is_autocast_enabled("cpu")
+    is_plain = (
+        x.is_cpu
+        and x.ndim == 2
+        and total.dtype == x.dtype == weight.dtype
+        and not torch.is_autocast_enabled("cpu")
+    )
     if is_plain and total._base is None:  # autograd would copy the whole of a view's base
         return total.addmm_(x, weight.T)
     return total + linear(x, weight)

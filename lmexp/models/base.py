@@ -221,7 +221,7 @@ def head_loss(
 
 
 def target_log_probs(model: LanguageModel, hidden: Tensor, batch: Batch) -> Tensor:
-    """(targets,) for a loss that is no plain sum over them. For a trained head, the backward pass makes the logits again."""
+    """(targets,) for a loss that is no plain sum over them. With a trained head, logits are made twice."""
     assert batch.targets is not None
     if not torch.is_grad_enabled():
         return -model.token_losses(hidden, batch)[0]

@@ -49,6 +49,11 @@ def _joints(tokenizer: Tokenizer) -> Joints:
     is_faithful = all(
         _joints_in(tokenizer, roles).items() <= joints.items() for roles in (*CONVERSATIONS, *LONGER)
     )
+    if ("start", "user") in joints and ("start", "system") not in joints:
+        console.warn(
+            "This chat template has no system turn. In Ollama, a system text goes before the user's first."
+        )
+        joints |= {("start", "system"): joints["start", "user"], ("system", "user"): "\n\n"}
     start = added_start(tokenizer)  # by Ollama itself
     for pair in [pair for pair in joints if pair[0] == "start"]:
         is_faithful &= joints[pair].startswith(start)

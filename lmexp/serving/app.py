@@ -123,7 +123,8 @@ class _Answer(Response):
                 self.reply.add(token)
         except ApiError as error:
             return error.response()
-        return JSONResponse(self.reply.whole())
+        # Escaped to ASCII, since a tool call's arguments can hold half of a surrogate pair.
+        return Response(json.dumps(self.reply.whole()), media_type="application/json")
 
     async def _events(self, ticket: Ticket) -> AsyncIterator[str]:
         try:

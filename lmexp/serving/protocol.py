@@ -9,13 +9,14 @@ from lmexp.inference.sampling import Sampling
 from lmexp.serving.errors import ApiError
 
 MAX_CHOICES = 64  # of one request: its prompts times n
+MAX_MESSAGES = 1024
 MAX_STOPS = 16
 MAX_STOP_CHARS = 256
 MAX_TOP_LOG_PROBS = 20
 SMALLEST = 1e-5  # a smaller temperature is greedy, and a smaller top_p would be rounded to nothing
 # These tell OpenAI how to bill, store or speed up a request.
 WITHOUT_EFFECT = {
-    "user", "metadata", "store", "service_tier", "safety_identifier", "prompt_cache_key", "parallel_tool_calls",
+    "user", "metadata", "store", "service_tier", "safety_identifier", "prompt_cache_key",
 }  # fmt: skip
 # Taken only with the value that switches them off.
 OFF: dict[str, Any] = {
@@ -80,12 +81,13 @@ class CompletionBody(Body):
 
 
 class ChatBody(Body):
-    messages: Annotated[list[dict[str, Any]], Field(min_length=1)]
+    messages: Annotated[list[dict[str, Any]], Field(min_length=1, max_length=MAX_MESSAGES)]
     max_completion_tokens: Annotated[int, Field(ge=1)] | None = None
     logprobs: bool = False
     top_logprobs: TopLogProbs | None = None
     tools: list[dict[str, Any]] = []  # as they came, since the template spells them out
     tool_choice: Literal["auto", "none"] = "auto"
+    parallel_tool_calls: bool = True
 
     @property
     def tool_names(self) -> list[str]:

@@ -90,6 +90,7 @@ class ChatReply(Reply):
 
     def __init__(self, served: Served, body: ChatBody, requests: Sequence[Request]) -> None:
         super().__init__(served, body, requests)
+        self.most_calls = None if body.parallel_tool_calls else 1
         self.filters = [ToolCallFilter(body.tool_names) for _ in requests]
 
     def _part(self, token: Token) -> Json | None:
@@ -102,7 +103,9 @@ class ChatReply(Reply):
             rest, calls = self.filters[token.choice].finish()
             text += rest
             if calls:
-                delta["tool_calls"] = [{"index": index, **call} for index, call in enumerate(calls)]
+                delta["tool_calls"] = [
+                    {"index": index, **call} for index, call in enumerate(calls[: self.most_calls])
+                ]
                 reason = "tool_calls" if reason == "stop" else reason
         scores = token.generation.scores[token.place : token.place + 1]
         if not (text or delta or reason or scores):

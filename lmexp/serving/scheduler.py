@@ -68,7 +68,7 @@ class _Lane:
         try:
             self._drop_cancelled()
             self._admit()
-            for sequence, piece in self.batch.step() if self.running else ():
+            for sequence, piece in self.batch.step(self._fail_one) if self.running else ():
                 generation = sequence.generation
                 ticket, choice = (
                     self.running.pop(sequence) if generation.finish_reason else self.running[sequence]
@@ -81,6 +81,9 @@ class _Lane:
                 _fail(ticket, error)
             self.running.clear()
             self.batch.sequences.clear()
+
+    def _fail_one(self, sequence: Decoding, error: Exception) -> None:
+        _fail(self.running.pop(sequence)[0], error)
 
     def _drop_cancelled(self) -> None:
         self.waiting = deque(each for each in self.waiting if not each[0].is_cancelled)

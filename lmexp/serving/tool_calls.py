@@ -7,6 +7,7 @@ from collections.abc import Collection
 from typing import Any
 
 OPENING = "<tool_call>"
+CALL_KEYS = {"name", "arguments", "parameters", "id", "type"}
 TAGGED = re.compile(r"<tool_call>(.*?)(?:</tool_call>|\Z)", re.DOTALL)
 
 
@@ -48,7 +49,8 @@ class ToolCallFilter:
         except (ValueError, RecursionError):
             return []
         calls = value if isinstance(value, list) else [value]
-        if not all(isinstance(call, dict) and call.get("name") in self.names for call in calls):
+        is_shaped = all(isinstance(call, dict) and call.keys() <= CALL_KEYS for call in calls)
+        if not (is_shaped and all(call.get("name") in self.names for call in calls)):
             return []
         return [
             _in_openai_form(call["name"], call.get("arguments", call.get("parameters"))) for call in calls

@@ -1,14 +1,18 @@
 import csv
 import json
 from pathlib import Path
+from unittest.mock import Mock
 
 import pytest
 
 from lmexp import UserError
 from lmexp.data.readers.questions import Question, read_questions
+from lmexp.evaluation.benchmarks.own_questions import OwnQuestions
+from lmexp.inference.likelihood import Likelihood
 from tests.samples import quiz, write_jsonl
 
 ROWS = quiz(6)
+OPTIONS = [f"Option {n}" for n in range(1, 5)]
 
 
 def read(rows, **options):
@@ -39,7 +43,8 @@ SHAPES = {
     "each its own": lambda row: row | {"answer": [0, "B", row["choices"][2], "3"][row["answer"]]},
     "JSON in a cell": lambda row: row | {"choices": json.dumps(row["choices"])},
     "columns": lambda row: as_columns(row, "ABCD"),
-    "numbered columns": lambda row: as_columns(row, [f"Option {n}" for n in range(1, 5)]),
+    "numbered columns": lambda row: as_columns(row, OPTIONS),
+    "their own numbers": lambda row: as_columns(row, OPTIONS) | {"Answer": row["answer"] + 1},
     "ARC": lambda row: {
         "question": row["question"],
         "choices": {"text": row["choices"], "label": list("1234")[: len(row["choices"])]},
@@ -71,6 +76,7 @@ def test_an_answer_that_is_a_number_is_read_as_the_whole_file_allows():
         ({"answer": 4}, "line 2: the answer '4' is none of the"),
         ({"answer": None}, "none of the"),
         ({"choices": "['a' 'b']"}, "a list of two or more"),
+        ({"choices": {"text": ["a", "b"], "label": 1}}, "a list of two or more"),
         ({"choices": "a, b"}, "a list of two or more"),
         ({"choices": ["a", " "]}, "a choice is empty"),
         ({"question": ""}, "the question is empty"),
@@ -87,3 +93,12 @@ def test_other_names_can_be_mapped_and_counting_from_one_is_noticed(capsys):
         read(rows)
     assert len(read(rows, mapped={"question": "Frage"})) == 20
     assert "no answer is 0" in capsys.readouterr().err
+
+
+def test_a_passage_goes_before_its_question():
+    engine = Mock(log_likelihood=Mock(return_value=[Likelihood(-1, False)] * 2))
+    questions = read(
+        [{"Passage": "A red hat.", "question": "Colour?", "choices": ["red", "tan"], "answer": 0}]
+    )
+    OwnQuestions("hats", questions, 0, None).answers(engine)
+    assert engine.log_likelihood.call_args[0][0][1] == ("A red hat.\nQuestion: Colour?\nAnswer:", " tan")

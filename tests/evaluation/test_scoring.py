@@ -35,6 +35,7 @@ def test_vowel_signs_belong_to_their_word():
         ("So she sold 72.", "48+24 = <<48+24=72>>72 clips in 2 months.\n#### 72", 1),
         ("It costs $1,234.50", "#### 1234.5", 1),
         ("\\boxed{\\frac{1}{2}} of the 8", ".5", 1),
+        ("#### Step 1: add\n3+4=7\n#### Step 2: double\nIt is 14.", "#### 14\nOut of 20.", 1),
         ("10-4", "4", 1),
         ("It is -4", "4", 0),
         ("It is −$4", "-4", 1),

@@ -9,14 +9,14 @@ from lmexp.inference.likelihood import Pair, encode_pair, log_likelihoods
 from lmexp.inference.prefixes import KeptPrefixes
 from lmexp.inference.requests import Request
 from lmexp.inference.sampling import Sampling
-from tests.models.test_bridge import checkpoint
+from tests.models.test_bridge import FAMILIES, checkpoint
 from tests.samples import small_model
 
-KINDS = ["llama", "windowed", "int8", "xonelm", "xonelm without a window", "gpt2", "lfm2"]
+KINDS = ["llama", "windowed", "int8", "xonelm", "xonelm without a window", "gpt2", "gemma3_text", "lfm2"]
 
 
 def model_of(kind, tokenizer):
-    if kind in ("gpt2", "lfm2"):
+    if kind in FAMILIES:
         checkpoint(kind, tokenizer)
         return load_model("theirs")
     if kind.startswith("xonelm"):
@@ -48,7 +48,7 @@ def test_each_pair_gets_what_it_gets_alone(kind, tokenizer, monkeypatch):
     assert {each.is_greedy for each in found} == {True, False}
 
 
-@pytest.mark.parametrize("kind", ["llama", "xonelm", "gpt2"])
+@pytest.mark.parametrize("kind", ["llama", "xonelm", "gpt2", "gemma3_text"])
 def test_a_context_is_read_once_and_only_continuations_get_logits(kind, tokenizer):
     model, rows = model_of(kind, tokenizer), {"mlp": 0, "head": 0}
     for name, layer in ("mlp", model.blocks[0].mlp), ("head", model.head):
@@ -79,6 +79,7 @@ def test_a_long_context_loses_its_start_with_a_warning(tokenizer, capsys):
         engine.log_likelihood([("a", " 1 2 3 4 5 6 7 8 9")])
     with pytest.raises(UserError, match="a list of pairs"):
         engine.log_likelihood(("ab", "cd"))
+    assert len(engine.log_likelihood(zip("ab", "cd", strict=True))) == 2
 
 
 @pytest.mark.parametrize("kind", [kind for kind in KINDS if kind != "int8"])

@@ -32,6 +32,14 @@ def test_a_template_that_cannot_be_matched_is_said(style, capsys):
     assert ("only comes close" in capsys.readouterr().err) == (style == "mistral")  # it moves the system text
 
 
+def test_a_template_without_a_system_turn_still_opens_the_users(capsys):
+    refusing = (
+        "{% if messages[0].role == 'system' %}{{ raise_exception('no') }}{% endif %}" + STYLES["chatml"]
+    )
+    assert '"start/system" }}{{ "<|open|>user\\n" }}' in modelfile(with_template(refusing), "model.gguf")
+    assert "no system turn" in capsys.readouterr().err
+
+
 @pytest.fixture(scope="module")
 def ollama(tmp_path_factory):
     if not shutil.which("ollama"):

@@ -2,6 +2,7 @@
 
 import importlib
 import inspect
+from functools import cache
 from pathlib import Path
 
 from hydra import compose, initialize_config_dir
@@ -45,6 +46,7 @@ def dotted(values, prefix=""):
             yield f"{prefix}{key}", value
 
 
+@cache
 def config_values(command):
     """The dotted keys of a command such as "train model=llama", with their values."""
     script, *overrides = command.split()

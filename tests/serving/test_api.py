@@ -10,6 +10,8 @@ import torch
 
 from lmexp import InferenceEngine
 from lmexp.inference import running_batch
+from lmexp.inference.requests import Request
+from lmexp.inference.sampling import Sampling
 from lmexp.serving import scheduler
 from lmexp.serving.tool_calls import ToolCallFilter
 from tests.samples import small_model, stories
@@ -188,6 +190,7 @@ def test_a_tool_call_comes_back_as_one_and_its_result_goes_in(engine):
                 "a <tool b \n",
                 '{"name": "other"}',
                 '{"name": []}',
+                json.dumps({"name": NAME, "city": "Köln"}),
                 "[1]",
                 "x <tool_call>{</tool_call> y",
             )
@@ -216,6 +219,7 @@ def test_only_a_well_formed_call_leaves_the_text_however_it_is_cut(said, text, c
         ("completions", b'{"prompt": "a", "temperature": NaN}', 400, "temperature"),
         ("completions", b" " * 2_000_001, 413, "2,000,000 bytes"),
         ("chat/completions", {}, 400, "messages"),
+        ("chat/completions", {"messages": HI * 1025}, 400, "at most 1024"),
         ("chat/completions", {"messages": [{"role": "cook", "content": "Hi"}]}, 400, "unknown role"),
         (
             "chat/completions",
@@ -282,6 +286,12 @@ def test_a_model_that_fails_leaves_the_server_running(engine, capsys):
         assert server.ask("/v1/completions", {"prompt": [8], "max_tokens": 1})[0] == 200
     assert "tiny failed" in capsys.readouterr().err
 
+    broken, failed = InferenceEngine(model, engine.tokenizer), []
+    batch = broken.new_batch()
+    bad, good = (batch.add(Request([token], 1, Sampling(temperature=0))) for token in (9, 8))
+    assert [each for each, _ in batch.step(lambda sequence, _: failed.append(sequence))] == [good]
+    assert failed == [bad] and [good.generation] == broken.complete([good.request])
+
 
 def test_other_sites_and_wrong_keys_are_refused(server, engine):
     def status(server, **headers):
@@ -301,3 +311,12 @@ def test_other_sites_and_wrong_keys_are_refused(server, engine):
         assert status(locked) == status(locked, Authorization="Bearer secreté") == 401
         assert status(locked, Authorization="Bearer secret", Host="laptop.example") == 200
         assert status(locked, Authorization="Bearer secret", Origin="https://site.example") == 403
+
+
+def test_one_call_at_a_time_and_half_a_character_in_it(engine):
+    call = f"<tool_call>{CALL}</tool_call>".replace("Köln", "\\ud83d")
+    with serving(tiny=reciting(engine.model, engine.tokenizer, call * 2)) as server:
+        _, reply = server.ask(
+            "/v1/chat/completions", {"messages": HI, "tools": [TOOL], "parallel_tool_calls": False}
+        )
+    assert len(reply["choices"][0]["message"]["tool_calls"]) == 1

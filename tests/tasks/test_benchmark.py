@@ -143,6 +143,14 @@ def test_training_ends_with_its_benchmarks_and_leaked_questions_are_named(quick,
     assert later.result["benchmarks"] == result["benchmarks"] and "3 of the 10 questions" in later.err
     assert [row["in_training"] for row in answers_of(later)] == [True] * 3 + [False] * 7
 
+    further = *quick, "model=pretrained", f'model.path="{run}"'
+    assert (
+        script("train", *further, "benchmarks=[quiz.jsonl]").result["benchmarks"]["quiz"]["in_training"] == 3
+    )
+    write_jsonl(Path("long.jsonl"), [{"question": "Which?", "choices": ["7 " * 3000, "no"], "answer": 1}])
+    faulty = script("train", *further, "benchmarks=[long.jsonl]")
+    assert faulty.result["status"] == "finished" and "The benchmarks failed" in faulty.err
+
     Path("leaky.txt").unlink()
     blind = script("evaluate", "task=benchmark", "data.path=quiz.jsonl", f'model.path="{run}"')
     assert blind.result["benchmarks"]["quiz"]["in_training"] is None and "could be searched" in blind.err
@@ -175,6 +183,7 @@ def test_what_cannot_be_run_is_refused_before_any_work(quick, trained, script, m
     assert benchmark("data.path=quiz.jsonl", "task.shots=3").refused("more than the 3 questions")
     assert benchmark("data.path=quiz.jsonl", "task.benchmarks=[quiz.jsonl]").refused("two are named quiz")
     assert benchmark(f"task.benchmarks={rolling}").refused("no accuracy", "task=loss")
+    assert benchmark(f"task.benchmarks={task_file('few', quiz(3))}", "task.shots=9").refused("task.shots")
     assert benchmark("task.benchmarks=gone.yaml").refused("no file gone.yaml")
     monkeypatch.setattr(load, "find_spec", lambda name: None)
     assert benchmark("data.path=quiz.jsonl").code == 0

@@ -117,6 +117,9 @@ def _tool_calls(calls: Any, single: Any) -> list[dict[str, Any]]:
         if not isinstance(call.get("function"), dict):
             call = {"type": "function", "function": call} | ({"id": call["id"]} if "id" in call else {})
         arguments = call["function"].get("arguments") or {}
-        parsed = parse_json(arguments) if isinstance(arguments, str) else arguments
+        try:
+            parsed = parse_json(arguments) if isinstance(arguments, str) else arguments
+        except BadRow as error:
+            raise BadRow(f"a tool call's arguments: {str(error).partition('; ')[0]}") from None
         whole.append(call | {"function": call["function"] | {"arguments": parsed}})
     return whole

@@ -18,6 +18,7 @@ FIELDS = {
     "question": ("question", "query", "prompt"),
     "choices": ("choices", "options"),
     "answer": ("answer", "answerkey", "label", "gold"),
+    "context": ("context", "passage", "article"),
 }
 CHOICE_COLUMN = re.compile(r"(?:(?:choice|option)[ _]?)?([a-z])|(?:choice|option)[ _]?(\d+)")
 ENOUGH_TO_MISS_ZERO = 20  # so many answers by index, and none is 0: they may count from 1
@@ -27,12 +28,14 @@ class Question(NamedTuple):
     text: str
     choices: list[str]
     answer: int
+    passage: str = ""  # that the question is about
 
 
 @dataclass
 class _Row:
     where: str
     text: str
+    passage: str
     choices: list[str]
     spelled: str  # the answer
     readings: dict[str, int]  # the choice that it names, as an index, a letter or a text
@@ -57,7 +60,7 @@ def read_questions(
         raise UserError(f"{file} holds no question.")
     # "2" can be an index or a choice's text. What fits every row of the file tells which.
     fitting = set.intersection(*(set(row.readings) for row in rows))
-    questions = [Question(row.text, row.choices, _answer(row, fitting)) for row in rows]
+    questions = [Question(row.text, row.choices, _answer(row, fitting), row.passage) for row in rows]
     if fitting == {"index"} and len(rows) >= ENOUGH_TO_MISS_ZERO and all(each.answer for each in questions):
         warn("no answer is 0. If they count from 1, write letters instead", str(file))
     return questions
@@ -65,21 +68,23 @@ def read_questions(
 
 def _problem(found: list[str], names: dict[str, tuple[str, ...]]) -> str | None:
     present = {part for part, known in names.items() if set(known) & set(found)}
-    if present | ({"choices"} if len(_choice_columns(found)) > 1 else set()) == names.keys():
+    if {"question", "answer"} <= present and ("choices" in present or len(_choice_columns(found)) > 1):
         return None
     return (
         f"a row needs question, choices and answer, but {found_fields(found)}. "
-        "Name yours with 'data.fields={question: NAME, choices: NAME, answer: NAME}'"
+        "Rename yours, or give task=benchmark 'data.fields={question: NAME, choices: NAME, answer: NAME}'"
     )
 
 
-def _choice_columns(found: list[str]) -> list[str]:
-    """A column for each choice, as in A, B, C or option 1, option 2."""
+def _choice_columns(found: list[str]) -> dict[str, str]:
+    """A column for each choice, as in A, B, C or option 1, option 2, by its label."""
     places = {match[1] or int(match[2]): match[0] for match in map(CHOICE_COLUMN.fullmatch, found) if match}
     for labels in string.ascii_lowercase, range(len(found)), range(1, len(found)):
-        if columns := [places[label] for label in itertools.takewhile(places.__contains__, labels)]:
+        if columns := {
+            str(label): places[label] for label in itertools.takewhile(places.__contains__, labels)
+        }:
             return columns
-    return []
+    return {}
 
 
 def _read_row(row: Row | Rejected, names: dict[str, tuple[str, ...]]) -> _Row:
@@ -96,9 +101,9 @@ def _read_row(row: Row | Rejected, names: dict[str, tuple[str, ...]]) -> _Row:
         text = cell_text(values["question"], "question").strip()
         if not text:
             raise BadRow("the question is empty")
-        labels, choices = _choices(
-            values["choices"], [fields[name] for name in _choice_columns(list(fields))]
-        )
+        passage = cell_text(values["context"], "context").strip()
+        columns = {label: fields[name] for label, name in _choice_columns(list(fields)).items()}
+        labels, choices = _choices(values["choices"], columns)
         spelled = cell_text(values["answer"], "answer").strip()
         readings = _readings(spelled, choices, labels)
     except BadRow as error:
@@ -107,15 +112,15 @@ def _read_row(row: Row | Rejected, names: dict[str, tuple[str, ...]]) -> _Row:
     has_types = isinstance(values["choices"], list) and all(
         isinstance(each, str) for each in values["choices"]
     )
-    return _Row(where, text, choices, spelled, readings, typed_as if has_types else None)
+    return _Row(where, text, passage, choices, spelled, readings, typed_as if has_types else None)
 
 
-def _choices(value: Any, columns: list[Any]) -> tuple[list[str], list[str]]:
+def _choices(value: Any, columns: dict[str, Any]) -> tuple[list[str], list[str]]:
     """Their own labels, if they have any, and their texts."""
     if value is None:
-        value = [cell_text(cell, "choice") for cell in columns]
-        while value and not value[-1].strip():
-            value.pop()
+        value = {label: cell_text(cell, "choice") for label, cell in columns.items()}
+        while value and not [*value.values()][-1].strip():
+            value.popitem()
     elif isinstance(value, str):
         try:
             value = parse_cell(value)
@@ -127,9 +132,12 @@ def _choices(value: Any, columns: list[Any]) -> tuple[list[str], list[str]]:
     labels: Any = []
     if isinstance(value, dict):  # {"text": […], "label": […]} as in ARC, or {"A": …, "B": …}
         labels, value = (
-            (value.get("label") or [], value["text"]) if "text" in value else (value, list(value.values()))
+            (value.get("label") or [], value["text"])
+            if "text" in value
+            else (list(value), list(value.values()))
         )
-    if not isinstance(value, list) or len(value) < 2 or len(labels) not in (0, len(value)):
+    are_lists = isinstance(value, list) and isinstance(labels, list)
+    if not are_lists or len(value) < 2 or len(labels) not in (0, len(value)):
         raise BadRow(
             'choices should be a list of two or more, as in ["yes", "no"], or columns named A, B and so on'
         )
@@ -140,12 +148,14 @@ def _choices(value: Any, columns: list[Any]) -> tuple[list[str], list[str]]:
 
 
 def _readings(spelled: str, choices: list[str], labels: list[str]) -> dict[str, int]:
-    label = spelled.strip("().").casefold()
-    if label in labels:
-        return {"letter": labels.index(label)}
+    label = spelled.removesuffix(".0").strip("().").casefold()
+    letters, indices = list(string.ascii_lowercase[: len(choices)]), list(map(str, range(len(choices))))
     spellings = {
-        "index": (spelled.removesuffix(".0"), [str(index) for index in range(len(choices))]),
-        "letter": (label, list(string.ascii_lowercase[: len(choices)])),
+        "index": (
+            label,
+            [] if any(map(str.isdecimal, labels)) else indices,
+        ),  # the choices have their own numbers
+        "letter": (label, labels if label in labels else letters),
         "text": (spelled, choices)
         if spelled in choices
         else (spelled.casefold(), [each.casefold() for each in choices]),
@@ -165,7 +175,7 @@ def _answer(row: _Row, fitting: set[str]) -> int:
         return next(iter(readings.values()))
     if row.typed_as in readings and "letter" not in readings:
         return readings[row.typed_as]
-    fix = "an index from 0" if "letter" in readings else "a letter"
+    fix = "an index from 0" if row.spelled.isalpha() else "a letter"
     raise UserError(
         f"{row.where}: the answer {row.spelled[:40]!r} names one choice as {' and another as '.join(readings)}. "
         f"Give each answer as {fix}."

@@ -2,6 +2,9 @@
 
 import itertools
 import random
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -21,6 +24,8 @@ from lmexp.tracking import console
 
 # A task's accuracy is the first of these that it reports.
 ACCURACIES = ("acc", "exact_match", "acc_norm", "em", "prompt_level_strict_acc")
+SAMPLING_KEYS = ("top_p", "top_k", "repetition_penalty", "min_p")
+GENERATION_KEYS = {"until", "max_gen_toks", "do_sample", "temperature", *SAMPLING_KEYS}
 # lm-eval's own defaults, so that the questions and their shots are those of its command line.
 LOADING_SEED, SHOTS_SEED = 0, 1234
 
@@ -39,20 +44,24 @@ class HarnessModel(LM):
         raise UserError("This benchmark measures perplexity. Use task=loss with its text.")
 
     def generate_until(self, requests: list[Any]) -> list[str]:
-        engine, prepared, cut = self.engine, [], 0
+        engine, prepared, changes = self.engine, [], Counter[str]()
         for index, (context, given) in enumerate(request.args for request in requests):
             options = normalize_gen_kwargs(given)
             length = min(options["max_gen_toks"], engine.target.context // 2)
             prompt, room = engine.encode(context), engine.target.context - length
-            cut += len(prompt) > room
-            sampling = Sampling.of(options.get("temperature", 0), options.get("top_p"), options.get("top_k"))
+            changes["lose their start, to fit the model's context"] += len(prompt) > room
+            changes[f"get only {length} new tokens, half of the model's context"] += (
+                length < options["max_gen_toks"]
+            )
+            changes.update(
+                f"ask for {name}, which lmexp ignores" for name in options.keys() - GENERATION_KEYS
+            )
+            sampling = Sampling.of(options.get("temperature", 0), *map(options.get, SAMPLING_KEYS))
             prepared.append(
                 Request(prompt[-room:], length, sampling, index, list(filter(None, options["until"])))
             )
-        if cut:
-            console.warn(
-                f"{cut:,} prompts leave too little of the model's context to answer in. It reads only their ends."
-            )
+        for change, count in (+changes).items():
+            console.warn(f"{count:,} of {len(requests):,} prompts {change}.")
         return [generation.text for generation in engine.complete(prepared, label="Answering")]
 
 
@@ -78,7 +87,8 @@ class HarnessSuite:
     def answers(self, engine: InferenceEngine) -> list[Answer]:
         for task in self.loaded["tasks"].values():
             task.set_fewshot_seed(SHOTS_SEED)
-        found = evaluate(HarnessModel(engine), self.loaded, limit=self.samples, bootstrap_iters=0)
+        with _explained(f"run {self.name}", "Check task.shots and the task's rows"):
+            found = evaluate(HarnessModel(engine), self.loaded, limit=self.samples, bootstrap_iters=0)
         return [
             _answer(sample, self.loaded["tasks"][name])
             for name, samples in found["samples"].items()
@@ -101,13 +111,22 @@ def _load(spec: str, file: Path | None) -> Any:
         fix = suggestion(spec, manager.all_tasks) or " `lm-eval ls tasks` lists them."
         raise UserError(f"benchmarks: {spec} is neither a file nor a benchmark of lm-eval.{fix}")
     random.seed(LOADING_SEED)  # some tasks shuffle their choices
-    try:
+    with _explained(
+        f"load {spec}", "Check the network and the task's definition, or give your questions as a file"
+    ):
         return manager.load(str(file or spec))
+
+
+@contextmanager
+def _explained(action: str, fix: str) -> Iterator[None]:
+    try:
+        yield
+    except UserError:
+        raise
     except Exception as error:  # a task's own code and its download can raise anything
         reason = str(error).strip().partition("\n")[0][:300]
         raise UserError(
-            f"benchmarks: lm-eval cannot load {spec} ({type(error).__name__}: {reason}). "
-            "Check the network and the task's definition, or give your questions as a file."
+            f"benchmarks: lm-eval cannot {action} ({type(error).__name__}: {reason}). {fix}."
         ) from None
 
 

@@ -11,8 +11,6 @@ from lmexp.evaluation.benchmarks.suite import Answer
 from lmexp.inference.engine import InferenceEngine
 from lmexp.runtime.files import digest
 
-PROMPT = "Question: {}\nAnswer:"
-
 
 class OwnQuestions:
     def __init__(self, name: str, questions: list[Question], shots: int, samples: int | None) -> None:
@@ -40,9 +38,13 @@ class OwnQuestions:
         """The shots are other questions of the file, drawn anew for each question, but alike in every run."""
         question = self.questions[index]
         drawn = random.Random(index).sample(self.questions, self.shots + 1)
-        shots = [each for each in drawn if each.text != question.text][: self.shots]
-        solved = [f"{PROMPT.format(each.text)} {each.choices[each.answer]}" for each in shots]
-        return "\n\n".join([*solved, PROMPT.format(question.text)])
+        shots = [each for each in drawn if _prompt(each) != _prompt(question)][: self.shots]
+        solved = [f"{_prompt(each)} {each.choices[each.answer]}" for each in shots]
+        return "\n\n".join([*solved, _prompt(question)])
+
+
+def _prompt(question: Question) -> str:
+    return f"{question.passage}\nQuestion: {question.text}\nAnswer:".lstrip("\n")
 
 
 def _judged(question: Question, log_probs: np.ndarray) -> Answer:

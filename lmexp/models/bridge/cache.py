@@ -6,8 +6,10 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from transformers.cache_utils import DynamicLayer
+from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer
 
+FEW_TOKENS = 4
+TOKENS_PER_PASS = 12  # a pass over one token costs about as much as so many in a long one
 # From (tokens,) ids, their first position and transformers' cache to their hidden states and the new cache.
 Read = Callable[[Tensor, int, Any], tuple[Tensor, Any]]
 
@@ -30,7 +32,9 @@ class BridgedCache:
             self.state = None
         self.tokens, self.length = self.tokens[:length], length
 
-    def fork(self, length: int, capacity: int) -> "BridgedCache":
+    def fork(self, length: int, capacity: int) -> "BridgedCache | None":
+        if not self.is_usable or (length < self.length and not self._holds_keys_only()):
+            return None
         forked = copy.deepcopy(self)
         forked.crop(length)
         return forked
@@ -38,17 +42,20 @@ class BridgedCache:
     def extend(self, tokens: Tensor, read: Read) -> Tensor:
         start, self.length = self.length, self.length + len(tokens)
         self.tokens = torch.cat([self.tokens, tokens]) if start else tokens
-        if self.state is None or not self.is_usable:
+        at_once = self._has_only(DynamicLayer, DynamicSlidingWindowLayer)  # others continue a token at a time
+        is_quicker_anew = not at_once and len(tokens) > max(FEW_TOKENS, self.length / TOKENS_PER_PASS)
+        if self.state is None or not self.is_usable or is_quicker_anew:
             hidden, self.state = read(self.tokens, 0, None)
             return hidden[start:]
         parts = []
-        for part in (
-            [tokens] if self._holds_keys_only() else tokens.split(1)
-        ):  # others continue a token at a time
+        for part in [tokens] if at_once else tokens.split(1):
             hidden, self.state = read(part, start, self.state)
             parts.append(hidden)
             start += len(part)
         return torch.cat(parts)
 
     def _holds_keys_only(self) -> bool:
-        return all(type(layer) is DynamicLayer for layer in getattr(self.state, "layers", [None]))
+        return self._has_only(DynamicLayer)
+
+    def _has_only(self, *kinds: type) -> bool:
+        return all(type(layer) in kinds for layer in getattr(self.state, "layers", [None]))

@@ -57,15 +57,26 @@ class Benchmark(Task):
         suites = load_suites(_listed(self.benchmarks), self.shots, self.samples, job.config["data"])
         job.run.start(fingerprints | {"data": digest([suite.fingerprint for suite in suites])})
 
-        answers = answer_all(suites, job.engine())
-        theirs = answer_all(suites, job.engine_of(baseline), " with the baseline") if baseline else None
-        return record_answers(job.run, answers, theirs, _seen_in_training(job.model, answers))
+        answers = _answer_all(suites, job.engine())
+        theirs = _answer_all(suites, job.engine_of(baseline), " with the baseline") if baseline else None
+        return _record(job.run, answers, theirs, _seen_in_training(job.model, answers))
 
     def report(self, job: Job, result: dict[str, Any]) -> None:
         show_benchmarks(result)
 
 
-def answer_all(suites: Sequence[Suite], engine: InferenceEngine, note: str = "") -> Answers:
+def benchmark_best(job: Job) -> dict[str, Any]:
+    """For the end of a training run, whose result a faulty benchmark must not cost."""
+    best = Pretrained(str(job.run.folder / "best"))
+    try:
+        answers = _answer_all(job.benchmarks, job.engine_of(best))
+    except UserError as error:
+        console.warn(f"The benchmarks failed: {error} Run them with evaluate.py task=benchmark.")
+        return {}
+    return _record(job.run, answers, None, _seen_in_training(best, answers))
+
+
+def _answer_all(suites: Sequence[Suite], engine: InferenceEngine, note: str = "") -> Answers:
     answers = {}
     for suite in suites:
         console.say(f"Running {suite.name}{note}")
@@ -73,13 +84,7 @@ def answer_all(suites: Sequence[Suite], engine: InferenceEngine, note: str = "")
     return answers
 
 
-def questions_of(answers: Answers) -> list[str]:
-    return [answer.question for own in answers.values() for answer in own]
-
-
-def record_answers(
-    run: Run, answers: Answers, baseline: Answers | None, seen: set[str] | None
-) -> dict[str, Any]:
+def _record(run: Run, answers: Answers, baseline: Answers | None, seen: set[str] | None) -> dict[str, Any]:
     """Saves benchmark_answers.jsonl, and gives the keys for result.json."""
     lines = []
     for name, own in answers.items():
@@ -101,7 +106,7 @@ def record_answers(
 
 def _seen_in_training(model: Pretrained, answers: Answers) -> set[str] | None:
     """None if there is no training data to search."""
-    seen = None
+    questions, seen = [answer.question for own in answers.values() for answer in own], None
     try:
         for run in trainings_behind(str(model.folder)):
             config, trained = runs.read_config(run), Pretrained(str(run))
@@ -109,7 +114,7 @@ def _seen_in_training(model: Pretrained, answers: Answers) -> set[str] | None:
             if runs.read_record(run).get("data_source") not in (None, data.fingerprint):
                 raise UserError(f"the data of {short_path(run)} has changed since.")
             corpus = data.prepare(tokenizer, config.get("seq_len") or trained.default_seq_len)
-            seen = (seen or set()) | found_in(questions_of(answers), corpus.train, tokenizer)
+            seen = (seen or set()) | found_in(questions, corpus.train, tokenizer)
     except (UserError, OSError) as error:  # the scores are good all the same
         console.warn(f"Not all of the training data could be searched for the questions: {error}")
     return seen

@@ -11,13 +11,11 @@ from lmexp.checks import Interrupted, UserError
 from lmexp.components import build
 from lmexp.data.examples import show_supervision
 from lmexp.data.sampler import Sampler, training_sampler
-from lmexp.evaluation.benchmarks.contamination import found_in
-from lmexp.models.sources import Pretrained
 from lmexp.models.transforms import Transform
 from lmexp.optim.roles import build_optimizer
 from lmexp.runtime import processes
 from lmexp.runtime.files import digest
-from lmexp.tasks.evaluate.benchmark import answer_all, questions_of, record_answers
+from lmexp.tasks.evaluate.benchmark import benchmark_best
 from lmexp.tasks.job import Job
 from lmexp.tasks.task import Task
 from lmexp.tasks.train import summaries
@@ -110,7 +108,7 @@ class TrainingTask(Task):
         loop = Loop(trainer, corpus, data.tokenizer, run, checkpoints, display, steps, job.source.path)
         result = loop.train()
         if settings.benchmarks:
-            result |= processes.on_main(lambda: _benchmark_best(job, data))
+            result |= processes.on_main(lambda: benchmark_best(job))
         job.after_finish.append(partial(_tidy_up, job, checkpoints, loop.late_signal))
         return result
 
@@ -124,12 +122,6 @@ def _check_optimizer(job: Job) -> None:
             f"With hardware.precision=pure_bf16, {type(optimizer).__name__}'s small updates would be "
             "rounded away. Use optimizer=luminav, or hardware.precision=bf16."
         )
-
-
-def _benchmark_best(job: Job, data: TrainingData) -> dict[str, Any]:
-    answers = answer_all(job.benchmarks, job.engine_of(Pretrained(str(job.run.folder / "best"))))
-    seen = found_in(questions_of(answers), data.corpus.train, data.tokenizer)
-    return record_answers(job.run, answers, baseline=None, seen=seen)
 
 
 def _input_fingerprints(job: Job, data: TrainingData) -> dict[str, str]:
