@@ -19,7 +19,10 @@ from lmexp.tracking import console
 
 PASS_TOKENS = {"cpu": 1024, "gpu": 8192}  # that one pass computes
 MOST_REPEATS = 8  # a pass holds at most this many times as many, with the shared ones
-SHORTEST_CACHED = 32  # a shorter context is quicker to read again in a packed pass than to cache
+# From this length on, a context is worth a cache of its own. A packed pass reads it again for each continuation:
+# with all layers, or in a model that reads shared starts once, with attention alone.
+SHORTEST_CACHED = 32
+SHORTEST_CACHED_IF_SHARED = 128
 
 
 class Likelihood(NamedTuple):
@@ -86,9 +89,9 @@ def _by_context(pairs: list[Pair]) -> list[list[Pair]]:
 def _passes(model: LanguageModel, groups: list[list[Pair]]) -> Iterator[tuple[list[Pair], Tensor]]:
     """Some pairs, and the hidden states that predict their continuations."""
     packed: list[Pair] = []
+    shortest = SHORTEST_CACHED_IF_SHARED if model.reads_shared_starts else SHORTEST_CACHED
     for group in groups:
-        is_worth_a_cache = len(group) > 1 and len(group[0].context) >= SHORTEST_CACHED
-        if is_worth_a_cache and not model.reads_shared_starts and _can_fork(model):
+        if len(group) > 1 and len(group[0].context) >= shortest and _can_fork(model):
             yield group, _after_cached_context(model, group)
         else:
             packed += group

@@ -113,7 +113,7 @@ class Scheduler:
         self.models = models
         self._lanes = {served: _Lane(served) for served in models}
         self._arrived: queue.SimpleQueue[Ticket] = queue.SimpleQueue()
-        self._open: set[Ticket] = set()  # only the web server's thread touches it
+        self._open: set[Ticket] = set()  # only the web server's thread changes it
         self._stopped = threading.Event()
 
     def submit(self, served: Served, requests: Sequence[Request]) -> Ticket:

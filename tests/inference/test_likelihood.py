@@ -35,6 +35,7 @@ def one_by_one(model, pair):
 @pytest.mark.parametrize("kind", KINDS)
 def test_each_pair_gets_what_it_gets_alone(kind, tokenizer, monkeypatch):
     monkeypatch.setitem(likelihood.PASS_TOKENS, "cpu", 60)
+    monkeypatch.setattr(likelihood, "SHORTEST_CACHED_IF_SHARED", 40)
     model, pick, pairs = model_of(kind, tokenizer), random.Random(0), []
     for length in 1, 2, 9, 9, 33, 41:
         context = (7, *pick.choices(range(3), k=length - 1))  # so few ids that contexts start alike too
