@@ -21,6 +21,8 @@ from lmexp.inference.text_stream import Vocabulary
 from lmexp.models.base import LanguageModel
 from lmexp.tracking import console
 
+WARM_UP_TOKENS = 3
+
 
 @dataclass(eq=False)
 class DecodingLoop:
@@ -177,3 +179,8 @@ class InferenceEngine(DecodingLoop):
                 f'chat takes a list of messages, as in [{{"role": "user", "content": "Hi"}}]: {error}.'
             ) from None
         return self.tokenizer.template.encode_prompt([message_of(turn) for turn in turns], {"tools": tools})
+
+
+def warm_up(engine: InferenceEngine, token: int, sampling: Sampling) -> None:
+    """Loads the kernels, so that no timing and no first request includes that."""
+    engine.complete([Request([token], WARM_UP_TOKENS, sampling)])

@@ -12,6 +12,7 @@ from torch import Tensor
 from lmexp.checks import UserError
 from lmexp.data.batch import Batch, shared_length
 from lmexp.data.tokenizer import Tokenizer
+from lmexp.inference.decoder import NotFinite
 from lmexp.models.base import LanguageModel, fork
 from lmexp.models.loss import exponentiate_, logit_slices
 from lmexp.runtime.hardware import upload
@@ -152,7 +153,7 @@ def _read_out(model: LanguageModel, hidden: Tensor, pairs: list[Pair]) -> list[L
         # The likeliest token's entry is now exp(0).
         misses[rows] = logits.gather(1, targets[rows, None])[:, 0] < 1
     if log_probs.isnan().any():
-        raise UserError("The model's logits are not finite. Use a higher precision, or an earlier model.")
+        raise NotFinite("model", logits=[])
     sizes = [len(pair.continuation) for pair in pairs]
     parts = zip(log_probs.cpu().double().split(sizes), misses.cpu().split(sizes), strict=True)
     return [Likelihood(float(own.sum()), not missed.any()) for own, missed in parts]

@@ -11,7 +11,7 @@ from typing import Any
 
 from lmexp.checks import Count, UserError
 from lmexp.data.readers.prompts import read_prompts
-from lmexp.inference.engine import InferenceEngine
+from lmexp.inference.engine import InferenceEngine, warm_up
 from lmexp.inference.requests import Generation, Request, acceptance_rate
 from lmexp.inference.sampling import Sampling
 from lmexp.models.sources import Pretrained
@@ -21,7 +21,6 @@ from lmexp.tasks.task import Task
 from lmexp.tracking import console
 from lmexp.tracking.metric import Metric
 
-WARM_UP_TOKENS = 3  # loading the kernels is no part of the speed
 DEFAULT_PROMPTS = {False: "The", True: "What can you do?"}  # by `chat`, when nobody is there to type one
 HELP = {
     "/reset": "start a new conversation, as an empty line does",
@@ -83,7 +82,7 @@ class Generate(Task):
             console.warn(
                 f"The draft's context is {engine.draft.context} tokens. Past that it proposes nothing."
             )
-        engine.complete([Request(requests[0].prompt[:1], WARM_UP_TOKENS, sampling)])
+        warm_up(engine, requests[0].prompt[0], sampling)
 
         if prompts:
             started = time.perf_counter()

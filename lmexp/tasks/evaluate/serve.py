@@ -9,16 +9,13 @@ from typing import Annotated, Any
 from pydantic import Field
 
 from lmexp.checks import Count, UserError
-from lmexp.inference.engine import InferenceEngine
-from lmexp.inference.requests import Request
+from lmexp.inference.engine import InferenceEngine, warm_up
 from lmexp.inference.sampling import Sampling
 from lmexp.models.sources import Pretrained
 from lmexp.tasks.job import Job
 from lmexp.tasks.task import Task
 from lmexp.tracking import console
 from lmexp.tracking.commands import short_path
-
-WARM_UP_TOKENS = 3  # so that the first request does not wait for the kernels to load
 
 
 @dataclass(frozen=True)
@@ -61,7 +58,7 @@ class Serve(Task):
         with listen(self.host, self.port) as listener:
             engines = self._engines(job)
             for engine in engines.values():
-                engine.complete([Request([engine.tokenizer.start_id], WARM_UP_TOKENS, sampling)])
+                warm_up(engine, engine.tokenizer.start_id, sampling)
             models = [Served(*each, sampling, self.max_new_tokens, self.system) for each in engines.items()]
             scheduler, url = Scheduler(models), url_of(listener)
             with web_server(scheduler, listener, key), suppress(KeyboardInterrupt):
