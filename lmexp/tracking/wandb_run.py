@@ -120,7 +120,8 @@ class WandbRun:
 
         wandb.setup(options["settings"])
         run = wandb.init(mode="offline", **options)
-        parts = sorted(Path(run.dir).parents[1].glob(f"offline-run-*-{run.id}"))
+        # A part that starts in the same second as the one before has a number after the id.
+        parts = sorted(Path(run.dir).parents[1].glob(f"offline-run-*-{run.id}*"))
         commands = (quoted(["wandb", "sync", short_path(part)]) for part in parts)  # one after the other
         console.say(f"wandb is offline. To upload this run: {' && '.join(commands)}")
         return run

@@ -56,7 +56,10 @@ def test_wandbs_own_variables_are_honoured_below_lmexps_settings(server, script,
 
 
 @pytest.mark.parametrize("mode", ["online", "offline"])
-def test_a_continued_run_is_one_run_whose_summary_has_the_lowest_loss(mode, server, script, quick):
+def test_a_continued_run_is_one_run_whose_summary_has_the_lowest_loss(
+    mode, server, script, quick, monkeypatch
+):
+    monkeypatch.setattr(wandb.Settings, "timespec", "20260101_000000")  # both parts start in one second
     job = [*quick, "log_interval=1", "lr=3", "warmup_ratio=1", f"wandb.mode={mode}"]  # so the loss rises
     first = script("train", *job)
     later = script("train", f"resume={first.folder}", "max_steps=4", folder=first.folder)
