@@ -63,6 +63,7 @@ class TextDecoder(Decoder):
     def __init__(self, model: LanguageModel, tokenizer: Tokenizer, role: str = "model") -> None:
         self.model, self.tokenizer, self.role = model, tokenizer, role
         self.context, self.layers = model.max_positions or UNLIMITED, len(model.blocks)
+        self._weights: object = None  # those that the fast step was made for
         self.missing = max(len(tokenizer) - model.vocab_size, 0)
         lacked = range(model.vocab_size, len(tokenizer))
         if lacked and (role != "draft" or set(lacked) - set(tokenizer.backend.get_added_tokens_decoder())):
@@ -72,8 +73,11 @@ class TextDecoder(Decoder):
             )
 
     def new_cache(self, prompt: Sequence[int], audio: np.ndarray | None, capacity: int) -> Cache:
-        # Anew, since the model may have been moved or cast.
-        self.fast_step = self.model.architecture.fast_step(self.model)
+        weights = [
+            (each.data_ptr(), each.dtype) for each in (*self.model.parameters(), *self.model.buffers())
+        ]
+        if weights != self._weights:  # the model is new here, or has been moved or cast
+            self.fast_step, self._weights = self.model.architecture.fast_step(self.model), weights
         return self.model.new_cache(capacity)
 
     def lookahead(self, length: int) -> int:

@@ -13,8 +13,9 @@ from lmexp.checks import UserError
 from lmexp.data.batch import Batch, shared_length
 from lmexp.data.tokenizer import Tokenizer
 from lmexp.inference.decoder import NotFinite
+from lmexp.kernels.softmax import cross_entropy_
 from lmexp.models.base import LanguageModel, fork
-from lmexp.models.loss import exponentiate_, logit_slices
+from lmexp.models.loss import logit_slices
 from lmexp.runtime.hardware import upload
 from lmexp.tracking import console
 
@@ -148,10 +149,9 @@ def _read_out(model: LanguageModel, hidden: Tensor, pairs: list[Pair]) -> list[L
     log_probs, misses = hidden.new_empty((2, len(hidden)), dtype=torch.float32)
     for rows in logit_slices(hidden, model.vocab_size):
         logits = model.head_logits(hidden[rows]).float()
-        losses, _, _ = exponentiate_(logits, targets[rows])
+        misses[rows] = logits.gather(1, targets[rows, None])[:, 0] < logits.amax(1)
+        losses, _ = cross_entropy_(logits, targets[rows])
         log_probs[rows] = -losses
-        # The likeliest token's entry is now exp(0).
-        misses[rows] = logits.gather(1, targets[rows, None])[:, 0] < 1
     if log_probs.isnan().any():
         raise NotFinite("model", logits=[])
     sizes = [len(pair.continuation) for pair in pairs]

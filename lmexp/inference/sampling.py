@@ -74,7 +74,9 @@ class Sampling:
 
     def choose(self, logits: Tensor, generator: torch.Generator) -> int:
         if self.temperature == 0:
-            return int(logits.argmax())
+            return int(
+                (logits.detach().numpy() if logits.is_cpu else logits).argmax()
+            )  # numpy's is vectorized
         return draw(self.probabilities(logits), generator)
 
 

@@ -18,6 +18,7 @@ from lmexp.runtime.hardware import upload
 # Not cuDNN's, which plans anew for every shape, and ragged batches keep bringing new ones.
 CUDA_BACKENDS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 SHORTEST_BUCKET = 16
+FEW_KEYS = 384  # up to here, keeping the scores costs a CPU less than computing them again
 
 
 def attention(
@@ -42,6 +43,19 @@ def attention(
         return attend(query, key, value, mask, causal, scale)
     documents, _, queries, _ = query.shape
     return attend(*_in_buckets(query, key, value, mask, causal), causal, scale)[:documents, :, :queries]
+
+
+def latent_attention(query: Tensor, latents: Tensor, bias: Tensor, scale: float) -> Tensor:
+    """All heads have `latents` (documents, keys, width) as their keys and their values.
+
+    `query` and the result are (documents, queries, heads, width). `bias` is (1, heads or 1, queries, keys).
+    """
+    if query.is_cpu and latents.shape[1] <= FEW_KEYS:  # the heads become rows of one product
+        row_bias = bias.transpose(1, 2).expand(-1, -1, query.shape[2], -1).flatten(1, 2)
+        scores = torch.baddbmm(row_bias, query.flatten(1, 2), latents.mT, alpha=scale)
+        return torch.bmm(scores.softmax(-1), latents).view(query.shape)
+    keys = latents[:, None].expand(-1, query.shape[2], -1, -1)
+    return attention(query.transpose(1, 2), keys, keys, bias, scale=scale).transpose(1, 2)
 
 
 def plain_attention(

@@ -1,23 +1,17 @@
 """Which of LuminaV's kernels updates a tensor."""
 
-import os
-import shutil
-import sysconfig
+import copy
 from collections.abc import Callable
-from importlib.util import find_spec
-from pathlib import Path
+from dataclasses import replace
 
 import torch
 from torch import Tensor
 
-from lmexp.kernels.fast_path import FastPath, Pairs, Unavailable, sample
-from lmexp.kernels.luminav_rule import Update, eager_update
+from lmexp.kernels.compiled import check_triton
+from lmexp.kernels.fast_path import FastPath, Pairs, sample
+from lmexp.kernels.luminav_rule import Update, eager_updates
 
 Kernel = Callable[[list[Update]], list[Tensor]]  # gives each tensor's count of agreeing entries
-
-
-def eager_updates(updates: list[Update]) -> list[Tensor]:
-    return [eager_update(update) for update in updates]
 
 
 def has_fused_kernel(update: Update) -> bool:
@@ -38,31 +32,19 @@ def fastest_kernel(update: Update) -> Kernel:
 
 def _fused_kernel(device: torch.device) -> Kernel:
     if device.type == "cpu":
-        from lmexp.kernels import luminav_cpu
+        from lmexp.kernels.cpu import luminav as luminav_cpu
 
         return luminav_cpu.fused_updates
-    from lmexp.kernels import luminav_cuda
+    from lmexp.kernels.cuda import luminav as luminav_cuda
 
     return luminav_cuda.fused_updates
-
-
-def _check_triton(device: torch.device) -> None:
-    """Triton builds its launcher on first use, with tools that many images lack."""
-    if device.type != "cuda" or torch.cuda.get_device_capability(device) < (7, 5):
-        raise Unavailable("it needs a CPU, or an NVIDIA GPU from Turing on")
-    if not find_spec("triton"):
-        raise Unavailable("Triton is not installed")
-    if not any(map(shutil.which, (os.environ.get("CC", "gcc"), "clang"))):
-        raise RuntimeError("Triton needs a C compiler; install gcc")
-    if not Path(sysconfig.get_path("include"), "Python.h").exists():
-        raise RuntimeError("Triton needs Python.h; install Python's headers, as in python3-dev")
 
 
 def _try_fused(
     device: torch.device, dtype: torch.dtype, two_buffers: bool, cautious: bool, bound: bool
 ) -> Pairs:
     if device.type != "cpu":
-        _check_triton(device)
+        check_triton(device)
     results = []
     for kernel in _fused_kernel(device), eager_updates:
         param, grad, exp_avg, exp_avg_sq = sample(device, torch.float32, *[(2500,)] * 4)
@@ -72,7 +54,8 @@ def _try_fused(
             step=3, lr=0.01, betas=(0.9, 0.99), eps=1e-8, weight_decay=0.1, tau=0.8, cautious=cautious, bound=bound,
             noise_key=5,
         )  # fmt: skip
-        [agreeing] = kernel([update])
+        other = copy.deepcopy(replace(update, lr=0.02))  # a kernel takes many tensors at once
+        _, agreeing = kernel([other, update])
         # In half precision a weight may be rounded the other way, which is most of one step.
         moved = update.param - before if dtype == torch.float32 else update.param
         results.append([moved, update.exp_avg, agreeing.float()])

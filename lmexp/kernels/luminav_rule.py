@@ -1,6 +1,9 @@
-"""One LuminaV update of one tensor, in plain torch. The fused kernels compute the same."""
+"""LuminaV's update in plain torch. The fused kernels compute the same."""
 
-from dataclasses import dataclass
+from collections import defaultdict
+from collections.abc import Hashable
+from dataclasses import dataclass, replace
+from functools import lru_cache
 
 import torch
 from torch import Tensor
@@ -9,6 +12,7 @@ BOUND_RATIO = 0.05  # a step is at most this share of the weight's size…
 BOUND_FLOOR = 1e-4  # …which is taken as sqrt(p² + this)
 JUMP_WEIGHT = 0.3  # buffer=1: how much a change of gradient slows the step
 HASH_MULTIPLIERS = (0x21F0AAAD, 0x735A2D97)  # of a 32-bit xorshift-multiply hash
+JOINED_ELEMENTS = 1 << 21  # of the tensors that are updated as one
 
 
 @dataclass
@@ -39,8 +43,53 @@ class Update:
         return self.lr, decay, beta1, 1 - beta1, beta2, 1 - beta2, self.eps, momentum_scale, variance_scale
 
 
-def eager_update(update: Update) -> Tensor:
-    """Apply the update, and count the entries whose direction agrees with the gradient."""
+def eager_updates(updates: list[Update]) -> list[Tensor]:
+    """Apply the updates, and count in each the entries whose direction agrees with the gradient.
+
+    Small tensors with the same settings are joined, since each call costs a GPU more than their arithmetic does.
+    """
+    bundles: dict[Hashable, list[int]] = defaultdict(list)
+    elements: dict[Hashable, int] = defaultdict(int)
+    for index, each in enumerate(updates):
+        kind = each.param.device, each.scalars(), each.exp_avg_sq is None, each.cautious, each.bound
+        elements[kind] += each.param.numel()
+        # In half precision, each tensor has rounding noise of its own.
+        can_join = each.param.dtype == torch.float32 and 0 < each.param.numel() < JOINED_ELEMENTS
+        bundles[(kind, elements[kind] // JOINED_ELEMENTS) if can_join else index].append(index)
+    agreeing: dict[int, Tensor] = {}
+    for indices in bundles.values():
+        bundle = [updates[index] for index in indices]
+        counts = _apply_joined(bundle) if len(bundle) > 1 else [_apply(bundle[0]).sum()]
+        agreeing.update(zip(indices, counts, strict=True))
+    return [agreeing[index] for index in range(len(updates))]
+
+
+def _apply_joined(updates: list[Update]) -> tuple[Tensor, ...]:
+    sizes = tuple(each.param.numel() for each in updates)
+    owners, lasts = _layout(sizes, updates[0].param.device)
+    changed = [name for name in ("param", "exp_avg", "exp_avg_sq") if getattr(updates[0], name) is not None]
+    flat = {
+        name: torch.cat([getattr(each, name).flatten() for each in updates]) for name in (*changed, "grad")
+    }
+    flat["mask_scale"] = torch.stack([each.mask_scale for each in updates]).index_select(0, owners)
+    mask = _apply(replace(updates[0], **flat))  # type: ignore[arg-type]
+    for name in changed:
+        tensors = [getattr(each, name) for each in updates]
+        parts = [part.view(each.shape) for part, each in zip(flat[name].split(sizes), tensors, strict=True)]
+        torch._foreach_copy_(tensors, parts)
+    running = mask.cumsum(0).index_select(0, lasts)
+    return running.diff(prepend=running.new_zeros(1)).unbind()
+
+
+@lru_cache(maxsize=64)
+def _layout(sizes: tuple[int, ...], device: torch.device) -> tuple[Tensor, Tensor]:
+    """Of joined tensors: the one that each element belongs to, and the last element of each."""
+    counts = torch.tensor(sizes, device="cpu")
+    return torch.repeat_interleave(counts.int()).to(device), (counts.cumsum(0) - 1).to(device)
+
+
+def _apply(update: Update) -> Tensor:
+    """Gives the mask of the entries that agree."""
     lr, decay, beta1, rest1, beta2, rest2, eps, momentum_scale, variance_scale = update.scalars()
     param, m, v = update.param.float(), update.exp_avg, update.exp_avg_sq
     grad = update.grad.float().nan_to_num(0.0, 0.0, 0.0)
@@ -64,7 +113,7 @@ def eager_update(update: Update) -> Tensor:
     if update.param.dtype in (torch.bfloat16, torch.float16):
         param = round_stochastically(param, update.param.dtype, update.noise_key)
     update.param.copy_(param)
-    return mask.sum()
+    return mask
 
 
 def round_stochastically(values: Tensor, dtype: torch.dtype, noise_key: int) -> Tensor:

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cache
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -48,13 +49,19 @@ class CpuTiles:
         return both.flatten(1).view(torch.int8).sub_(8).T
 
     def gather(self, packed: Tensor, rows: Tensor) -> Tensor:
-        place, half = rows % self.rows, self.rows // 2
-        byte, high = (place // 2, place % 2) if self.adjacent else (place % half, place // half)
-        both = self.tiles(packed)[rows // self.rows, :, byte]
-        return (both >> (4 * high[:, None]).to(torch.uint8) & 15).view(torch.int8).sub_(8)
+        """In numpy, whose calls cost less: a decoded token's embedding comes from here."""
+        tile, place = np.divmod(rows.numpy(), self.rows)
+        high, byte = (place % 2, place // 2) if self.adjacent else np.divmod(place, self.rows // 2)
+        both = self.tiles(packed).numpy()[tile, :, byte]
+        return torch.from_numpy((both >> 4 * high[:, None].astype(np.uint8) & 15).view(np.int8) - 8)
 
     def multiply(self, x: Tensor, packed: Tensor, group_size: int, ranges: Tensor) -> Tensor:
         return torch._weight_int4pack_mm_for_cpu(x, packed, group_size, ranges)
+
+    def rows_of_bytes(self, rows: int) -> Tensor:
+        """(rows / 2, 2): the rows in the low and the high half of each byte of a column, tile after tile."""
+        tiles = torch.arange(rows).view(-1, self.rows)
+        return tiles.view(-1, 2) if self.adjacent else tiles.unflatten(1, (2, -1)).mT.reshape(-1, 2)
 
     def tiles(self, packed: Tensor) -> Tensor:
         return packed.view(len(packed) // self.rows, -1, self.rows // 2)

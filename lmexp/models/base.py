@@ -12,6 +12,7 @@ from torch.utils.checkpoint import checkpoint
 
 from lmexp.checks import MAX_LAYERS, MAX_VOCAB_SIZE, MAX_WIDTH, UserError, check_limit
 from lmexp.data.batch import Batch
+from lmexp.kernels.softmax import cross_entropy_
 from lmexp.models.architecture import Architecture
 from lmexp.models.loss import (
     FrozenHeadLogProbs,
@@ -21,7 +22,6 @@ from lmexp.models.loss import (
     LossWeights,
     ModuleHead,
     Teacher,
-    exponentiate_,
     logit_slices,
 )
 from lmexp.models.quantized import quantized_layers
@@ -167,7 +167,7 @@ class LanguageModel(nn.Module):
         hidden = supervised_rows(hidden, batch)
         losses, logsumexp = hidden.new_empty((2, len(hidden)), dtype=torch.float32)
         for rows in logit_slices(hidden, self.vocab_size):
-            losses[rows], logsumexp[rows], _ = exponentiate_(
+            losses[rows], logsumexp[rows] = cross_entropy_(
                 self.head_logits(hidden[rows]).float(), batch.targets[rows]
             )
         return losses, logsumexp

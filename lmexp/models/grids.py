@@ -62,7 +62,7 @@ class Int4Grid:
         low, high = groups.amin(2).clamp(max=0), groups.amax(2).clamp(min=0)
         full = torch.where(high > -low, high, low) / -8 if self.symmetric else (high - low) / 15
         ratios = weight.new_tensor((1.0,) if importance is None else CLIP_RATIOS)[:, None, None]
-        scales = self._rounded(full * ratios)  # (ratios, out, groups)
+        scales = self.round_scales(full * ratios)  # (ratios, out, groups)
         zeros = None if self.symmetric else (-8 - low * ratios / scales).round().clamp(-8, 7).to(torch.int8)
         if importance is None:
             return scales[0], None if zeros is None else zeros[0]
@@ -82,7 +82,7 @@ class Int4Grid:
         each_group = (1 if self.double_quant else 2) + (0 if self.symmetric else 0.5)
         return int(rows * (width / 2 + width // self.group_size * each_group))
 
-    def _rounded(self, scales: Tensor) -> Tensor:
+    def round_scales(self, scales: Tensor) -> Tensor:
         if self.double_quant:  # e4m3 spans 2⁻⁹…448 units; a spare octave lets the largest scale round up
             return _round_scales(scales, DOUBLE_QUANT_BITS, max(scale_unit(scales) * 2.0**-8, FP16_STEP))
         return _round_scales(scales, SCALE_BITS if self.symmetric else ASYMMETRIC_SCALE_BITS, FP16_STEP)

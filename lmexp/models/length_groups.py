@@ -10,17 +10,22 @@ from torch import Tensor
 from lmexp.runtime.hardware import upload
 
 # Each call has a fixed cost, so a document this close to its group's longest is filled up to it.
-SLACK_TOKENS = 32
+SLACK_TOKENS = 64
 GPU_SLACK_SHARE = 0.25
+GPU_ONE_CALL = (
+    1 << 23
+)  # scores of a head, filler included, that a GPU does in about the time of one more call
 
 
 class LengthGroups:
     """Runs of consecutive documents. Filler follows a document's end, where causal attention ignores it."""
 
     def __init__(self, lengths: Sequence[int], device: torch.device) -> None:
+        self.tokens = sum(lengths)
         share = 0.0 if device.type == "cpu" else GPU_SLACK_SHARE
+        is_small = device.type != "cpu" and len(lengths) * max(lengths) ** 2 <= GPU_ONE_CALL
         self.shapes: list[tuple[int, int]] = []  # documents, length
-        for length in lengths:
+        for length in [max(lengths)] * len(lengths) if is_small else lengths:
             count, longest = self.shapes[-1] if self.shapes else (0, -1)
             if 0 <= longest - length <= max(SLACK_TOKENS, share * longest):
                 self.shapes[-1] = count + 1, longest

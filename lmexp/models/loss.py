@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from lmexp.kernels.matmul import linear, linear_gradients
+from lmexp.kernels.softmax import cross_entropy_
 
 SLICE_LOGITS = {"cpu": 1 << 25, "gpu": 1 << 27}  # fp32 entries at once
 TEACHER_SLICES = 4  # with a teacher, this many tensors of a slice's size exist at once
@@ -28,18 +29,6 @@ def logit_slices(hidden: Tensor, vocab_size: int) -> Iterator[slice]:
     most_rows = max(SLICE_LOGITS["cpu" if hidden.is_cpu else "gpu"] // vocab_size, 1)
     rows = 1 << (most_rows.bit_length() - 1)  # a power of two
     return (slice(start, start + rows) for start in range(0, len(hidden), rows))
-
-
-def exponentiate_(logits: Tensor, targets: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """Turns (rows, vocabulary) logits into unnormalized probabilities, in place.
-
-    Gives each row's cross-entropy, its logsumexp, and the sum of its entries.
-    """
-    picked = logits.gather(1, targets[:, None])[:, 0]
-    max_logit = logits.amax(1)
-    sum_exp = logits.sub_(max_logit[:, None]).exp_().sum(1)
-    logsumexp = max_logit + sum_exp.log()
-    return logsumexp - picked, logsumexp, sum_exp
 
 
 def summed_kl_(log_p: Tensor, log_q: Tensor) -> tuple[Tensor, Tensor]:
@@ -94,15 +83,13 @@ def _sums_and_gradients(
         logits, backward = head.project(hidden[rows])  # (rows, vocabulary)
         if teacher:
             kl_to_logits, p = summed_kl_(teacher(rows), logits)
-        losses, logsumexp, sum_exp = exponentiate_(logits, targets[rows])
-        cross_entropy = cross_entropy + losses.sum()
-        z = z + logsumexp.square().sum()
-
         # With q = softmax(logits), the gradients are q − one_hot(target) for the cross-entropy,
         # 2·logsumexp·q for z, and q − p for the KL.
-        scale = loss_weights.cross_entropy + loss_weights.kl + 2 * loss_weights.z * logsumexp
-        grad = logits.mul_((scale / sum_exp)[:, None])
-        grad.scatter_add_(1, targets[rows, None], grad.new_full((len(grad), 1), -loss_weights.cross_entropy))
+        weights = loss_weights.cross_entropy + loss_weights.kl, loss_weights.z, loss_weights.cross_entropy
+        losses, logsumexp = cross_entropy_(logits, targets[rows], *weights)
+        grad = logits
+        cross_entropy = cross_entropy + losses.sum()
+        z = z + logsumexp.square().sum()
         if teacher:
             kl = kl + kl_to_logits + logsumexp.sum()  # log q is the logits less their logsumexp
             grad[:, : p.shape[1]].sub_(p, alpha=loss_weights.kl)
@@ -167,10 +154,9 @@ class FrozenHeadLogProbs(torch.autograd.Function):
         log_probs, hidden_grad = hidden.new_empty(len(hidden), dtype=torch.float32), torch.empty_like(hidden)
         for rows in logit_slices(hidden, head.row_size):
             logits, backward = head.project(hidden[rows])
-            losses, _, sum_exp = exponentiate_(logits, targets[rows])
-            grad = logits.div_(-sum_exp[:, None])  # one_hot(target) − softmax(logits)
-            grad.scatter_add_(1, targets[rows, None], grad.new_ones(len(grad), 1))
-            log_probs[rows], [hidden_grad[rows]] = -losses, backward(grad)
+            # The logits become one_hot(target) − softmax(logits).
+            losses, _ = cross_entropy_(logits, targets[rows], softmax_weight=-1, target_weight=-1)
+            log_probs[rows], [hidden_grad[rows]] = -losses, backward(logits)
         ctx.save_for_backward(hidden_grad)
         return log_probs
 

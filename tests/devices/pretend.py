@@ -4,6 +4,7 @@ It refuses what a real one does, mixed devices and float64, and counts what cost
 their device, whatever `hardware=` says. Code that asks `is_cuda` does not run.
 """
 
+import re
 from collections import Counter
 from contextlib import nullcontext
 
@@ -118,7 +119,7 @@ def account(operator, arguments, options, tensors, stays):
             f"Expected all tensors to be on the same device, but {operator} got one on the CPU."
         )
     counts["blocking_transfers"] += operator in WAITING
-    counts["launches"] += not operator.is_view and "empty" not in operator.name()
+    counts["launches"] += not operator.is_view and not re.search("empty|_unsafe_view", operator.name())
     if operator in PRODUCTS:
         shapes.add(tuple(tuple(each.shape) for each in tensors))
 

@@ -8,9 +8,11 @@ import torch.nn.functional as F
 from torch.utils.checkpoint import checkpoint
 
 from lmexp import load_model, quantize_model, save_model
-from lmexp.kernels import attention, decode_cpu, luminav_cpu, matmul, packed
+from lmexp.kernels import attention, matmul, packed
+from lmexp.kernels.cpu import decode
+from lmexp.kernels.cpu import luminav as luminav_cpu
 from lmexp.kernels.fast_path import FastPath
-from lmexp.models.llama import fast_steps, graphed_step
+from lmexp.models.llama import graphed_step
 from tests.samples import small_model
 
 FAULTS = ("raises", "is wrong")
@@ -130,8 +132,8 @@ def test_decoding_takes_the_twin(step, fault, script, trained, monkeypatch, forg
     expected = script("evaluate", *job).result["generations"]
     forget_verdicts()
     if step == "cpu":
-        monkeypatch.setattr(fast_steps.platform, "machine", lambda: "x86_64")
-        monkeypatch.setattr(decode_cpu, "gate", broken(lambda gates, decays, x: 9 * gates, fault))
+        real = decode.run
+        monkeypatch.setattr(decode, "run", broken(lambda steps, *rest: real(steps[:-1], *rest), fault))
     else:
         monkeypatch.setattr(graphed_step.GraphedStep, "suits", staticmethod(lambda model: True))
         monkeypatch.setattr(graphed_step, "capture", lambda compute, example: broken(compute, fault))

@@ -1,12 +1,15 @@
 """The decoding steps that bypass `Llama.hidden_states` must give its logits."""
 
-import platform
+from unittest.mock import patch
 
 import pytest
 import torch
 
-from lmexp import quantize_model
+from lmexp import InferenceEngine, quantize_model
 from lmexp.data.batch import Batch
+from lmexp.inference.requests import Request
+from lmexp.inference.sampling import Sampling
+from lmexp.kernels.cpu import jit
 from lmexp.models.llama import graphed_step
 from lmexp.models.llama.cpu_step import CpuStep
 from lmexp.models.llama.graphed_step import GraphedStep
@@ -20,7 +23,6 @@ VARIANTS = [
     {"attention_bias": True, "mlp_bias": True, "num_kv_heads": 1, "mlp_dim": 50},
     {"rope_scaling": {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 16}},
 ]
-on_x86 = pytest.mark.skipif(platform.machine() not in ("x86_64", "AMD64"), reason="an x86 path")
 
 
 @torch.inference_mode()
@@ -39,7 +41,6 @@ def stepwise(model, step, documents, prefill, counts):
     return torch.cat(parts, 1), model(torch.tensor(documents, device=model.device)).logits[:, prefill:start]
 
 
-@on_x86
 @pytest.mark.parametrize("options", VARIANTS, ids=str)
 def test_the_cpu_step_gives_the_logits_of_a_full_pass(options):
     model = small_model("llama", 67, **options)
@@ -48,12 +49,15 @@ def test_the_cpu_step_gives_the_logits_of_a_full_pass(options):
     torch.testing.assert_close(found, expected, atol=1e-4, rtol=1e-4)
 
 
-@on_x86
 @pytest.mark.parametrize(
     ("quant_type", "options", "tolerance"),
     [
-        ("int4_rtn", {"group_size": 32}, 1e-5),
-        ("int4_rtn", {"symmetric": False, "embeddings": "int8"}, 1e-5),
+        (
+            "int4_rtn",
+            {"group_size": 32},
+            0.03,
+        ),  # it rounds the inputs to 8 bits; test_cpu_products.py is exact
+        ("int4_rtn", {"symmetric": False, "embeddings": "int8"}, 0.03),
         ("int8_dynamic", {}, 0.02),  # a last digit can move an input by a whole step
         ("int8_static", {}, 0.02),
     ],
@@ -62,13 +66,52 @@ def test_the_cpu_step_gives_the_logits_of_a_full_pass(options):
 def test_the_cpu_step_computes_a_quantized_models_stored_grid(quant_type, options, tolerance):
     source, ids = small_model("llama", 75, dim=64, mlp_dim=128), torch.randint(75, (8, 40))
     model = quantize_model(source, quant_type, calibration_data=ids, **{"embeddings": True} | options)
-    if not CpuStep.suits(model):
-        assert quant_type.startswith("int4")
-        pytest.skip("this processor's int4 layout is left to torch's kernel")
+    assert CpuStep.suits(model)
     # Over 64 tokens at once take the portable path, in fp32.
     documents = torch.randint(75, (4, 40)).tolist()
     found, expected = stepwise(model, CpuStep(model), documents, 30, [1, 4, 2])
     assert (found - expected).norm() < tolerance * expected.norm()
+
+
+def test_the_cpu_step_gives_the_same_logits_with_any_number_of_threads():
+    model, documents = (
+        quantize_model(small_model("llama", dim=64), "int4_rtn"),
+        torch.randint(64, (2, 9)).tolist(),
+    )
+    alone, _ = stepwise(model, CpuStep(model), documents, 4, [1, 4])
+    with patch.object(jit, "use_torch_threads", lambda: 3):  # more shares than there may be threads
+        assert torch.equal(stepwise(model, CpuStep(model), documents, 4, [1, 4])[0], alone)
+
+
+@pytest.mark.parametrize("quant_type", ["int4_rtn", "int8_dynamic"])
+def test_a_number_that_is_not_finite_survives_the_rounding_of_inputs(quant_type):
+    model = quantize_model(small_model("llama", dim=64), quant_type, embeddings=True)
+    model.blocks[0].mlp_norm.weight[5] = torch.nan
+    assert CpuStep(model)(Batch.from_documents([[1]]), [model.new_cache(1)], [0]).isnan().all()
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize("quant_type", ["int4_rtn", "int8_dynamic", "fp8"])
+def test_the_graphed_step_takes_quantized_models(quant_type, device, monkeypatch):
+    if device == "cpu":
+        monkeypatch.setattr(graphed_step, "capture", lambda compute, example: compute)
+    model = quantize_model(small_model("llama", dim=64), quant_type, embeddings=True).to(device)
+    found, expected = stepwise(model, GraphedStep(model), torch.randint(64, (1, 8)).tolist(), 4, [1] * 4)
+    assert (found - expected).norm() < 0.03 * expected.norm()
+
+
+def test_an_engine_follows_a_model_whose_weights_are_changed_or_replaced(tokenizer):
+    model = small_model("llama", len(tokenizer))
+    engine = InferenceEngine(model, tokenizer)
+    for change in (
+        (lambda: None),
+        (lambda: model.norm.weight.data.neg_()),
+        (lambda: model.bfloat16().float().norm.weight.data.neg_()),
+    ):
+        change()
+        expected = model(torch.tensor([engine.encode("The")])).logits[0, -1].argmax()
+        [generation] = engine.complete([Request(engine.encode("The"), 1, Sampling(temperature=0))])
+        assert generation.token_ids == [expected]
 
 
 def test_other_types_are_left_to_torch():

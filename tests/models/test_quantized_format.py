@@ -64,10 +64,12 @@ def test_the_reloaded_model_gives_the_logits_of_the_one_in_memory(architecture, 
 def test_transformers_computes_the_same(quant_type, options, architecture, saved):
     source = llama(**architecture)
     model, folder = saved(source, quant_type, **options)
+    # An input on the edge between two integers may fall either way, and changes the rest of its document.
+    # So the documents are short there, and most tokens must agree, not all.
+    ids = IDS.view(-1, 8) if "int8" in quant_type else IDS
     with torch.no_grad():
-        ours, theirs = model(IDS).logits, AutoModelForCausalLM.from_pretrained(folder)(IDS).logits
-        # An input on the edge between two integers may fall either way, so most tokens must agree, not all.
-        assert (ours - theirs).norm(dim=2).median() < 1e-3 * (ours - source(IDS).logits).norm(dim=2).median()
+        ours, theirs = model(ids).logits, AutoModelForCausalLM.from_pretrained(folder)(ids).logits
+        assert (ours - theirs).norm(dim=2).median() < 1e-3 * (ours - source(ids).logits).norm(dim=2).median()
 
 
 def test_transformers_refuses_8_bit_scales_and_does_not_misread_them(saved):

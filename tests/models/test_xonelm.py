@@ -6,6 +6,7 @@ import torch.nn.functional as F
 
 from lmexp import LuminaV, XoneLM
 from lmexp.data.batch import Batch
+from lmexp.kernels.attention import latent_attention
 from lmexp.models.xonelm import attention as xonelm_attention
 from tests.samples import small_model
 
@@ -155,11 +156,9 @@ def test_cache_equals_the_full_pass_across_chunks(options):
 @torch.no_grad()
 def test_cache_and_work_per_token_stop_growing(monkeypatch):
     model, keys = small_model("xonelm"), []
-    attend = F.scaled_dot_product_attention
     monkeypatch.setattr(
-        F,
-        "scaled_dot_product_attention",
-        lambda q, k, *a, **o: keys.append(k.shape[2]) or attend(q, k, *a, **o),
+        "lmexp.models.xonelm.attention.latent_attention",
+        lambda q, k, *a, **o: keys.append(k.shape[1]) or latent_attention(q, k, *a, **o),
     )
     cache, sizes = model.new_cache(), []
     for token in range(64):

@@ -9,7 +9,7 @@ import torch
 
 from lmexp import LuminaV
 from lmexp.checks import UserError
-from lmexp.kernels import luminav_cpu
+from lmexp.kernels.cpu import luminav as luminav_cpu
 from lmexp.optim.roles import parameter_groups
 from tests.samples import ROOT, small_model
 
@@ -160,7 +160,7 @@ def test_norms_and_biases_do_not_decay():
 INTERPRETED = """
 import torch
 from lmexp.optim import luminav
-from lmexp.kernels import luminav_cuda
+from lmexp.kernels.cuda import luminav as luminav_cuda
 from tests.optim.test_luminav import distance, trajectory
 
 for dtype, buffer in [(torch.float32, 1), (torch.float32, 2), (torch.float16, 2), (torch.bfloat16, 2)]:
@@ -169,19 +169,28 @@ for dtype, buffer in [(torch.float32, 1), (torch.float32, 2), (torch.float16, 2)
         luminav._choose_kernel = lambda *_: kernel
         moved.append(trajectory(lambda p: luminav.LuminaV(p, buffer=buffer, seed=0), 8, dtype=dtype, dirty=True))
     assert distance(*moved) < 1e-5 if dtype == torch.float32 else (moved[0] == moved[1]).float().mean() > 0.98
+
+from lmexp.kernels.cuda.softmax import cross_entropy_
+from tests.models.test_fused_loss import check_kernel
+
+check_kernel(cross_entropy_)
 """
 COMPILED = """
 import triton
 from triton.backends.compiler import GPUTarget
-from lmexp.kernels.luminav_cuda import _update
+from lmexp.kernels.cuda.luminav import _update
+from lmexp.kernels.cuda.softmax import _row
 
 for capability, weights in [(75, "*fp32"), (80, "*bf16"), (90, "*fp16")]:
     flags = dict(TWO_BUFFERS=True, CAUTIOUS=True, BOUND=True, ROUND=weights != "*fp32", SIZE=2048)
     types = dict.fromkeys(_update.arg_names, "fp32") | dict.fromkeys(flags, "constexpr")
-    types |= dict.fromkeys(["exp_avg", "exp_avg_sq", "mask_scale"], "*fp32")
-    types |= dict(params=weights, grads=weights, agreeing="*i32", count="i32", noise_key="i64")
-    source = triton.compiler.ASTSource(_update, types, flags)
-    assert triton.compile(source, target=GPUTarget("cuda", capability, 32)).asm["cubin"]
+    types |= dict(like=weights, blocks="*i64", tensors="*i64", scalars="*fp32", agreeing="*i64")
+    sizes = dict(IDS=49152, SIZE=4096)
+    loss_types = dict.fromkeys(_row.arg_names, "fp32") | dict.fromkeys(sizes, "constexpr")
+    loss_types |= dict(logits="*fp32", targets="*i64", losses="*fp32", logsumexps="*fp32")
+    for kernel in (_update, types, flags), (_row, loss_types, sizes):
+        source = triton.compiler.ASTSource(*kernel)
+        assert triton.compile(source, target=GPUTarget("cuda", capability, 32)).asm["cubin"]
 """
 
 
@@ -189,7 +198,7 @@ for capability, weights in [(75, "*fp32"), (80, "*bf16"), (90, "*fp16")]:
 @pytest.mark.parametrize(
     ("program", "interpret"), [(INTERPRETED, "1"), (COMPILED, "0")], ids=["runs", "compiles"]
 )
-def test_cuda_kernel_without_a_gpu(program, interpret):
+def test_cuda_kernels_without_a_gpu(program, interpret):
     pytest.importorskip("triton")
     subprocess.run(
         [sys.executable, "-c", program],

@@ -1,19 +1,19 @@
-"""A Llama's pass over a few tokens on an x86 CPU, where torch's cost for each call would outweigh the work.
+"""A Llama's pass over a few tokens on a CPU, where torch's cost for each call would outweigh the work.
 
-It computes what `Llama.hidden_states` and the head do, on the same weights and caches.
+It lists what `Llama.hidden_states` and the head do as operations for `kernels.cpu.decode`, on the same weights
+and caches.
 """
 
-from collections.abc import Callable, Sequence
-from functools import partial
-from typing import Any, NamedTuple
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from lmexp.data.batch import Batch
-from lmexp.kernels import decode_cpu as kernels
-from lmexp.kernels import jit
+from lmexp.kernels.cpu import decode
+from lmexp.kernels.cpu.lanes import LANES
 from lmexp.kernels.matmul import Linear
 from lmexp.kernels.packed import CpuTiles
 from lmexp.models.layers import RMSNorm
@@ -23,30 +23,21 @@ from lmexp.models.quantized import INPUT_LEVELS, Int4Linear, Int8Linear
 from lmexp.models.rotary import rotation_at
 
 MOST_TOKENS = 16  # beyond this, torch's matrix products win
-Layer = Callable[[np.ndarray], np.ndarray]
-
-
-class _Block(NamedTuple):
-    attention_norm: Layer
-    q_proj: Layer
-    k_proj: Layer
-    v_proj: Layer
-    q_norm: Layer
-    k_norm: Layer
-    o_proj: Layer
-    mlp_norm: Layer
-    gate_proj: Layer
-    up_proj: Layer
-    down_proj: Layer
+BUFFERS = RESIDUAL, NORMED, QUERY, KEY, VALUE, GATE, UP = range(7)
+LOGITS = len(BUFFERS)
+Operation = dict[str, Any]  # fields of decode.OPERATION
 
 
 class CpuStep:
     def __init__(self, model: Llama) -> None:
-        self.model, self.norm, self.head = model, _layer(model.norm), _layer(model.head)
-        self.blocks = []
-        for block in model.blocks:
-            parts = {name.rpartition(".")[2]: module for name, module in block.named_modules()}
-            self.blocks.append(_Block(*(_layer(parts.get(name)) for name in _Block._fields)))
+        self.model = model
+        self._held: list[Tensor] = []  # whose addresses the operations have
+        self._rotations = np.empty((0, 2, model.head_dim), np.float32)
+        self._blocks = _table(op for layer in range(len(model.blocks)) for op in self._block(layer))
+        self._head = _table(
+            [self._norm(model.norm, RESIDUAL, NORMED), self._product(model.head, NORMED, LOGITS)]
+        )
+        self._widest = int(self._blocks["rows"].max())
 
     @staticmethod
     def suits(model: Llama) -> bool:
@@ -60,74 +51,126 @@ class CpuStep:
     def takes(self, batch: Batch) -> bool:
         return len(batch.tokens) <= MOST_TOKENS
 
-    @np.errstate(all="ignore")  # the decoder reports logits that are not finite
     def __call__(self, batch: Batch, caches: Sequence[KVCache], rows: Sequence[int]) -> Tensor:
         """The logits after the tokens at `rows`."""
-        jit.use_torch_threads()
-        model, ends = self.model, np.cumsum(batch.lengths).tolist()
-        x = model.embedding(batch.tokens).numpy()
-        rotation = rotation_at(batch.positions([each.length for each in caches]), *model.rotary)[
-            :, :, 0
-        ].numpy()
-        documents = [
-            (slice(end - count, end), each.reserve(count), each.stored.numpy())
-            for each, count, end in zip(caches, batch.lengths, ends, strict=True)
-        ]
-        for layer, (block, window) in enumerate(zip(self.blocks, model.windows, strict=True)):
-            normed = block.attention_norm(x)
-            query, key = block.q_norm(block.q_proj(normed)), block.k_norm(block.k_proj(normed))
-            value = block.v_proj(normed)
-            kernels.rotate(query, rotation)
-            kernels.rotate(key, rotation)
-            for own, length, stored in documents:
-                keys, values = stored[layer, 0, 0], stored[layer, 1, 0]
-                kernels.attend(query[own], key[own], value[own], keys, values, length, window or 1 << 62)
-            x += block.o_proj(query)
-            normed = block.mlp_norm(x)
-            gates = block.gate_proj(normed)
-            x += block.down_proj(kernels.gate(gates, np.exp(-gates), block.up_proj(normed)))
-        return torch.from_numpy(self.head(self.norm(x[rows])))
+        tokens = self._reserve(batch, caches)
+        x = self.model.embedding(batch.tokens).numpy()
+        buffers = [x, *np.empty((len(BUFFERS) - 1, len(x) * self._widest), np.float32)]
+        decode.run(self._blocks, buffers, tokens, self._rotations)
+        logits = np.empty((len(rows), self.model.vocab_size), np.float32)
+        if len(rows):
+            decode.run(self._head, [x[rows], *buffers[1:], logits], tokens[rows], self._rotations)
+        return torch.from_numpy(logits)
+
+    def _reserve(self, batch: Batch, caches: Sequence[KVCache]) -> np.ndarray:
+        """Each token's place in its cache. The table of rotations grows to cover them."""
+        tokens = []
+        for cache, count in zip(caches, batch.lengths, strict=True):
+            first = cache.reserve(count)
+            tokens += [(cache.stored.data_ptr(), cache.capacity, first + index) for index in range(count)]
+            if cache.length > len(self._rotations):
+                positions = torch.arange(2 * cache.length)
+                self._rotations = rotation_at(positions, *self.model.rotary)[:, :, 0].contiguous().numpy()
+        return np.array(tokens, decode.TOKEN)
+
+    def _block(self, layer: int) -> Iterator[Operation]:
+        model, block = self.model, self.model.get_submodule(f"blocks.{layer}")
+        attention: Any = block.attention
+        mlp: Any = block.mlp
+        heads = {"group_size": model.head_dim, "kv_heads": model.kv_heads, "cache_index": 2 * layer}
+        query = heads | {"source": QUERY, "width": attention.q_proj.out_features}
+        key = heads | {"source": KEY, "width": attention.k_proj.out_features}
+        at_once = {"waits": False}  # it does not depend on the operation before
+
+        yield self._norm(block.attention_norm, RESIDUAL, NORMED)
+        yield self._product(attention.q_proj, NORMED, QUERY)
+        yield self._product(attention.k_proj, NORMED, KEY) | at_once
+        yield self._product(attention.v_proj, NORMED, VALUE) | at_once
+        if attention.q_norm:
+            yield self._norm(attention.q_norm, QUERY, QUERY, query["width"])
+            yield self._norm(attention.k_norm, KEY, KEY, key["width"]) | at_once
+        yield key | {"kind": decode.ROTATE}
+        yield query | {"kind": decode.ROTATE} | at_once
+        yield key | {"kind": decode.STORE}
+        yield key | {"kind": decode.STORE, "source": VALUE, "cache_index": 2 * layer + 1} | at_once
+        yield query | {"kind": decode.ATTEND, "window": model.windows[layer] or 0}
+        yield self._product(attention.o_proj, QUERY, RESIDUAL) | {"adds": True}
+
+        hidden = mlp.up_proj.out_features
+        yield self._norm(block.mlp_norm, RESIDUAL, NORMED)
+        yield self._product(mlp.gate_proj, NORMED, GATE)
+        yield self._product(mlp.up_proj, NORMED, UP) | at_once
+        yield {"kind": decode.GATE, "source": GATE, "target": UP, "width": hidden, "rows": hidden}
+        yield self._product(mlp.down_proj, UP, RESIDUAL) | {"adds": True}
+
+    def _norm(self, norm: Any, source: int, target: int, width: int | None = None) -> Operation:
+        assert isinstance(norm, RMSNorm)
+        size = len(norm.weight)
+        return {
+            "kind": decode.NORM,
+            "source": source,
+            "target": target,
+            "width": width or size,
+            "rows": width or size,
+            "group_size": size,
+            "weight": self._address(norm.weight),
+            "eps": norm.eps,
+        }
+
+    def _product(self, layer: Any, source: int, target: int) -> Operation:
+        shared = {
+            "source": source,
+            "target": target,
+            "width": layer.in_features,
+            "rows": layer.out_features,
+            "bias": self._address(layer.bias),
+        }
+        if isinstance(layer, Int4Linear):
+            return shared | self._int4(layer)
+        if isinstance(layer, Int8Linear):
+            return shared | self._int8(layer)
+        return shared | {"kind": decode.FLOAT_PRODUCT, "weight": self._address(layer.weight)}
+
+    def _int8(self, layer: Int8Linear) -> Operation:
+        step = 0.0 if layer.input_scale is None else layer.input_scale.item()
+        return {
+            "kind": decode.INT8_PRODUCT if step or layer.dynamic else decode.INT8_WEIGHT_PRODUCT,
+            "weight": self._address(layer.values),
+            "scales": self._address(layer.scales),
+            "input_step": step,
+            "input_levels": INPUT_LEVELS,
+        }
+
+    def _int4(self, layer: Int4Linear) -> Operation:
+        """The weights stay where they are. Only the ranges are copied, into the order in which they are read."""
+        assert isinstance(layer.layout, CpuTiles)
+        order = layer.layout.rows_of_bytes(layer.ranges.shape[1]).view(-1, LANES, 2)  # (strips, lanes, 2)
+        scales, offsets = (each[:, order].transpose(0, 1) for each in layer.ranges.unbind(2))
+        return {
+            "kind": decode.INT4_PRODUCT,
+            "weight": self._address(layer.values),
+            "scales": self._address(scales),
+            "offsets": self._address(None if layer.grid.symmetric else offsets),
+            "row_order": self._address(order.mT.int()),
+            "tile_bytes": layer.layout.rows // 2,
+            "group_size": layer.grid.group_size,
+            "input_levels": 127,
+        }
+
+    def _address(self, tensor: Tensor | None) -> int:
+        if tensor is None:
+            return 0
+        self._held.append(tensor.detach().contiguous())
+        return self._held[-1].data_ptr()
 
 
 def _has_kernel(layer: Any) -> bool:
     if type(layer) is Int4Linear:
-        return isinstance(layer.layout, CpuTiles) and not layer.layout.adjacent and not layer.compute_dtype
+        return isinstance(layer.layout, CpuTiles) and not layer.compute_dtype
     return type(layer) is Linear or (type(layer) is Int8Linear and not layer.compute_dtype)
 
 
-def _layer(module: nn.Module | None) -> Layer:
-    """On views of the module's tensors, so nothing is copied."""
-    if module is None:
-        return lambda x: x
-    if isinstance(module, RMSNorm):
-        weight, eps = _view(module.weight), module.eps
-        return lambda x: kernels.rms_norm(x, weight, eps)
-    if isinstance(module, Int4Linear):
-        multiply = _int4(module)
-    elif isinstance(module, Int8Linear):
-        multiply = _int8(module)
-    else:
-        multiply = partial(kernels.product, weight=_view(module.weight))
-    if module.bias is None:
-        return multiply
-    bias = _view(module.bias)
-    return lambda x: multiply(x) + bias
-
-
-def _int4(layer: Int4Linear) -> Layer:
-    assert isinstance(layer.layout, CpuTiles)
-    tiles, rows = _view(layer.layout.tiles(layer.values)), layer.out_features
-    ranges = _view(layer.ranges.view(torch.uint32)[..., 0])
-    return lambda x: np.ascontiguousarray(kernels.int4_product(x, tiles, ranges)[:, :rows])
-
-
-def _int8(layer: Int8Linear) -> Layer:
-    values, scales = _view(layer.values), _view(layer.scales)
-    step = 0.0 if layer.input_scale is None else layer.input_scale.item()
-    if not step and not layer.dynamic:
-        return lambda x: kernels.product(x, values) * scales
-    return lambda x: kernels.product(kernels.round_to_int8(x, step, INPUT_LEVELS), values) * scales
-
-
-def _view(tensor: Any) -> np.ndarray:
-    return tensor.detach().contiguous().numpy()
+def _table(operations: Iterable[Operation]) -> np.ndarray:
+    complete = ({"waits": True} | each for each in operations)
+    rows = [tuple(each.get(name, 0) for name in decode.OPERATION.names or ()) for each in complete]
+    return np.array(rows, decode.OPERATION)

@@ -1,7 +1,6 @@
 """Which quicker step a Llama decodes with, once that has given the logits of the ordinary one."""
 
 import copy
-import platform
 
 import torch
 
@@ -10,7 +9,7 @@ from lmexp.kernels.fast_path import FastPath, Pairs, Unavailable
 from lmexp.models.architecture import FastStep
 from lmexp.models.llama.graphed_step import GraphedStep
 from lmexp.models.llama.model import Llama
-from lmexp.models.quantized import quantized_layers
+from lmexp.models.quantized import INT4_KERNEL_TOKENS, quantized_layers
 
 
 def fast_step(model: Llama) -> FastStep | None:
@@ -24,8 +23,7 @@ def fast_step(model: Llama) -> FastStep | None:
 def _step_for(model: Llama) -> FastStep | None:
     if GraphedStep.suits(model):
         return GraphedStep(model)
-    # Elsewhere numba has no OpenMP threads, and its own are slow to wake.
-    if not model.norm.weight.is_cpu or platform.machine() not in ("x86_64", "AMD64"):
+    if not model.norm.weight.is_cpu:
         return None
     from lmexp.models.llama.cpu_step import CpuStep  # and with it numba
 
@@ -40,16 +38,15 @@ def _try_step(device: torch.device, *case: object, model: Llama) -> Pairs:
     short.windows = model.windows[:1]
     step = _step_for(short)
     if step is None:
-        raise Unavailable("it is for fp32, int8 and int4 on an x86 CPU, and for float models on CUDA")
-    fast_cache, plain_cache, pairs = short.new_cache(3), short.new_cache(3), []
-    for token in range(3):
-        batch = Batch.from_documents([[token % model.vocab_size]])
-        plain = short.head(short.hidden_states(batch.to(device), [plain_cache]))
-        if not plain.isfinite().all():
-            return []  # the decoder says so, whichever step it has
-        # torch's packed kernels round their inputs to bf16.
-        pairs.append((step(batch, [fast_cache], [0]), plain.bfloat16() if quantized_layers(model) else plain))
-    return pairs
+        raise Unavailable("it is for fp32, int8 and int4 on a CPU, and for CUDA")
+    # So many tokens that a CPU's quantized layers multiply in fp32. In bf16 they would round inputs otherwise.
+    tokens = [token % model.vocab_size for token in range(INT4_KERNEL_TOKENS["cpu"] + 1)]
+    plain = short.head(short.hidden_states(Batch.from_documents([tokens]).to(device))[:3])
+    if not plain.isfinite().all():
+        return []  # the decoder says so, whichever step it has
+    cache = short.new_cache(3)
+    fast = torch.cat([step(Batch.from_documents([[token]]), [cache], [0]) for token in tokens[:3]])
+    return [(fast, plain.bfloat16() if quantized_layers(model) else plain)]  # its type sets the tolerance
 
 
 DECODING_STEP = FastPath("Llama's decoding step", _try_step)

@@ -13,7 +13,6 @@ from lmexp.data.batch import Batch
 from lmexp.kernels.attention import attention
 from lmexp.models.llama.attention import KVCache
 from lmexp.models.llama.model import Llama
-from lmexp.models.quantized import quantized_layers
 from lmexp.models.rotary import rotation_at
 
 Replay = Callable[[Tensor], Tensor]
@@ -26,7 +25,7 @@ class GraphedStep:
 
     @staticmethod
     def suits(model: Llama) -> bool:
-        return model.norm.weight.is_cuda and not quantized_layers(model)
+        return model.norm.weight.is_cuda
 
     def takes(self, batch: Batch) -> bool:
         return len(batch.tokens) == 1

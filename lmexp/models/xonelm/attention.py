@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from lmexp.kernels.attention import attention
+from lmexp.kernels.attention import latent_attention
 from lmexp.kernels.matmul import Linear, batched_product
 from lmexp.models.layers import RMSNorm
 from lmexp.models.length_groups import LengthGroups
@@ -86,7 +86,15 @@ class LatentAttention(nn.Module):
         query = self.q_proj(x).view(len(x), self.heads, -1)
         return batched_product(query.transpose(0, 1), self._up(0)).transpose(0, 1), self.latents(x)
 
-    def attend(self, query: Tensor, latents: Tensor, context: Context) -> tuple[Tensor, Tensor]:
+    def attend(self, query: Tensor, latents: Tensor, *contexts: Context) -> tuple[Tensor, Tensor]:
+        """Each context covers some of the tokens, in order. Sequences that are decoded together have one each."""
+        if len(contexts) == 1:
+            return self._attend(query, latents, contexts[0]), latents
+        sizes = [context.groups.tokens for context in contexts]
+        parts = zip(query.split(sizes), latents.split(sizes), contexts, strict=True)
+        return torch.cat([self._attend(*part) for part in parts]), latents
+
+    def _attend(self, query: Tensor, latents: Tensor, context: Context) -> Tensor:
         groups, window = context.groups, context.window
         attended = []
         for documents, queries, own in zip(
@@ -99,13 +107,11 @@ class LatentAttention(nn.Module):
             for block in queries.split(QUERY_BLOCK, dim=1) if queries.shape[1] > QUERY_BLOCK else [queries]:
                 earlier, count = window.earlier(before), block.shape[1]
                 keys = torch.cat([hub, seen[:, before - earlier : before + count]], dim=1).to(query.dtype)
-                keys = keys[:, None].expand(-1, self.heads, -1, -1)
                 bias = window.bias(count, earlier, query)
-                mixed = attention(block.transpose(1, 2), keys, keys, bias, scale=self.head_dim**-0.5)
-                blocks.append(mixed.transpose(1, 2))
+                blocks.append(latent_attention(block, keys, bias, scale=self.head_dim**-0.5))
                 before += count
             attended.append(torch.cat(blocks, dim=1) if len(blocks) > 1 else blocks[0])
-        return groups.join(attended).contiguous(), latents
+        return groups.join(attended).contiguous()
 
     def output(self, attended: Tensor) -> Tensor:
         values = batched_product(attended.transpose(0, 1), self._up(1).mT)

@@ -1,9 +1,8 @@
 """XoneLM: this project's own model, built from the published description. See docs/models.md."""
 
-import copy
 import math
 from collections.abc import Sequence
-from functools import cache
+from functools import lru_cache
 from typing import cast
 
 import numpy as np
@@ -18,46 +17,11 @@ from lmexp.models.layers import Block, RMSNorm, SwiGLU, initialize
 from lmexp.models.length_groups import LengthGroups
 from lmexp.models.xonelm.architecture import XoneLMArchitecture
 from lmexp.models.xonelm.attention import Context, LatentAttention, Window
+from lmexp.models.xonelm.cache import LatentCache
 from lmexp.models.xonelm.memory import GATE_BIAS, Memory
 from lmexp.runtime.hardware import upload
 
 CHEBYSHEV_DEGREE = 180
-
-
-class LatentCache:
-    """The latents of two chunks, the current chunk's final hidden states, and the memory."""
-
-    def __init__(
-        self, layers: int, capacity: int | None, latent_dim: int, chunk_size: int, like: Tensor
-    ) -> None:
-        """Without a `capacity`, it slides along with the window."""
-        self.is_sliding = capacity is None
-        slots = 2 * chunk_size if capacity is None else capacity
-        self.latents = like.new_empty(layers, 1, slots, latent_dim)
-        self.hidden = like.new_empty(1, chunk_size, len(like))
-        self.memory: Tensor | None = None
-        self.hubs: list[Tensor] = []  # each layer's latents of the hub, which change with the memory
-        self.length = 0
-        self.first = 0  # the position of latents[:, :, 0]
-        self.chunk_start = 0
-
-    def crop(self, length: int) -> None:
-        if length < self.chunk_start:
-            raise ValueError(
-                f"XoneLM's memory has absorbed {self.chunk_start} tokens and cannot return to {length}."
-            )
-        self.length = min(self.length, length)
-
-    def fork(self, length: int, capacity: int) -> "LatentCache | None":
-        if length < self.chunk_start:
-            return None
-        forked = copy.copy(self)  # the memory and the hubs are replaced, never written to
-        layers, _, slots, latent_dim = self.latents.shape
-        used = length - self.first
-        forked.latents = self.latents.new_empty(layers, 1, slots if self.is_sliding else capacity, latent_dim)
-        forked.latents[:, :, :used] = self.latents[:, :, :used]
-        forked.hidden, forked.length = self.hidden.clone(), length
-        return forked
 
 
 class XoneLM(LanguageModel):
@@ -138,8 +102,7 @@ class XoneLM(LanguageModel):
                 else self.positions(basis).index_select(0, places)
             )
         if cache is not None:
-            documents = zip(x.split(batch.lengths), cache, strict=True)
-            return torch.cat([self._continue(tokens, each) for tokens, each in documents])
+            return self._continue(x.split(batch.lengths), cache)
         hidden = self._all_chunks(x, batch.lengths)
         if self.memory and torch.is_grad_enabled():
             # An idle memory gets zero gradients, not none, so that every process and step decays it alike.
@@ -173,7 +136,8 @@ class XoneLM(LanguageModel):
         past = [x.new_empty(len(lengths), 0, self.kv_latent_dim)] * len(self.blocks)
         outputs = []
         for index, chunk in enumerate(x.index_select(0, order).split([sum(sizes) for sizes in rounds])):
-            hidden, latents = self._layers(chunk, rounds[index], self._hub_latents(static, memory), past)
+            contexts = self._contexts(rounds[index], self._hub_latents(static, memory), past)
+            hidden, latents = self._layers(chunk, [contexts])
             outputs.append(hidden)
             if index + 1 < len(rounds):
                 going_on = len(rounds[index + 1])
@@ -187,34 +151,47 @@ class XoneLM(LanguageModel):
                 memory = self._remember(hidden, None if memory is None else memory[:going_on])
         return torch.cat(outputs).index_select(0, order.argsort())
 
-    def _continue(self, x: Tensor, cache: LatentCache) -> Tensor:
-        """More tokens of one document. A full chunk enters the memory only once another token follows it."""
-        size, outputs = self.chunk_size, []
-        while len(x):
-            if cache.length == cache.chunk_start + size:
-                cache.memory, cache.hubs = self._remember(cache.hidden, cache.memory), []
-                if self.window.reach and cache.chunk_start > cache.first:
-                    cache.latents[:, :, :size] = cache.latents[:, :, size:]
-                    cache.first = cache.chunk_start
-                cache.chunk_start = cache.length
-            cache.hubs = cache.hubs or self._hub_latents(self._static_hub_latents(x), cache.memory)
-            place, slot = cache.length - cache.chunk_start, cache.length - cache.first
-            count = min(len(x), size - place)
-            hidden, latents = self._layers(x[:count], [count], cache.hubs, list(cache.latents[:, :, :slot]))
-            cache.latents[:, 0, slot : slot + count] = torch.stack(latents)
-            cache.hidden[0, place : place + count] = hidden
-            cache.length += count
-            outputs.append(hidden)
-            x = x[count:]
-        return torch.cat(outputs)
+    def _continue(self, documents: Sequence[Tensor], caches: Sequence[LatentCache]) -> Tensor:
+        """More tokens of each document. In a round, all go through the layers together, each to its chunk's end."""
+        unread = dict(zip(caches, documents, strict=True))
+        outputs: dict[LatentCache, list[Tensor]] = {cache: [] for cache in caches}
+        while unread:
+            parts = {cache: x[: self._open_chunk(cache, x)] for cache, x in unread.items()}
+            contexts = [self._contexts([len(x)], cache.hubs, cache.past()) for cache, x in parts.items()]
+            hidden, latents = self._layers(torch.cat(list(parts.values())), contexts)
+            counts = [len(x) for x in parts.values()]
+            for cache, own, kept in zip(
+                parts, hidden.split(counts), torch.stack(latents).split(counts, 1), strict=True
+            ):
+                cache.append(own, kept)
+                outputs[cache].append(own)
+            unread = {
+                cache: x[len(parts[cache]) :] for cache, x in unread.items() if len(x) > len(parts[cache])
+            }
+        return torch.cat([part for own in outputs.values() for part in own])
 
-    def _layers(
-        self, x: Tensor, lengths: Sequence[int], hubs: list[Tensor], past: list[Tensor]
-    ) -> tuple[Tensor, list[Tensor]]:
-        """One chunk of each document: its final hidden states, and each layer's latents."""
-        groups, latents = LengthGroups(lengths, x.device), []
-        for block, hub, earlier in zip(self.blocks, hubs, past, strict=True):
-            x, kept = block(x, None, Context(groups, hub, earlier, self.window))
+    def _open_chunk(self, cache: LatentCache, like: Tensor) -> int:
+        """How many tokens the cache's chunk can take. A full one enters the memory only now that a token follows."""
+        size = self.chunk_size
+        if cache.length == cache.chunk_start + size:
+            cache.memory, cache.hubs = self._remember(cache.hidden, cache.memory), []
+            if self.window.reach and cache.chunk_start > cache.first:
+                cache.latents[:, :, :size] = cache.latents[:, :, size:]
+                cache.first = cache.chunk_start
+            cache.chunk_start = cache.length
+        cache.hubs = cache.hubs or self._hub_latents(self._static_hub_latents(like), cache.memory)
+        return cache.chunk_start + size - cache.length
+
+    def _contexts(self, lengths: Sequence[int], hubs: list[Tensor], past: list[Tensor]) -> list[Context]:
+        """For each layer, of one chunk of each document."""
+        groups = LengthGroups(lengths, hubs[0].device)
+        return [Context(groups, hub, earlier, self.window) for hub, earlier in zip(hubs, past, strict=True)]
+
+    def _layers(self, x: Tensor, contexts: Sequence[list[Context]]) -> tuple[Tensor, list[Tensor]]:
+        """The final hidden states, and each layer's latents."""
+        latents = []
+        for block, *own in zip(self.blocks, *contexts, strict=True):
+            x, kept = block(x, None, *own)
             latents.append(kept)
         return self.norm(x), latents
 
@@ -256,7 +233,7 @@ def _chunk_order(lengths: Sequence[int], size: int) -> tuple[Tensor, list[list[i
     return torch.from_numpy(order), rounds
 
 
-@cache
+@lru_cache
 def _chebyshev_basis(chunk_size: int, device: torch.device) -> Tensor:
     """(chunk_size, degree + 1): T_0 … T_180 at each place of a chunk, spread over [−1, 1].
 

@@ -17,7 +17,9 @@ from lmexp.kernels.attention import FUSED_ATTENTION, PACKED_ATTENTION
 from lmexp.kernels.compiled import COMPILING
 from lmexp.kernels.luminav import FUSED_LUMINAV
 from lmexp.kernels.matmul import ONEDNN
+from lmexp.kernels.norm import SHORT_NORM
 from lmexp.kernels.packed import INT4_KERNEL, INT8_KERNEL, INT8_WEIGHT_KERNEL
+from lmexp.kernels.softmax import FUSED_LOSS
 from lmexp.models.llama import Llama
 from lmexp.models.llama.fast_steps import DECODING_STEP
 from lmexp.optim.adamw import FUSED_ADAMW
@@ -102,7 +104,16 @@ def _fast_paths(hardware: Hardware) -> dict[str, str]:
         PACKED_ATTENTION: PACKED_ATTENTION.obstacle(device, dtype, 64, False),
         DECODING_STEP: DECODING_STEP.obstacle(device, dtype, model=model),
     }
-    for path in FUSED_ADAMW, ONEDNN, INT4_KERNEL, INT8_KERNEL, INT8_WEIGHT_KERNEL, COMPILING:
+    for path in (
+        FUSED_ADAMW,
+        FUSED_LOSS,
+        SHORT_NORM,
+        ONEDNN,
+        INT4_KERNEL,
+        INT8_KERNEL,
+        INT8_WEIGHT_KERNEL,
+        COMPILING,
+    ):
         obstacles[path] = path.obstacle(device)
     facts = {
         path.name: f"not used: {obstacle}" if obstacle else "works" for path, obstacle in obstacles.items()

@@ -10,8 +10,8 @@ import torch
 from numba import carray, float32, int32, uint32
 from torch import Tensor
 
-from lmexp.kernels import jit
-from lmexp.kernels.jit import add_atomically, pointer
+from lmexp.kernels.cpu import jit
+from lmexp.kernels.cpu.jit import add_atomically, pointer
 from lmexp.kernels.luminav_rule import BOUND_FLOOR, BOUND_RATIO, HASH_MULTIPLIERS, JUMP_WEIGHT, Update
 
 PART = 1 << 18  # elements that a thread takes at a time
@@ -33,10 +33,10 @@ def fused_updates(updates: list[Update]) -> list[Tensor]:
         for start in range(0, size, PART):
             parts[kernel].append((owner, *addresses, update.noise_key, start, min(start + PART, size)))
 
-    jit.use_torch_threads()
+    threads = jit.use_torch_threads()
     agreeing = np.zeros(len(updates), np.int64)
     for kernel, table in parts.items():
-        kernel(np.array(table, dtype=np.int64), scalars, agreeing, numba.get_num_threads())
+        kernel(np.array(table, dtype=np.int64), scalars, agreeing, threads)
     return list(torch.from_numpy(agreeing).unbind())
 
 
