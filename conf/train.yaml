@@ -47,7 +47,7 @@ save_interval: null # steps between checkpoints; null is eval_interval
 keep_checkpoints: null # null keeps 2, but none once a sweep's job has finished
 save_dtype: null # of best/ and final/: fp32, bf16 or fp16; null is the source model's, or fp32
 
-compile: false # torch.compile; on a CPU it needs a C++ compiler
+compile: auto # torch.compile; auto is on for 5,000 steps or more on CUDA; a CPU needs a C++ compiler
 resume: null # a run folder to continue
 init_weights: null # a .pt state dict to start from
 

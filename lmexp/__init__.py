@@ -1,9 +1,16 @@
 """Experiments on small language models."""
 
+import os
 from importlib import import_module
 from typing import Any
 
 __version__ = "0.1.0"
+
+# An idle OpenMP thread spins for milliseconds before it sleeps, and on a busy machine takes the core from the
+# thread that it waits for. The runtimes read these when torch is imported: GNU's, and Intel's and LLVM's.
+if "OMP_WAIT_POLICY" not in os.environ:
+    os.environ.setdefault("GOMP_SPINCOUNT", "3000")
+    os.environ.setdefault("KMP_BLOCKTIME", "1")
 
 # Imported on first use, so that a mistyped command fails before torch is loaded.
 _HOMES = {

@@ -1,7 +1,7 @@
 """`search=contest`: the entrants from the command line, and Hydra's launcher for each round."""
 
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from contextlib import redirect_stderr, redirect_stdout
 from dataclasses import replace
 from functools import cache
@@ -20,6 +20,7 @@ from lmexp.checks import UserError
 from lmexp.cli.app import CommandLine
 from lmexp.cli.messages import JobFailed
 from lmexp.cli.settle import settle
+from lmexp.cli.workers import Workers
 from lmexp.components import build_settings
 from lmexp.experiments.contest import Contest, Search, Words
 from lmexp.experiments.contest_summary import summarize_contest
@@ -36,7 +37,7 @@ def run_contest(
     config: DictConfig,
     parsed: dict[str, Override],
     sweep: Sweep,
-    job: Callable[..., Any],
+    workers: Workers,
 ) -> None:
     """`config` is the sweep's own, and `parsed` has each override of its jobs by key."""
     search = build_settings(Search, {"search": OmegaConf.to_container(config.search, resolve=True)}, "search")
@@ -49,15 +50,18 @@ def run_contest(
 
     context = HydraContext(app.config_loader, Callbacks(config))
     launcher = Plugins.instance().instantiate_launcher(
-        hydra_context=context, task_function=job, config=config
+        hydra_context=context, task_function=workers, config=config
     )
     launched = 0
 
     def launch(jobs: Sequence[Words]) -> list[str | None]:
         nonlocal launched
         returns = launcher.launch(jobs, initial_job_idx=launched)
-        launched += len(jobs)
-        return [str(each._return_value) if each.status == JobStatus.FAILED else None for each in returns]
+        first, launched, failures = launched, launched + len(jobs), workers.wait()
+        return [
+            str(each._return_value) if each.status == JobStatus.FAILED else failures.get(number)
+            for number, each in enumerate(returns, start=first)
+        ]
 
     @cache
     def settled(*words: str) -> dict[str, Any]:

@@ -1,8 +1,8 @@
 """`-m`: begin a sweep, let Hydra launch its jobs, and sum it up however it ends."""
 
+import math
 import os
 import shutil
-import signal
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -18,7 +18,9 @@ from lmexp.checks import UserError
 from lmexp.cli.app import CommandLine
 from lmexp.cli.messages import JobFailed
 from lmexp.cli.values import spell
+from lmexp.cli.workers import Workers, workers_for
 from lmexp.experiments.sweep import Ending, Sweep
+from lmexp.runtime.signals import handled_by, interrupt
 from lmexp.tracking import sweeps
 from lmexp.tracking.experiment import override_key
 
@@ -31,16 +33,18 @@ def run_sweep(app: Hydra, line: CommandLine, config: DictConfig, job: Callable[[
     sweep, is_contest = _begin(line, config, parsed), bool(config.get("search"))
     overrides = [*line.overrides, "hydra.mode=MULTIRUN", f"hydra.sweep.dir={spell(sweep.folder)}"]
     os.environ[VISIBLE_GPUS] = os.environ.get("CUDA_VISIBLE_DEVICES", "all")
-    previous_handler = signal.signal(signal.SIGTERM, _stop)
     ending: Ending = "stopped"
     try:
-        if is_contest:
-            from lmexp.cli.contest import run_contest  # and with it torch
+        with handled_by(interrupt), workers_for(job, config, _count_jobs(parsed)) as workers:
+            if is_contest:
+                from lmexp.cli.contest import run_contest  # and with it torch
 
-            named = app.compose_config(line.config_name, overrides, RunMode.MULTIRUN, line.configures_logging)
-            run_contest(app, line, named, parsed, sweep, job)
-        else:
-            app.multirun(line.config_name, job, overrides, line.configures_logging)
+                named = app.compose_config(
+                    line.config_name, overrides, RunMode.MULTIRUN, line.configures_logging
+                )
+                run_contest(app, line, named, parsed, sweep, workers)
+            else:
+                _run_all(app, line, overrides, workers)
         ending = "finished"
     except JobFailed:
         ending = "failed"  # Hydra raises a job's failure only after the last job
@@ -53,9 +57,24 @@ def run_sweep(app: Hydra, line: CommandLine, config: DictConfig, job: Callable[[
             ) from None
         raise
     finally:
-        signal.signal(signal.SIGTERM, previous_handler)
         if os.environ.get("RANK", "0") == "0":
             _end(sweep, ending, is_contest)
+
+
+def _run_all(app: Hydra, line: CommandLine, overrides: list[str], workers: Workers) -> None:
+    try:
+        app.multirun(line.config_name, workers, overrides, line.configures_logging)
+    except JobFailed:
+        workers.wait()
+        raise
+    if workers.wait():
+        raise JobFailed
+
+
+def _count_jobs(parsed: dict[str, Override]) -> int:
+    """Of a contest, its entrants. An interval, which only a sweeper of another kind takes, counts as one."""
+    lists = (each for each in parsed.values() if each.is_choice_sweep() or each.is_range_sweep())
+    return math.prod(len(list(each.sweep_string_iterator())) for each in lists)
 
 
 def restore_visible_gpus() -> None:
@@ -129,10 +148,3 @@ def _end(sweep: Sweep, ending: Ending, is_contest: bool) -> None:
     from lmexp.experiments.sweep_summary import summarize  # and with it torch and matplotlib
 
     summarize(sweep, ending)
-
-
-def _stop(number: int, frame: Any) -> None:
-    """Outside the training loop, which has its own handler, SIGTERM ends a sweep as Ctrl-C does."""
-    interrupt = KeyboardInterrupt()
-    interrupt.exit_code = 128 + number  # type: ignore[attr-defined]
-    raise interrupt

@@ -238,16 +238,18 @@ def stratified_order(domains: np.ndarray) -> np.ndarray:
 
 
 def rank_micro_batches(
-    split: Split, spans: Spans, max_tokens: int, in_lockstep: bool = False
+    split: Split, spans: Spans, max_tokens: int, in_lockstep: bool = False, parts: int = 1
 ) -> Iterator[Batch]:
     """This process's share of `spans`, in micro-batches.
 
-    `in_lockstep` gives every process as many, as FSDP needs, by adding fillers.
+    `in_lockstep` gives every process as many, as FSDP needs, by adding fillers. With `parts`, each
+    micro-batch is cut into up to that many of like size.
     """
     shares = [shard.pack(max_tokens) for shard in spans.shard(processes.count())]
     own = shares[processes.rank()]
-    for part in own:
-        yield Batch.from_spans(split, part)
+    for micro_batch in own:
+        for part in filter(len, micro_batch.shard(parts)) if parts > 1 else [micro_batch]:
+            yield Batch.from_spans(split, part)
     if in_lockstep:
         for _ in range(max(map(len, shares)) - len(own)):
             yield Batch.filler()

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import torch
@@ -17,6 +18,7 @@ from lmexp.data.tokenizer import Tokenizer
 from lmexp.models.base import LanguageModel, Readout
 from lmexp.runtime import processes
 from lmexp.runtime.hardware import Hardware
+from lmexp.runtime.threads import LANES, side_by_side
 
 
 @dataclass(frozen=True)
@@ -37,13 +39,14 @@ class Validation:
     spans: Spans
     hardware: Hardware
     micro_batch_tokens: int
+    in_halves: bool = False  # which go through the model side by side
 
     def batches(self) -> Iterator[Batch]:
         """This process's share."""
-        return rank_micro_batches(self.corpus.val, self.spans, self.micro_batch_tokens, self.hardware.sharded)
+        tokens, parts = self.micro_batch_tokens, LANES if self.in_halves else 1
+        return rank_micro_batches(self.corpus.val, self.spans, tokens, self.hardware.sharded, parts)
 
 
-@torch.no_grad()
 def evaluate_loss(model: LanguageModel, validation: Validation, observe: Readout | None = None) -> LossReport:
     """`observe` is shown each micro-batch's hidden states, so that other measures need no second pass."""
 
@@ -52,13 +55,17 @@ def evaluate_loss(model: LanguageModel, validation: Validation, observe: Readout
             observe(model, hidden, batch)
         return model.token_losses(hidden, batch)[0]
 
+    @torch.no_grad()
+    def forward(batch: Batch) -> tuple[Batch, Tensor]:
+        with hardware.autocast():
+            return batch, model(batch.to(hardware.device), readout=readout)
+
     model.eval()
     hardware, domains = validation.hardware, np.unique(validation.spans.domains)
     sums = np.zeros((3, len(domains)))  # nats, tokens and bytes of each domain
-    for batch in validation.batches():
+    apply: Any = side_by_side if validation.in_halves else map
+    for batch, losses in apply(forward, validation.batches()):
         assert batch.supervised is not None and batch.targets is not None
-        with hardware.autocast():
-            losses = model(batch.to(hardware.device), readout=readout)
         target_domains = np.repeat(batch.domains, batch.lengths)[batch.supervised.numpy()]
         columns = domains.searchsorted(target_domains)
         target_bytes = validation.tokenizer.token_bytes[batch.targets.numpy()]

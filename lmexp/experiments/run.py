@@ -3,7 +3,7 @@
 import math
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager, nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +16,7 @@ from lmexp.experiments.user_code import code_fingerprints, import_plugins
 from lmexp.runtime import processes
 from lmexp.runtime.gpus import free_gpu
 from lmexp.runtime.hardware import Hardware
+from lmexp.runtime.threads import thread_limit
 from lmexp.tasks import Job, Task
 from lmexp.tracking import console, runs, sweeps
 from lmexp.tracking.commands import short_path
@@ -34,12 +35,18 @@ def run(config: dict[str, Any], folder: Path, launch: Launch | None = None) -> d
     gpu_claim = (
         free_gpu(folder.parent) if launch and launch.sweep and processes.count() == 1 else nullcontext(0)
     )
-    with working_folder_importable(), torch.random.fork_rng(devices=[]), gpu_claim as gpu:
+    with (
+        working_folder_importable(),
+        torch.random.fork_rng(devices=[]),
+        gpu_claim as gpu,
+        ExitStack() as stack,
+    ):
         task = build_task(config)
         launch = launch or Launch(task.script)
         if task.script != "train" and processes.count() > 1:
             raise UserError(f"{task.script}.py runs in one process. Start it without torchrun.")
         job = _new_job(task, config, folder, launch, gpu)
+        stack.enter_context(thread_limit(job.hardware.threads))
         torch.manual_seed(job.settings.seed)
         if not task.keeps_record:
             result = job.run.headline_entry() | task.run(job)

@@ -65,9 +65,13 @@ def write_json(path: Path, value: Any) -> None:
 
 
 def write_text(path: Path, text: str) -> None:
+    write_bytes(path, text.encode())
+
+
+def write_bytes(path: Path, content: bytes) -> None:
     stage = path.with_name(f".{path.name}.{os.getpid()}.partial")
     try:
-        stage.write_text(text, encoding="utf-8", newline="\n")
+        stage.write_bytes(content)
         _sync(stage)
         rename(stage, path)
     finally:

@@ -25,6 +25,7 @@ LAPTOP_TOKENS = 2048  # more is no faster on a CPU, and only takes memory
 FROZEN_TOKENS = 512  # with an adapter, a pass has no large gradients to add up, so a short one is as fast
 MAX_TOKENS = 131072
 SMALLEST_FOR_MPS = 128 * 4  # up to size=tiny, launching a kernel takes longer than its work
+SMALLEST_FOR_CPU_BF16 = 512 * 12  # from size=base on, matrix products are most of a step
 
 
 def tier_of(card: Card) -> Tier:
@@ -34,6 +35,11 @@ def tier_of(card: Card) -> Tier:
 def precision_of(card: Card) -> Precision:
     # Cards before Ampere claim bf16 but emulate it, and those before Volta have no fast fp16 either.
     return "bf16" if card.capability >= (8, 0) else "fp16" if card.capability >= (7, 0) else "fp32"
+
+
+def cpu_has_bf16() -> bool:
+    """AVX-512 BF16, which every processor with AMX has too. Without it, bf16 is many times slower than fp32."""
+    return torch.backends.mkldnn.is_available() and torch.cpu._is_avx512_bf16_supported()
 
 
 def micro_batch_tokens_of(tier: Tier, width: int, layers: int) -> int:
@@ -69,6 +75,7 @@ class Hardware:
         parallel: Literal["ddp", "fsdp"] = "ddp",
         gpu: int = 0,
         model_size: int | None = None,
+        threads: Count | None = None,
     ) -> None:
         """torchrun's local rank outranks `gpu`. `model_size` is width × layers, if that is known yet."""
         gpus.configure_allocator()
@@ -96,12 +103,15 @@ class Hardware:
 
         self.tier: Tier = tier
         self.device = torch.device("cuda", index) if card else torch.device(tier)
-        self.name = (
-            card.name if card else "Apple GPU" if tier == "mps" else f"CPU, {torch.get_num_threads()} threads"
-        )
-        self.precision: Precision = (
-            (precision_of(card) if card else "fp32") if precision == "auto" else precision
-        )
+        self.threads = min(threads or torch.get_num_threads(), torch.get_num_threads())
+        self.name = card.name if card else "Apple GPU" if tier == "mps" else f"CPU, {self.threads} threads"
+        if precision == "auto" and card:
+            self.precision: Precision = precision_of(card)
+        elif precision == "auto":
+            is_large = tier == "cpu" and (model_size or 0) >= SMALLEST_FOR_CPU_BF16
+            self.precision = "bf16" if is_large and cpu_has_bf16() else "fp32"
+        else:
+            self.precision = precision
         self.parallel = parallel
         self._micro_batch_tokens = micro_batch_tokens
         self._activation_checkpointing = activation_checkpointing

@@ -17,8 +17,11 @@ class StepData(NamedTuple):
 
 
 class Feed:
-    def __init__(self, sampler: Sampler, hardware: Hardware, count: Callable[[Batch], int]) -> None:
-        self.sampler, self.hardware, self.count = sampler, hardware, count
+    def __init__(
+        self, sampler: Sampler, hardware: Hardware, count: Callable[[Batch], int], parts: int = 1
+    ) -> None:
+        """Each micro-batch comes in that many `parts`."""
+        self.sampler, self.hardware, self.count, self.parts = sampler, hardware, count, parts
         self._worker = ThreadPoolExecutor(max_workers=1, initializer=hardware.make_current)
         self._ahead: dict[tuple[int, int], Future[StepData]] = {}
 
@@ -30,7 +33,9 @@ class Feed:
 
     def _build(self, step: int, micro_batch_tokens: int) -> StepData:
         split, spans = self.sampler.split, self.sampler.spans(step)
-        batches = list(rank_micro_batches(split, spans, micro_batch_tokens, self.hardware.sharded))
+        batches = list(
+            rank_micro_batches(split, spans, micro_batch_tokens, self.hardware.sharded, self.parts)
+        )
         if self.hardware.device.type == "cuda":
             batches = [batch.pin_memory() for batch in batches]
         # Every process counts the whole step, so none has to wait for another before its backward pass.

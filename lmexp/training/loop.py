@@ -12,6 +12,7 @@ from lmexp.models.base import LanguageModel
 from lmexp.models.formats.folder import write_model
 from lmexp.runtime import processes
 from lmexp.runtime.files import read_json
+from lmexp.runtime.signals import handled_by
 from lmexp.tracking import runs
 from lmexp.tracking.run import Run
 from lmexp.training.checkpoints import Checkpoints
@@ -19,7 +20,7 @@ from lmexp.training.display import Display
 from lmexp.training.memory import trained_parameters
 from lmexp.training.progress import Progress
 from lmexp.training.settings import SAVE_DTYPES
-from lmexp.training.signals import StopRequests
+from lmexp.training.stop_requests import StopRequests
 from lmexp.training.trainer import Trainer
 
 MAX_SKIPPED_IN_A_ROW = 20  # enough for fp16's loss scale to fall from 2¹⁶ to below 1
@@ -46,7 +47,8 @@ class Loop:
         self.run.rewind(restored_step)
         save_interval = self.trainer.settings.steps_between_checkpoints(self.steps)
 
-        with StopRequests() as stop_requests, self.display.progress_bar(self.steps, progress.step):
+        stop_requests = StopRequests()
+        with handled_by(stop_requests), self.display.progress_bar(self.steps, progress.step):
             if not restored:
                 self.run.log({"step": 0, "tokens": 0, "seconds": 0.0, **self._validate()})
             while not self._done():

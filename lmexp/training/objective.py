@@ -48,15 +48,18 @@ class Objective:
 
     def validate(self, model: LanguageModel, validation: Validation) -> dict[str, float | dict[str, float]]:
         """The next-token loss, and the mean of each measure. Every process calls it."""
-        sums: dict[str, float] = defaultdict(float)
+        measured: list[tuple[str, float]] = []
 
         def add_measures(model: LanguageModel, hidden: Tensor, batch: Batch) -> None:
             measures = self.measure(model, hidden, batch)
             if not batch.is_filler:
-                for name, value in (measures | {"count": self.count(batch)}).items():
-                    sums[name] += float(value)
+                counted = measures | {"count": self.count(batch)}
+                measured.extend([(name, float(value)) for name, value in counted.items()])
 
         report = evaluate_loss(model, validation, add_measures)
+        sums: dict[str, float] = defaultdict(float)
+        for name, value in measured:
+            sums[name] += value
         totals = processes.total_by_key(dict(sums))
         count = max(totals.pop("count"), 1)
         return {

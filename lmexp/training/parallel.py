@@ -1,6 +1,8 @@
 """One model on several processes: a replica in each, or a shard in each."""
 
 import copy
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -13,14 +15,15 @@ from lmexp.models.formats.weights import distinct_weights
 from lmexp.runtime import processes
 from lmexp.runtime.hardware import Hardware
 
-BUCKET_ELEMENTS = 1 << 24
+BUCKET_ELEMENTS = 1 << 22
 
 
 class DataParallel:
     """Data parallelism with one sum of the gradients per step; alone, it does nothing.
 
-    torch's DistributedDataParallel communicates during the backward pass, so a process that runs out of
-    memory there strands the others. Summing afterwards lets each redo its share by itself.
+    As in torch's DistributedDataParallel, a bucket is sent as soon as the step's last backward pass has completed
+    it. Unlike there, a process that runs out of memory can redo its share alone: the buckets that it has sent were
+    whole, so it sends only the rest.
     """
 
     gradient_scale = 1
@@ -28,32 +31,75 @@ class DataParallel:
     def __init__(self, model: LanguageModel, hardware: Hardware) -> None:
         self.model = model.to(hardware.device, hardware.weight_dtype)
         self.group = processes.device_group(hardware.device) if processes.count() > 1 else None
+        self._params = [param for param in model.parameters() if param.requires_grad]
+        self._buckets = _buckets(self._params[::-1])  # in the order in which a backward pass completes them
+        self._sent: list[tuple[Tensor, Any]] = []  # each bucket's flat gradients, and the work that sums them
+        self._complete: set[Tensor] | None = None  # during a last backward pass
         if self.group:
             for weight in distinct_weights(model).values():
                 if weight.requires_grad or not model.adapter_base:
                     dist.broadcast(weight.detach(), src=0, group=self.group)
+            for param in self._params:
+                param.register_post_accumulate_grad_hook(self._on_gradient)
+
+    @contextmanager
+    def backward_pass(self, is_last: bool) -> Iterator[None]:
+        self._complete = set() if is_last else None
+        try:
+            yield
+        finally:
+            self._complete = None
 
     def sum_gradients(self) -> None:
         if not self.group:
             return
-        params = [param for param in self.model.parameters() if param.requires_grad]
+        is_used = torch.tensor([int(param.grad is not None) for param in self._params])
+        while len(self._sent) < len(self._buckets):
+            self._send_next()
+        for bucket, (flat, work) in zip(self._buckets, self._sent, strict=True):
+            work.wait()
+            _view_gradients(bucket, flat)
+        self._sent = []
         # A parameter that no process used keeps no gradient, as it would on one process.
-        used = processes.total(torch.tensor([int(param.grad is not None) for param in params])).tolist()
-        buckets: list[list[Tensor]] = [[]]
-        for param in (param for param, count in zip(params, used, strict=True) if count):
-            param.grad = torch.zeros_like(param) if param.grad is None else param.grad
-            if sum(grad.numel() for grad in buckets[-1]) >= BUCKET_ELEMENTS:
-                buckets.append([])
-            buckets[-1].append(param.grad)
-        for bucket in buckets:
-            flat = torch.cat([grad.flatten() for grad in bucket])
-            dist.all_reduce(flat, group=self.group)
-            for grad, summed in zip(bucket, flat.split([grad.numel() for grad in bucket]), strict=True):
-                grad.copy_(summed.view(grad.shape))
+        for param, users in zip(self._params, processes.total(is_used).tolist(), strict=True):
+            if not users:
+                param.grad = None
+
+    def _on_gradient(self, param: Tensor) -> None:
+        """Every process sends the buckets in the same order."""
+        if self._complete is None:
+            return
+        self._complete.add(param)
+        while len(self._sent) < len(self._buckets) and self._complete.issuperset(
+            self._buckets[len(self._sent)]
+        ):
+            self._send_next()
+
+    def _send_next(self) -> None:
+        bucket = self._buckets[len(self._sent)]
+        flat = torch.cat(
+            [(torch.zeros_like(each) if each.grad is None else each.grad).flatten() for each in bucket]
+        )
+        _view_gradients(bucket, flat)  # which frees the separate ones
+        self._sent.append((flat, dist.all_reduce(flat, group=self.group, async_op=True)))
 
     def whole_model(self) -> LanguageModel:
         """An ordinary model with the current weights. All processes call this; the first may use it."""
         return self.model
+
+
+def _buckets(params: Sequence[Tensor]) -> list[list[Tensor]]:
+    buckets: list[list[Tensor]] = []
+    for param in params:
+        if not buckets or sum(each.numel() for each in buckets[-1]) >= BUCKET_ELEMENTS:
+            buckets.append([])
+        buckets[-1].append(param)
+    return buckets
+
+
+def _view_gradients(params: Sequence[Tensor], flat: Tensor) -> None:
+    for param, part in zip(params, flat.split([param.numel() for param in params]), strict=True):
+        param.grad = part.view(param.shape)
 
 
 class FullySharded:
@@ -75,6 +121,9 @@ class FullySharded:
         for block in model.blocks if model.calls_blocks_once else ():
             fully_shard(block, mesh=mesh, mp_policy=policy)
         fully_shard(model, mesh=mesh, mp_policy=policy)
+
+    def backward_pass(self, is_last: bool) -> AbstractContextManager[None]:
+        return nullcontext()
 
     def sum_gradients(self) -> None:
         pass

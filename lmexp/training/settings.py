@@ -64,7 +64,7 @@ class Settings:
     save_interval: Count | None = None
     keep_checkpoints: Whole | None = None
     save_dtype: Literal["fp32", "bf16", "fp16"] | None = None
-    compile: bool = False
+    compile: bool | Literal["auto"] = "auto"
     init_weights: str | None = None
 
     def __post_init__(self) -> None:

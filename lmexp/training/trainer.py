@@ -2,7 +2,8 @@
 
 import gc
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any, TypeVar
 
 import torch
@@ -14,15 +15,19 @@ from lmexp.data.sampler import Sampler, evaluation_spans
 from lmexp.data.store import Corpus
 from lmexp.data.tokenizer import Tokenizer
 from lmexp.evaluation.loss import Validation
-from lmexp.kernels.compiled import COMPILING
+from lmexp.kernels.compiled import COMPILING, has_triton
 from lmexp.models.base import LanguageModel
 from lmexp.models.layers import Block
+from lmexp.models.llama import Llama
+from lmexp.models.xonelm import XoneLM
 from lmexp.optim.roles import OptimizerFactory, build_optimizer, relative_rates
 from lmexp.runtime import processes
 from lmexp.runtime.hardware import Hardware, is_out_of_memory
 from lmexp.runtime.seeds import seeded
+from lmexp.runtime.threads import LANES
 from lmexp.tracking import console
 from lmexp.training.feed import Feed, StepData
+from lmexp.training.halves import Forward, run_side_by_side, suits_halves
 from lmexp.training.memory import micro_batch_tokens
 from lmexp.training.neftune import neftune
 from lmexp.training.objective import Objective
@@ -30,6 +35,7 @@ from lmexp.training.parallel import DataParallel, FullySharded
 from lmexp.training.settings import Settings
 
 T = TypeVar("T")
+STEPS_WORTH_COMPILING = 5000
 
 
 class Trainer:
@@ -47,14 +53,16 @@ class Trainer:
         self.sampler = sampler
         self.settings = settings
         self.hardware = hardware
-        self.feed = Feed(sampler, hardware, objective.count)
+        self.in_halves = suits_halves(model, objective, settings, hardware)
+        self.feed = Feed(sampler, hardware, objective.count, LANES if self.in_halves else 1)
 
         width, layers = model.embedding.embedding_dim, len(model.blocks)
         self.planned_micro_batch_tokens = micro_batch_tokens(model, hardware)
         self.micro_batch_tokens = self.planned_micro_batch_tokens  # halved when memory runs out
         self._longest_example = 1  # of the step, which no halving can shorten
         self.recompute = hardware.activation_checkpointing(width, layers)
-        _configure_blocks(model, self.recompute, settings.compile and COMPILING.works(hardware.device))
+        compiles = settings.compile is True and COMPILING.works(hardware.device)
+        _configure_blocks(model, self.recompute, compiles)
 
         self.parallel = (FullySharded if hardware.sharded else DataParallel)(model, hardware)
         self.optimizer = build_optimizer(optimizer, model)
@@ -93,7 +101,9 @@ class Trainer:
         spans = evaluation_spans(corpus.val, self.sampler.seq_len, self.settings.eval_max_tokens)
 
         def attempt() -> dict[str, Any]:
-            validation = Validation(corpus, tokenizer, spans, self.hardware, self.micro_batch_tokens)
+            validation = Validation(
+                corpus, tokenizer, spans, self.hardware, self.micro_batch_tokens, self.in_halves
+            )
             return self.objective.validate(self.model, validation)
 
         return self.retry_on_oom(attempt)
@@ -125,21 +135,35 @@ class Trainer:
         self._longest_example = int(data.spans.example_lengths().max())
         sums: dict[str, Tensor] = {}
         self.model.train()
+        forward = partial(self._forward, step, data.divisor)
         with seeded(device, settings.seed, "dropout", step, processes.rank()):
-            for batch in data.batches:
-                noise = neftune(self.model, batch, settings.neftune_alpha, settings.seed, step)
-                with self.hardware.autocast(), noise:
-                    losses = self.model(batch.to(device), readout=self._losses)
-                # A filler adds nothing, but FSDP needs every process to make as many backward passes.
-                loss_scale = 0.0 if batch.is_filler else self.parallel.gradient_scale / data.divisor
-                self.scaler.scale(losses["objective"] * loss_scale).backward()
-                if batch.is_filler:
-                    continue
+            if self.in_halves:
+                passes = run_side_by_side(self.model, forward, data.batches)
+            else:
+                passes = self._run_in_turn(forward, data.batches)
+            for losses in passes:
                 for name, value in losses.items():
                     sums[name] = sums.get(name, 0) + value.detach().float()
         if not data.batches:
             self.scaler.scale(torch.zeros((), device=device))  # fp16's scaler starts at its first call
         return data, sums
+
+    def _run_in_turn(self, forward: Forward, batches: list[Batch]) -> Iterator[dict[str, Tensor]]:
+        for batch in batches:
+            scaled, losses = forward(batch)
+            with self.parallel.backward_pass(is_last=batch is batches[-1]):
+                scaled.backward()
+            if not batch.is_filler:
+                yield losses
+
+    def _forward(self, step: int, divisor: int, batch: Batch) -> tuple[Tensor, dict[str, Tensor]]:
+        """The micro-batch's share of the step's loss, and the objective's sums."""
+        noise = neftune(self.model, batch, self.settings.neftune_alpha, self.settings.seed, step)
+        with self.hardware.autocast(), noise:
+            losses = self.model(batch.to(self.hardware.device), readout=self._losses)
+        # A filler adds nothing, but FSDP needs every process to make as many backward passes.
+        loss_scale = 0.0 if batch.is_filler else self.parallel.gradient_scale / divisor
+        return self.scaler.scale(losses["objective"] * loss_scale), losses
 
     def _losses(self, model: LanguageModel, hidden: Tensor, batch: Batch) -> dict[str, Tensor]:
         losses: Any = self.objective.loss(model, hidden, batch)
@@ -189,6 +213,17 @@ class Trainer:
             f"Out of memory. Doing it again with hardware.micro_batch_tokens={self.micro_batch_tokens}.",
             from_any_process=True,
         )
+
+
+def compiling_pays(model: LanguageModel, hardware: Hardware, steps: int) -> bool:
+    """It takes a minute or so, and saves launches. Other blocks than lmexp's own may not compile at all."""
+    is_own = type(model) in (Llama, XoneLM) and not model.adapter_base
+    return (
+        is_own
+        and steps >= STEPS_WORTH_COMPILING
+        and hardware.device.type == "cuda"
+        and has_triton(hardware.device)
+    )
 
 
 def _configure_blocks(model: LanguageModel, recompute: bool, compile: bool) -> None:

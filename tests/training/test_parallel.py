@@ -93,6 +93,7 @@ def job(text_args):
 def test_two_nodes_share_a_folder_and_one_recovers_from_out_of_memory(script, job):
     codes, log = torchrun(*job, nodes=2, fault="memory")
     assert codes == [0, 0] and log.count("Finished at step 20") == 1 and "Out of memory" in log, log
+    assert "Some buckets were sent." in log
     [folder] = Path("outputs").iterdir()
     assert_same(folder, script("train", *job))
 

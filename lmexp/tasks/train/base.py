@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -28,7 +29,7 @@ from lmexp.training.loop import Loop
 from lmexp.training.memory import check_memory, trained_parameters
 from lmexp.training.objective import NextToken, Objective
 from lmexp.training.previews import show_previews
-from lmexp.training.trainer import Trainer
+from lmexp.training.trainer import Trainer, compiling_pays
 
 KEPT_CHECKPOINTS = 2
 
@@ -91,6 +92,8 @@ class TrainingTask(Task):
         saves = math.ceil(steps / settings.steps_between_checkpoints(steps))
         processes.on_main(lambda: checkpoints.check_space(trained_parameters(model), saves))
         memory = check_memory(model, sampler, job.hardware) if job.source.path else None
+        if settings.compile == "auto":
+            settings = replace(settings, compile=compiling_pays(model, job.hardware, steps))
         trainer = Trainer(model, job.optimizer, objective, sampler, settings, job.hardware)
 
         run.headline = self.headline or Metric(
