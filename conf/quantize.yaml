@@ -22,6 +22,7 @@ quant:
 calibration: # from the training split; int4_rtn and fp8 use none
   samples: 128 # 0 leaves int8_dynamic unsmoothed
   seq_len: 512 # a model with a shorter context gets as many tokens, in more samples
+  own_text: null # true has the model write them; null does so for int4_distill if there is no data
 
 export: null # gguf also writes model/model.gguf for llama.cpp, and a Modelfile for Ollama
 seq_len: null # tokens in a validation window; null is the run's, or the model's context up to 2,048

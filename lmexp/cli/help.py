@@ -44,7 +44,8 @@ Measure or use a saved model. Settings are key=value, as in: task=generate
     "quantize": f"""\
 Quantize a saved model. Settings are key=value, as in: quant=int8_dynamic
 
-  quant=       int4_gptq, int4_awq, int4_rtn, int8_dynamic, int8_static, fp8;
+  quant=       int4_gptq, int4_awq, int4_distill, int4_rtn,
+               int8_dynamic, int8_static, fp8;
                bf16 or fp16 for a plain model, with any adapter merged in
   model.path=  a folder, run, sweep or Hub id; by default the newest training
   data.path=   text to calibrate and measure on; by default the training data

@@ -50,11 +50,20 @@ def settle_saved_model(config: dict[str, Any], launch: Launch, task: Task) -> No
             console.say(f"Using the data of {short_path(origin)}.")
         else:
             data = {"_target_": DEFAULT_SOURCES["chat" if task.reads_data == "chat" else "text"], **given}
+            _prefer_own_text(config)
     has_split = data["_target_"] == FILE_SOURCES["tokens"] or data.get("val_path")
     if is_read_whole and not has_split and data.get("val_fraction") is None:
         data["val_fraction"] = 1.0
     config["data"] = data
     _inherit_system(config, trained)
+
+
+def _prefer_own_text(config: dict[str, Any]) -> None:
+    """With no data named, int4_distill would learn Python's library. That is then only measured on."""
+    quant, calibration = config.get("quant"), config.get("calibration")
+    is_distilling = isinstance(quant, dict) and quant.get("type") == "int4_distill"
+    if is_distilling and isinstance(calibration, dict) and calibration.get("own_text") is None:
+        calibration["own_text"] = True
 
 
 def _inherit_system(config: dict[str, Any], trained: dict[str, Any]) -> None:

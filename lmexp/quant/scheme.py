@@ -13,9 +13,9 @@ from lmexp.models.grids import GROUP_SIZES, Fp8Grid, Grid, Int4Grid, Int8Grid, f
 from lmexp.models.quantized import COMPUTE_DTYPES, quantized_layers
 from lmexp.models.xonelm.attention import LatentAttention
 
-TYPES = ("int4_gptq", "int4_awq", "int4_rtn", "int8_dynamic", "int8_static", "fp8")
+TYPES = ("int4_gptq", "int4_awq", "int4_distill", "int4_rtn", "int8_dynamic", "int8_static", "fp8")
 FLOAT_TYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
-NEED_DATA = ("int4_gptq", "int4_awq", "int8_static")
+NEED_DATA = ("int4_gptq", "int4_awq", "int4_distill", "int8_static")
 MIN_OUTPUTS = 64
 # fp16 is also float16 and torch.float16.
 DTYPE_SPELLINGS: dict[Any, torch.dtype | None] = {

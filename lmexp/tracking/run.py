@@ -31,6 +31,7 @@ OWN_NAMES = (
     "final",
     "model",
     "checkpoints",
+    "journal",
     "predictions.jsonl",
     "benchmark_answers.jsonl",
     "sweep.json",

@@ -43,7 +43,7 @@ JOBS = {
         kind: ("quantize", [f"model.path={model}", f"quant={kind}", *QUANTIZE, *more], "after.perplexity")
         for kind, model, *more in [
             ("int4_gptq", "xonelm"), ("int4_awq", "llama", "export=gguf"),
-            ("int4_rtn", "llama", "quant.embeddings=true"),
+            ("int4_distill", "llama"), ("int4_rtn", "llama", "quant.embeddings=true"),
             ("int8_dynamic", "llama"), ("int8_static", "llama"), ("fp8", "llama"), ("bf16", "dpo"), ("fp16", "llama"),
         ]
     },

@@ -3,7 +3,6 @@
 import re
 from typing import Any
 
-from lmexp.data.batch import Batch
 from lmexp.models.base import LanguageModel
 from lmexp.models.formats.folder import load_tokenizer
 from lmexp.models.grids import Int4Grid
@@ -12,14 +11,15 @@ from lmexp.quant.scheme import FLOAT_TYPES, Plan, Scheme
 from lmexp.quant.size import GIGABYTE, estimate_model_size, quantized_bytes
 from lmexp.tasks.job import Job
 from lmexp.tracking import console
-from lmexp.tracking.commands import command, quoted
+from lmexp.tracking.commands import command, override, quoted
 from lmexp.tracking.run import Run
 
 WORST_LAYERS = 5
 COLUMNS = ("measure", "before", "after")
 
 
-def show_start(job: Job, model: LanguageModel, scheme: Scheme, plan: Plan, calibration: list[Batch]) -> None:
+def show_start(job: Job, model: LanguageModel, scheme: Scheme, plan: Plan, tokens: int, is_own: bool) -> None:
+    """`tokens` are those for calibration, and `is_own` says that the model writes them."""
     formats = ("fp32", "fp16", "int8", "int4")
     rows = []
     for embeddings in False, True:
@@ -30,12 +30,12 @@ def show_start(job: Job, model: LanguageModel, scheme: Scheme, plan: Plan, calib
     console.table("Estimated sizes", ["quant.embeddings", *formats], rows)
 
     groups = sorted({grid.group_size for grid in plan.grids.values() if isinstance(grid, Int4Grid)})
-    tokens = sum(len(batch.tokens) for batch in calibration)
+    text = "that the model writes" if is_own else f"of the training split of {job.data}"
     facts = {
         "model": f"{model.model_type}, {model.num_parameters():,} parameters, from {job.model.path}",
         "device": job.hardware.name,
         "type": scheme.type + (f", in groups of {' and '.join(map(str, groups))}" if groups else ""),
-        "calibration": f"{tokens:,} tokens of the training split of {job.data}" if tokens else "none",
+        "calibration": f"{tokens:,} tokens {text}" if tokens else "none",
         "result": f"{len(plan.grids)} quantized layers, about {console.size(quantized_bytes(model, scheme))}",
     }
     if scheme.type in FLOAT_TYPES:
@@ -43,6 +43,9 @@ def show_start(job: Job, model: LanguageModel, scheme: Scheme, plan: Plan, calib
     console.facts("Quantizing", facts)
     if plan.left_float:
         console.facts("Left in float", {reason: _listed(plan, reason) for reason in plan.left_float.values()})
+    if scheme.type == "int4_distill" and not job.run.launch.sweep:
+        folder = override("hydra.run.dir", job.run.path)
+        console.say(f"\nIf this is stopped, it continues when you repeat the command with {folder}")
     console.say()
 
 
@@ -74,8 +77,6 @@ def notes(model: LanguageModel, scheme: Scheme) -> list[str]:
         said.append(
             f"There is no {scheme.type} kernel on {model.device.type}{dtype}, so here the gain is size only."
         )
-    elif model.device.type == "cuda" and model.architecture.is_standard:
-        said.append("Only float models decode under CUDA graphs, so a small quantized one may be slower.")
     table, reason = layers.get("embedding"), None
     if getattr(model, "transposed_weights", None):
         reason = f"quantized layers for {model.model_type}"

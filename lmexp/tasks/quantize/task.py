@@ -1,7 +1,9 @@
 """quantize.py: quantize a saved model, and measure what that costs and gains."""
 
 import itertools
+import shutil
 from dataclasses import dataclass, fields
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -12,14 +14,16 @@ from lmexp.data.sampler import evaluation_spans, rank_micro_batches, training_sa
 from lmexp.data.store import Corpus, why_empty
 from lmexp.inference.engine import InferenceEngine
 from lmexp.models.adapters.merge import merge
-from lmexp.models.base import LanguageModel
 from lmexp.models.formats.adapter_base import base_folder
 from lmexp.models.formats.folder import load_model, write_model
 from lmexp.models.formats.weights import weight_files
+from lmexp.quant.calibration import batches_of
 from lmexp.quant.fidelity import compare, decoding_speeds
 from lmexp.quant.gguf_export import BLOCK, check_gguf, write_gguf
+from lmexp.quant.journal import Journal
 from lmexp.quant.modelfile import modelfile
-from lmexp.quant.quantizer import Quantizer
+from lmexp.quant.own_text import own_text
+from lmexp.quant.quantizer import Quantizer, check_request
 from lmexp.quant.scheme import FLOAT_TYPES, Scheme
 from lmexp.runtime.files import write_text
 from lmexp.tasks.history import trainings_behind
@@ -29,6 +33,7 @@ from lmexp.tasks.task import Task
 from lmexp.tracking import console, runs
 from lmexp.tracking.metric import Metric
 
+JOURNAL = "journal"  # in the run's folder
 INT4_KEYS = ("group_size", "symmetric", "double_quant")
 WITHOUT_CALIBRATION = ("int4_rtn", "fp8", *FLOAT_TYPES)
 
@@ -37,6 +42,7 @@ WITHOUT_CALIBRATION = ("int4_rtn", "fp8", *FLOAT_TYPES)
 class CalibrationSettings:
     samples: Whole
     seq_len: Count
+    own_text: bool | None = None
 
 
 @dataclass(frozen=True)
@@ -66,15 +72,25 @@ class Quantize(Task):
         run.skip_if_finished(fingerprints)
 
         batch_tokens = hardware.micro_batch_tokens(source.embedding.embedding_dim, len(source.blocks))
-        calibration = _calibration(job, corpus, scheme, source, batch_tokens)
+        settings = build_settings(CalibrationSettings, job.config, "calibration")
+        tokens = 0 if scheme.type in WITHOUT_CALIBRATION else settings.samples * settings.seq_len
+        length = min(settings.seq_len, source.max_positions or settings.seq_len)
+        is_own = bool(settings.own_text and tokens)
+        calibration = [] if is_own else _calibration(job, corpus, tokens, length, batch_tokens)
         spans = evaluation_spans(corpus.val, job.seq_len, job.settings.eval_max_tokens)
         validation = list(rank_micro_batches(corpus.val, spans, batch_tokens))
-        quantizer = Quantizer(source, scheme, calibration, held_out=validation[:1])
+        tokens = tokens if is_own else sum(len(batch.tokens) for batch in calibration)
+        check_request(source, scheme, tokens)
         run.start(fingerprints)
-        summaries.show_start(job, source, scheme, plan, calibration)
+        summaries.show_start(job, source, scheme, plan, tokens, is_own)
 
+        journal = Journal(run.folder / JOURNAL if scheme.type == "int4_distill" else None)
+        if is_own:
+            written = own_text(source, -(-tokens // length), length, job.settings.seed, journal)
+            calibration = batches_of(written, source, batch_tokens)
+        quantizer = Quantizer(source, scheme, calibration, held_out=validation[:1])
         origin = {"run": str(run.folder), "source": job.model.path, "quantization": scheme.type}
-        write_model(quantizer.run(), job.tokenizer, folder, origin)
+        write_model(quantizer.run(journal), job.tokenizer, folder, origin)
         quantized = load_model(folder, hardware.device)  # what is measured is what was saved
         if to_gguf:
             write_gguf(quantized, job.tokenizer, folder / "model.gguf", FLOAT_TYPES.get(scheme.type))
@@ -95,6 +111,7 @@ class Quantize(Task):
             "notes": summaries.notes(quantized, scheme),
         }
         summaries.log_tables(run, result)
+        job.after_finish.append(partial(shutil.rmtree, run.folder / JOURNAL, ignore_errors=True))
         return result
 
     def report(self, job: Job, result: dict[str, Any]) -> None:
@@ -131,17 +148,12 @@ def _scheme(node: dict[str, Any], to_gguf: bool) -> Scheme:
     return scheme
 
 
-def _calibration(
-    job: Job, corpus: Corpus, scheme: Scheme, model: LanguageModel, max_tokens: int
-) -> list[Batch]:
+def _calibration(job: Job, corpus: Corpus, wanted: int, length: int, max_tokens: int) -> list[Batch]:
     """The start of the training split's shuffled stream. Short documents count like any other."""
-    settings = build_settings(CalibrationSettings, job.config, "calibration")
-    wanted = settings.samples * settings.seq_len
-    if scheme.type in WITHOUT_CALIBRATION or not wanted:
+    if not wanted:
         return []
     if not len(corpus.train):
         raise UserError(why_empty(corpus, str(job.data)))
-    length = min(settings.seq_len, model.max_positions or wanted)
     spans = training_sampler(corpus, "text", -(-wanted // length), length, job.settings.seed).spans(1)
     if (found := spans.num_tokens) < wanted:
         console.warn(

@@ -1,0 +1,44 @@
+"""Calibration text that the model writes itself, as in LLM-QAT (Liu et al. 2023)."""
+
+import torch
+from torch import Tensor
+
+from lmexp.data.batch import Batch
+from lmexp.inference.sampling import draw
+from lmexp.models.base import LanguageModel
+from lmexp.quant.journal import Journal
+from lmexp.runtime.seeds import derive_seed
+from lmexp.tracking import console
+
+AT_ONCE = 16  # sequences
+
+
+def own_text(model: LanguageModel, count: int, length: int, seed: int, journal: Journal) -> Tensor:
+    """(count, length) ids. Each row starts with a random token, and goes on by the model's own chances."""
+    parts = []
+    for start in console.track(
+        range(0, count, AT_ONCE), "Writing calibration text, part", -(-count // AT_ONCE)
+    ):
+        name = f"text-{start}"
+        if journal.has(name):
+            parts.append(journal.read(name, torch.device("cpu"))["tokens"])
+            continue
+        generator = torch.Generator().manual_seed(derive_seed(seed, "own text", start))
+        parts.append(torch.tensor(_write(model, min(AT_ONCE, count - start), length, generator)))
+        journal.write(name, {"tokens": parts[-1]})
+    return torch.cat(parts)
+
+
+@torch.inference_mode()
+def _write(model: LanguageModel, count: int, length: int, generator: torch.Generator) -> list[list[int]]:
+    rows = torch.randint(model.vocab_size, (count, 1), generator=generator).tolist()
+    caches, fast_step = [model.new_cache(length) for _ in rows], model.architecture.fast_step(model)
+    for _ in range(length - 1):
+        batch = Batch.from_documents([row[-1:] for row in rows])
+        if fast_step and fast_step.takes(batch):
+            logits = fast_step(batch, caches, range(count))
+        else:
+            logits = model.head_logits(model.hidden_states(batch.to(model.device), caches))
+        for row, chances in zip(rows, logits.float().softmax(1).cpu(), strict=True):
+            row.append(min(draw(chances, generator), model.vocab_size - 1))
+    return rows
