@@ -1,4 +1,4 @@
-"""Perplexity and time of each quantization type, beside llm-compressor's GPTQ on the same token ids.
+"""Perplexity and time of each quantization type, beside llm-compressor and auto-round on the same token ids.
 
 Each saved folder is measured in lmexp and in transformers. Embeddings and head stay float.
 """
@@ -37,11 +37,12 @@ def perplexity(model: Callable, rows: torch.Tensor, first: int = 0) -> float:
     return torch.stack(losses).mean().exp().item()
 
 
-def show(name: str, folder: str | Path, seconds: float | None, test: torch.Tensor) -> None:
-    ours = perplexity(load_model(folder), test)
-    theirs = perplexity(AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32), test)
+def show(name: str, folder: str | Path, seconds: float | None, tests: list[torch.Tensor]) -> None:
+    model = load_model(folder)
+    ours = " and ".join(f"{perplexity(model, test):.2f}" for test in tests)
+    theirs = perplexity(AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32), tests[0])
     taken = f"  {seconds:6.1f} s to quantize" if seconds else ""
-    print(f"{name:<28} perplexity {theirs:6.2f} in transformers, {ours:6.2f} in lmexp{taken}", flush=True)
+    print(f"{name:<28} perplexity {theirs:6.2f} in transformers, {ours} in lmexp{taken}", flush=True)
 
 
 def text_parser(description: str | None) -> argparse.ArgumentParser:
@@ -58,14 +59,21 @@ if __name__ == "__main__":
     parser.add_argument("--types", nargs="*", choices=["float", *TYPES], default=["float", *TYPES])
     parser.add_argument("--peer", help="the Python of an environment that has llmcompressor")
     parser.add_argument("--observers", nargs="+", default=["mse", "imatrix_mse"], help="the peer's")
+    parser.add_argument("--auto-round", help="the Python of an environment that has auto-round")
+    parser.add_argument(
+        "--tunings", nargs="+", default=["200x8"], help="auto-round's iterations x batch size"
+    )
+    parser.add_argument("--calibration-windows", type=int, help="if not as many as --windows")
+    parser.add_argument("--unlike", type=Path, help="a second test text, of another kind")
     args = parser.parse_args()
     tokenizer = load_tokenizer(args.model)
-    calibration, test = (windows(tokenizer, file, args.windows) for file in (args.calibration, args.test))
+    calibration = windows(tokenizer, args.calibration, args.calibration_windows or args.windows)
+    tests = [windows(tokenizer, file, args.windows) for file in (args.test, args.unlike) if file]
 
     with tempfile.TemporaryDirectory() as scratch:
         for quant_type in args.types:
             if quant_type == "float":
-                show("float", args.model, None, test)
+                show("float", args.model, None, tests)
                 continue
             model, start = load_model(args.model), time.perf_counter()
             model = quantize_model(
@@ -73,11 +81,24 @@ if __name__ == "__main__":
             )
             seconds = time.perf_counter() - start
             save_model(model, tokenizer, Path(scratch, quant_type))
-            show(quant_type, Path(scratch, quant_type), seconds, test)
+            show(quant_type, Path(scratch, quant_type), seconds, tests)
 
         np.save(ids := Path(scratch, "ids.npy"), calibration.numpy())
-        for observer in args.observers if args.peer else ():
-            script, folder = Path(__file__).with_name("quantize_peer.py"), Path(scratch, observer)
-            command = [args.peer, script, args.model, ids, observer, str(GROUP_SIZE), folder]
-            printed = subprocess.run(command, stdout=subprocess.PIPE, text=True, check=True).stdout
-            show(f"llm-compressor, {observer}", folder, float(printed.split()[-1]), test)
+        peers = [
+            ("llm-compressor", args.peer, "quantize_peer.py", args.observers),
+            ("auto-round", args.auto_round, "quantize_auto_round.py", args.tunings),
+        ]
+        for name, python, script, settings in peers:
+            for setting in settings if python else ():
+                folder = Path(scratch, setting)
+                command = [
+                    python,
+                    Path(__file__).with_name(script),
+                    args.model,
+                    ids,
+                    setting,
+                    str(GROUP_SIZE),
+                    folder,
+                ]
+                printed = subprocess.run(command, stdout=subprocess.PIPE, text=True, check=True).stdout
+                show(f"{name}, {setting}", folder, float(printed.split()[-1]), tests)

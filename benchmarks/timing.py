@@ -6,6 +6,9 @@ import statistics
 import time
 from collections.abc import Callable
 
+import lmexp  # noqa: F401  (before torch, which reads the settings for OpenMP that it makes)
+
+# isort: split
 import torch
 
 # As lmexp's scripts have it, and here for the peers too. torch reads it at its first large allocation.
