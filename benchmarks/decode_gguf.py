@@ -15,7 +15,7 @@ from lmexp import InferenceEngine, load_model, load_tokenizer, quantize_model
 from lmexp.inference.decoder import TextDecoder
 from lmexp.inference.requests import Request
 from lmexp.inference.sampling import Sampling
-from lmexp.quant.gguf_export import BLOCK, write_gguf
+from lmexp.quant.gguf.export import BLOCK, write_gguf
 from quantize import perplexity, windows
 
 

@@ -27,7 +27,7 @@ def run_lmexp(args, turn: Turn) -> None:
     from lmexp.data import PreferenceData
     from lmexp.data.sampler import Sampler
     from lmexp.runtime.hardware import Hardware
-    from lmexp.training.dpo import DirectPreference, score_answers
+    from lmexp.training.objectives.dpo import DirectPreference, score_answers
     from lmexp.training.settings import Settings
     from lmexp.training.trainer import Trainer
 

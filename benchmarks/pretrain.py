@@ -14,10 +14,10 @@ from transformers import LlamaConfig, LlamaForCausalLM
 
 from lmexp import AdamW, Llama, XoneLM
 from lmexp.data.sampler import Sampler
-from lmexp.data.store import Split
+from lmexp.data.store.corpus import Split
 from lmexp.kernels.matmul import linear
 from lmexp.runtime.hardware import Hardware
-from lmexp.training.objective import NextToken
+from lmexp.training.objectives.base import NextToken
 from lmexp.training.settings import Settings
 from lmexp.training.trainer import Trainer
 

@@ -7,7 +7,7 @@ from pathlib import Path
 from llama_programs import llama_cpp, llama_cpp_perplexity
 
 from lmexp import load_model, load_tokenizer, quantize_model
-from lmexp.quant.gguf_export import BLOCK, write_gguf
+from lmexp.quant.gguf.export import BLOCK, write_gguf
 from quantize import WINDOW, perplexity, text_parser, windows
 
 if __name__ == "__main__":

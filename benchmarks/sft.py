@@ -41,7 +41,7 @@ def run_lmexp(args, batches: list[Rows], turn: Callable[[], None]) -> None:
     from lmexp.data import ChatData
     from lmexp.data.sampler import Sampler
     from lmexp.runtime.hardware import Hardware
-    from lmexp.training.objective import NextToken
+    from lmexp.training.objectives.base import NextToken
     from lmexp.training.settings import Settings
     from lmexp.training.trainer import Trainer
 

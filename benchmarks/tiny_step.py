@@ -11,10 +11,10 @@ from timing import alternate, parser
 
 from lmexp import AdamW, Llama, LuminaV, Muon, XoneLM
 from lmexp.data.sampler import Sampler
-from lmexp.data.store import Split
+from lmexp.data.store.corpus import Split
 from lmexp.optim.roles import OptimizerFactory, build_optimizer
 from lmexp.runtime.hardware import Hardware
-from lmexp.training.objective import NextToken
+from lmexp.training.objectives.base import NextToken
 from lmexp.training.settings import Settings
 from lmexp.training.trainer import Trainer
 

@@ -22,7 +22,7 @@ _HOMES = {
     "LuminaV": "lmexp.optim.luminav",
     "Metric": "lmexp.tracking.metric",
     "Muon": "lmexp.optim.muon",
-    "Objective": "lmexp.training.objective",
+    "Objective": "lmexp.training.objectives.base",
     "Pretrained": "lmexp.models.sources",
     "UserError": "lmexp.checks",
     "XoneLM": "lmexp.models.xonelm",
@@ -32,7 +32,7 @@ _HOMES = {
     "load_model": "lmexp.models.formats.folder",
     "load_tokenizer": "lmexp.models.formats.folder",
     "quantize": "lmexp.cli.api",
-    "quantize_model": "lmexp.quant.quantizer",
+    "quantize_model": "lmexp.quant.api",
     "save_model": "lmexp.models.formats.folder",
     "train": "lmexp.cli.api",
 }

@@ -1,7 +1,9 @@
 """The errors that a user can act on, and the ranges that config values are checked against."""
 
 import difflib
-from typing import Annotated
+from collections.abc import Iterable
+from importlib.util import find_spec
+from typing import Annotated, Any
 
 from pydantic import Field
 
@@ -30,6 +32,27 @@ class Interrupted(KeyboardInterrupt):
         super().__init__(signal_number)  # so that it survives pickling by a launcher
         self.signal_number = signal_number
         self.exit_code = 128 + signal_number
+
+
+def listed(value: Any) -> list[Any]:
+    """Of a setting that takes one value, a list of them, or null."""
+    if isinstance(value, Iterable) and not isinstance(value, str):
+        return list(value)
+    return [] if value is None else [value]
+
+
+def first_line(error: object) -> str:
+    """Of another library's error, to quote it within a message."""
+    return str(error).strip().partition("\n")[0][:300].rstrip(".")
+
+
+def require_extra(extra: str, purpose: str, *modules: str) -> None:
+    if missing := [name for name in modules if find_spec(name) is None]:
+        raise UserError(f"{purpose} needs {missing[0]}. {how_to_install(extra)}")
+
+
+def how_to_install(extra: str) -> str:
+    return f'Install it with: pip install "lmexp[{extra}]"'
 
 
 def check_limit(key: str, value: int, limit: int) -> None:

@@ -12,11 +12,13 @@ os.environ.update(OMP_NUM_THREADS="1", WANDB_MODE="disabled", WANDB_ERROR_REPORT
 os.environ.pop("WANDB_API_KEY", None)
 
 import torch
+from huggingface_hub import constants
 
 from lmexp import cli
 from lmexp.data.tokenizer import Tokenizer
 from tests.plugins import forget_plugins
 from tests.samples import SMALL, conversations, stories, write_jsonl, write_stories
+from tests.stand_ins import Hub, serving
 
 
 def pytest_runtest_setup(item):
@@ -150,3 +152,15 @@ def trained(tmp_path_factory, text_args, private_cache):
         return root / model
 
     return run
+
+
+@pytest.fixture
+def hub(monkeypatch, tmp_path):
+    hub = Hub()
+    with serving(hub) as hub.address:
+        monkeypatch.setattr(constants, "ENDPOINT", hub.address)
+        monkeypatch.setattr(constants, "HF_TOKEN_PATH", str(tmp_path / "no-login"))
+        monkeypatch.setattr(constants, "HF_HUB_DISABLE_XET", True)
+        monkeypatch.setattr(constants, "HF_HUB_DISABLE_TELEMETRY", True)
+        monkeypatch.setenv("HF_TOKEN", hub.token)
+        yield hub

@@ -60,6 +60,33 @@ def serving(key=None, max_new_tokens=1024, **engines):
             worker.join()
 
 
+def ask_the_next_server(monkeypatch, question):
+    """task=serve will give each of its models the question, and then stop. Gives the list that the replies go to."""
+    replies, urls, run = [], [], Scheduler.run
+
+    def ask(scheduler):
+        try:
+            client = Server(urls[0], scheduler).client
+            for model in client.models.list():
+                options = {"model": model.id, "temperature": 0, "max_tokens": 8}
+                messages = [{"role": "user", "content": question}]
+                replies.append(
+                    client.chat.completions.create(messages=messages, **options).choices[0].message.content
+                )
+        finally:
+            scheduler.stop()
+
+    def run_with_a_client(scheduler):
+        threading.Thread(target=ask, args=[scheduler]).start()
+        run(scheduler)
+
+    monkeypatch.setattr(
+        "lmexp.serving.server.url_of", lambda listener: urls.append(url_of(listener)) or urls[0]
+    )
+    monkeypatch.setattr(Scheduler, "run", run_with_a_client)
+    return replies
+
+
 def reciting(model, tokenizer, text, pause=0.0):
     """An engine that answers every prompt with `text`. Without one, it never ends an answer."""
     engine = InferenceEngine(model, tokenizer)

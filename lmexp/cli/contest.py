@@ -57,7 +57,9 @@ def run_contest(
     def launch(jobs: Sequence[Words]) -> list[str | None]:
         nonlocal launched
         returns = launcher.launch(jobs, initial_job_idx=launched)
-        first, launched, failures = launched, launched + len(jobs), workers.wait()
+        first = launched
+        launched = launched + len(jobs)
+        failures = workers.wait()
         return [
             str(each._return_value) if each.status == JobStatus.FAILED else failures.get(number)
             for number, each in enumerate(returns, start=first)

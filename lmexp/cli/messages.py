@@ -9,16 +9,11 @@ import yaml
 from hydra.errors import HydraException
 from omegaconf.errors import OmegaConfBaseException
 
-from lmexp.checks import suggestion
+from lmexp.checks import how_to_install, suggestion
 from lmexp.tracking.experiment import flatten, override_key
 
 QUOTING = (
     """Quote a value that holds spaces, commas, = or non-ASCII letters twice: 'data.path="my file.txt"'."""
-)
-
-
-NO_LAUNCHER = (
-    "This launcher is in the cluster extra: pip install 'lmexp[cluster]', or '.[cluster]' in a checkout."
 )
 
 
@@ -45,7 +40,7 @@ def explain_flag(flag: str, words: list[str]) -> str:
 def explain_config_error(error: Exception, conf: Path, script: str, overrides: list[str]) -> str:
     text = str(error).strip()
     if re.search("Could not find 'hydra/launcher/(joblib|submitit_local|submitit_slurm)'", text):
-        return NO_LAUNCHER
+        return f"This launcher is in the cluster extra. {how_to_install('cluster')}"
     if match := re.search(r"Could not override '([^']+)'", text):
         return _unknown_key(match[1], conf, script)
     if match := re.search(r"Could not find '([^/']+)/([^']*)'", text):

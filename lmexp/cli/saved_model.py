@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Any
 
-from lmexp.checks import UserError
+from lmexp.checks import UserError, listed
 from lmexp.components import section
 from lmexp.data.readers.detect import FILE_SOURCES, detect_kind
 from lmexp.tasks import Task
@@ -40,8 +40,7 @@ def settle_saved_model(config: dict[str, Any], launch: Launch, task: Task) -> No
     if "_target_" not in data:
         given = {key: value for key, value in data.items() if value is not None}
         if path := given.get("path"):
-            first = path[0] if isinstance(path, list) else path
-            kind = detect_kind(str(first), given)
+            kind = detect_kind(str(listed(path)[0]), given)
             data = {"_target_": FILE_SOURCES[kind], **({} if kind == "tokens" else {"splits": None}), **given}
         elif origin and "data" in trained and task.reads_data:
             data = saved_data(trained) | given

@@ -13,7 +13,7 @@ import yaml
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
-from lmexp.checks import UserError
+from lmexp.checks import UserError, first_line
 from lmexp.cli.app import CONF
 from lmexp.cli.resume import resumed_config
 from lmexp.cli.saved_model import settle_saved_model
@@ -57,8 +57,7 @@ def _resolved(composed: DictConfig, launch: Launch) -> dict[str, Any]:
     try:
         config: Any = OmegaConf.to_container(composed, resolve=True, throw_on_missing=True)
     except OmegaConfBaseException as error:
-        reason = str(error).splitlines()[0]
-        raise UserError(f"{error.full_key}: {reason}. Write a literal ${{ as \\${{.") from None
+        raise UserError(f"{error.full_key}: {first_line(error)}. Write a literal ${{ as \\${{.") from None
     config["task"] = {"name": launch.choices.get("task") or launch.script} | section(config, "task")
     typed = {override_key(word) for word in launch.overrides}
     if any(config.get(key) for key in typed.intersection(LENGTH_KEYS)):  # it outranks a recipe's length

@@ -14,7 +14,7 @@ from hydra.experimental.callback import Callback
 from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf
 
-from lmexp.checks import UserError
+from lmexp.checks import UserError, first_line
 from lmexp.cli.app import CommandLine
 from lmexp.cli.messages import JobFailed
 from lmexp.cli.values import spell
@@ -30,7 +30,8 @@ SweepWatcher = Callback  # does nothing; a copy of the first release's conf/comm
 
 def run_sweep(app: Hydra, line: CommandLine, config: DictConfig, job: Callable[[DictConfig], Any]) -> None:
     parsed = _parse_overrides(config)
-    sweep, is_contest = _begin(line, config, parsed), bool(config.get("search"))
+    sweep = _begin(line, config, parsed)
+    is_contest = bool(config.get("search"))
     overrides = [*line.overrides, "hydra.mode=MULTIRUN", f"hydra.sweep.dir={spell(sweep.folder)}"]
     os.environ[VISIBLE_GPUS] = os.environ.get("CUDA_VISIBLE_DEVICES", "all")
     ending: Ending = "stopped"
@@ -50,7 +51,7 @@ def run_sweep(app: Hydra, line: CommandLine, config: DictConfig, job: Callable[[
         ending = "failed"  # Hydra raises a job's failure only after the last job
         raise
     except Exception as error:
-        reason = str(error).strip().partition("\n")[0]
+        reason = first_line(error)
         if type(error).__module__.partition(".")[0] in ("joblib", "submitit"):
             raise UserError(
                 f"The launcher lost a job, perhaps for lack of memory or time: {reason}"
@@ -126,7 +127,7 @@ def _check_publishing(config: DictConfig) -> None:
     from lmexp.components import build_settings, factory
     from lmexp.experiments.publish import check_publishing
     from lmexp.experiments.run import working_folder_importable
-    from lmexp.tracking.hub_push import HubSettings
+    from lmexp.tracking.services.hub_push import HubSettings
 
     with working_folder_importable():
         task_class: Any = factory({"_target_": config.task._target_}, "task").func

@@ -5,7 +5,6 @@ worker, so the sweep has to `wait` before it looks at results.
 """
 
 import gc
-import io
 import multiprocessing
 import multiprocessing.connection
 import os
@@ -18,7 +17,7 @@ from concurrent.futures.process import BrokenProcessPool
 from contextlib import contextmanager, redirect_stderr, redirect_stdout
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, TextIO
+from typing import Any
 
 from hydra.core.hydra_config import HydraConfig
 from hydra.core.utils import setup_globals
@@ -27,7 +26,7 @@ from omegaconf import DictConfig, OmegaConf, open_dict
 from lmexp.checks import UserError
 from lmexp.cli.messages import JobFailed
 from lmexp.runtime.signals import STOP_SIGNALS, handled_by, interrupt
-from lmexp.runtime.terminal import harmless_output
+from lmexp.runtime.terminal import LabelledLines, harmless_output
 from lmexp.tracking import runs
 
 LARGEST_MODEL = 256 * 8  # width × layers, as at size=small; a larger one keeps all threads busy by itself
@@ -181,8 +180,8 @@ def _run(job: Job, config: DictConfig, hydra: Any) -> str | None:
             _busy,
             handled_by(interrupt, [signal.SIGTERM]),
             harmless_output(),
-            redirect_stdout(_Labelled(sys.stdout, label)),
-            redirect_stderr(_Labelled(sys.stderr, label)),
+            redirect_stdout(LabelledLines(sys.stdout, label)),
+            redirect_stderr(LabelledLines(sys.stderr, label)),
         ):
             if _stopping.is_set():
                 raise KeyboardInterrupt
@@ -190,17 +189,3 @@ def _run(job: Job, config: DictConfig, hydra: Any) -> str | None:
     except JobFailed as failure:
         return str(failure)
     return None
-
-
-class _Labelled(io.StringIO):
-    """Passes on whole lines, each behind the job's number. It is no terminal, so progress comes as lines too."""
-
-    def __init__(self, stream: TextIO, label: str) -> None:
-        super().__init__()
-        self.stream, self.label, self.begun = stream, label, ""
-
-    def write(self, text: str) -> int:
-        *lines, self.begun = (self.begun + text).split("\n")
-        self.stream.write("".join(f"{self.label}{line}\n" for line in lines))
-        self.stream.flush()
-        return len(text)

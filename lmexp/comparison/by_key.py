@@ -104,7 +104,8 @@ def _other_defaults(chosen: Sequence[Group]) -> dict[str, list[Any]]:
     swept = {key: [shown_value(run, key) for run in runs] for group in chosen for key in group.settings}
     found: dict[str, list[Any]] = {}
     for key in sorted(varying(runs), key=lambda key: key.count(".")):
-        values, name = [shown_value(run, key) for run in runs], key.rpartition(".")[2]
+        values = [shown_value(run, key) for run in runs]
+        name = key.rpartition(".")[2]
         # optimizer.lr only passes lr on.
         echo = any(
             known.rpartition(".")[2] == name and same == values for known, same in (swept | found).items()

@@ -80,7 +80,8 @@ def against_keys(comparison: Comparison) -> Figure | None:
         lines = {}
         for index, (name, best) in enumerate(list(series.items())[:MOST_LINES]):
             places, groups = zip(*sorted(best.items()), strict=True)
-            xs, style = [values[place] if numeric else place for place in places], "o-" if numeric else "o:"
+            xs = [values[place] if numeric else place for place in places]
+            style = "o-" if numeric else "o:"
             (lines[name],) = ax.plot(xs, [g.mean for g in groups], style, color=f"C{index}", markersize=4)
             ax.vlines(xs, [min(g.scores) for g in groups], [max(g.scores) for g in groups], f"C{index}")
         if numeric and values[0] > 0 and values[-1] >= LOG_RANGE * values[0]:
@@ -102,9 +103,8 @@ def heat_map(comparison: Comparison) -> Figure | None:
     keys = [key for key in comparison.varied if len(_values(groups, key)) > 1]
     if len(keys) < 2 or not metric:
         return None
-    across, down = sorted(keys, key=lambda key: (not _is_numeric(groups, key), -len(_values(groups, key))))[
-        :2
-    ]
+    keys.sort(key=lambda key: (not _is_numeric(groups, key), -len(_values(groups, key))))
+    across, down = keys[:2]
     columns, rows = _values(groups, across), _values(groups, down)
     grid = np.full((len(rows), len(columns)), np.nan)
     for group in reversed(groups):
@@ -172,12 +172,8 @@ def quality_against_size(groups: Sequence[Group]) -> Figure | None:
         return None
     figure, (ax,) = _figure(1, 4)
     for (size, perplexity), name in points.items():
-        ax.plot(
-            size,
-            perplexity,
-            *(("s",) if name == "float" else ("o",)),
-            color="grey" if name == "float" else "C0",
-        )
+        marker, colour = ("s", "grey") if name == "float" else ("o", "C0")
+        ax.plot(size, perplexity, marker, color=colour)
         ax.annotate(_text(name, 60), (size, perplexity), xytext=(6, 3), textcoords="offset points")
     ax.set(xlabel="size on disk, MB", ylabel="perplexity", xlim=(0, 1.15 * max(size for size, _ in points)))
     ax.margins(y=0.15)

@@ -166,10 +166,8 @@ def _edge_warnings(best: Group, tried: Sequence[SavedRun], by: Sequence[str]) ->
     peers = [run for run in tried if all(run.values.get(key) == first.values.get(key) for key in kind)]
     warnings = []
     for key in tuned:
-        value, values = (
-            first.values[key],
-            {run.values[key] for run in peers if is_number(run.values.get(key))},
-        )
+        value = first.values[key]
+        values = {run.values[key] for run in peers if is_number(run.values.get(key))}
         whose = " for " + " ".join(f"{key}={spelled(best.settings[key])}" for key in kind) if kind else ""
         if key in LENGTH_KEYS or value == min(values) == 0:  # longer is better, and nothing lies below "off"
             continue

@@ -48,9 +48,8 @@ def write_report(
     for_paper: bool = False,
 ) -> Path:
     headlines, groups = headlines or Headlines.of(comparison), comparison.groups
-    drawn = ([entrant.group for entrant in comparison.by.entrants] if comparison.by else groups)[
-        : charts.MOST_LINES
-    ]
+    finalists = [entrant.group for entrant in comparison.by.entrants] if comparison.by else groups
+    drawn = finalists[: charts.MOST_LINES]
     drawings: dict[str, Callable[[], Figure | None]] = {
         "curves": partial(charts.loss_curves, drawn, comparison.curve),
         "keys": partial(charts.against_keys, comparison),
@@ -71,9 +70,8 @@ def write_report(
         autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True, lstrip_blocks=True
     )
     environment.filters |= {"cell": cell}
-    page = environment.from_string(
-        files(__package__).joinpath("report.html.jinja").read_text("utf-8")
-    ).render(
+    template = files(__package__).joinpath("report.html.jinja").read_text("utf-8")
+    page = environment.from_string(template).render(
         title=title,
         version=__version__,
         runs=sum(len(group.runs) for group in groups),

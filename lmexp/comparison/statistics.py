@@ -44,10 +44,12 @@ class Gap:
 
 def gap(ahead: Costs, behind: Costs, confidence: float, others: Sequence[Costs] = ()) -> Gap:
     """A seed fixes the data's order in both, so pairs cancel the noise they share. `others` help to measure it."""
-    shared, seeds = sorted(ahead.keys() & behind.keys()), min(len(ahead), len(behind))
+    shared = sorted(ahead.keys() & behind.keys())
+    seeds = min(len(ahead), len(behind))
     paired = len(shared) >= max(seeds / 2, min(seeds, 2))
     if paired:
-        samples, seeds = [[behind[seed] - ahead[seed] for seed in shared]], len(shared)
+        samples = [[behind[seed] - ahead[seed] for seed in shared]]
+        seeds = len(shared)
     else:
         samples = [list(behind.values()), [-cost for cost in ahead.values()]]
     mean = float(sum(np.mean(sample) for sample in samples))

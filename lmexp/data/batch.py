@@ -1,7 +1,7 @@
 """The one batch type: documents laid end to end, with no padding."""
 
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -10,7 +10,8 @@ import torch
 from torch import Tensor
 
 from lmexp.data.spans import Spans
-from lmexp.data.store import UNSUPERVISED, Split, is_supervised
+from lmexp.data.store.corpus import UNSUPERVISED, Split, is_supervised
+from lmexp.runtime import processes
 from lmexp.runtime.hardware import upload
 
 
@@ -120,3 +121,21 @@ def shared_length(first: Sequence[int] | np.ndarray, second: Sequence[int] | np.
     """How many tokens both start with."""
     length = min(len(first), len(second))
     return int(np.append(np.not_equal(first[:length], second[:length]), True).argmax())
+
+
+def rank_micro_batches(
+    split: Split, spans: Spans, max_tokens: int, in_lockstep: bool = False, parts: int = 1
+) -> Iterator[Batch]:
+    """This process's share of `spans`, in micro-batches.
+
+    `in_lockstep` gives every process as many, as FSDP needs, by adding fillers. With `parts`, each
+    micro-batch is cut into up to that many of like size.
+    """
+    shares = [shard.pack(max_tokens) for shard in spans.shard(processes.count())]
+    own = shares[processes.rank()]
+    for micro_batch in own:
+        for part in filter(len, micro_batch.shard(parts)) if parts > 1 else [micro_batch]:
+            yield Batch.from_spans(split, part)
+    if in_lockstep:
+        for _ in range(max(map(len, shares)) - len(own)):
+            yield Batch.filler()

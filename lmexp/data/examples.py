@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from lmexp.data.sampler import stratified_order
-from lmexp.data.store import Corpus
+from lmexp.data.store.corpus import Corpus
 from lmexp.data.tokenizer import Tokenizer
 from lmexp.tracking import console
 

@@ -1,8 +1,8 @@
 """What a job tells of its data: which file became what, and whatever may surprise."""
 
-from lmexp.data.overlap import validation_overlap
 from lmexp.data.source import DataSource
-from lmexp.data.store import Corpus
+from lmexp.data.store.corpus import Corpus
+from lmexp.data.store.overlap import validation_overlap
 from lmexp.tracking import console
 
 SHOWN_FILES = 4

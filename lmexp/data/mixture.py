@@ -8,14 +8,15 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from lmexp.checks import Share, UserError
+from lmexp.checks import Share, UserError, listed
 from lmexp.components import build
-from lmexp.data.cache import CACHE_VERSION, cached
 from lmexp.data.readers.detect import FILE_SOURCES, detect_kind
 from lmexp.data.readers.files import name_of
 from lmexp.data.records import Turn
 from lmexp.data.source import DataSource, Kind
-from lmexp.data.store import MAX_DOMAINS, Corpus, StoreWriter, why_empty
+from lmexp.data.store.cache import CACHE_VERSION, cached
+from lmexp.data.store.corpus import Corpus, why_empty
+from lmexp.data.store.writer import MAX_DOMAINS, StoreWriter
 from lmexp.data.tokenizer import Tokenizer
 from lmexp.data.tokens import TokenData
 from lmexp.runtime.files import digest
@@ -157,7 +158,7 @@ def _build_source(node: dict[str, Any], key: str) -> DataSource:
     if "_target_" not in settings:
         if not settings.get("path"):
             raise UserError(f"{key} needs a path.")
-        first = settings["path"][0] if isinstance(settings["path"], list) else settings["path"]
+        first = listed(settings["path"])[0]
         settings["_target_"] = FILE_SOURCES[detect_kind(str(first), settings)]
     if settings["_target_"] == FILE_SOURCES["tokens"]:
         settings.pop("val_fraction", None)  # a store has its split

@@ -1,4 +1,4 @@
-"""Which tokens each step sees, as a pure function of (data, seed, step), and who computes on them."""
+"""Which tokens each step sees, as a pure function of (data, seed, step)."""
 
 import itertools
 import math
@@ -7,10 +7,8 @@ from fractions import Fraction
 
 import numpy as np
 
-from lmexp.data.batch import Batch
 from lmexp.data.spans import Spans, ranges
-from lmexp.data.store import Corpus, Split
-from lmexp.runtime import processes
+from lmexp.data.store.corpus import Corpus, Split
 from lmexp.runtime.seeds import derive_seed
 
 BLOCK = 256  # examples; an epoch keeps one running total of tokens for so many
@@ -63,7 +61,8 @@ class _Epochs:
     def stretch(self, epoch: int, first: int, last: int, cuts: np.ndarray) -> Spans:
         """The epoch's stream from position `first` to `last`, cut at `cuts` and where a document ends."""
         edges = self._order(epoch)[1]
-        block, end_block = int(edges.searchsorted(first, side="right")) - 1, int(edges.searchsorted(last))
+        block = int(edges.searchsorted(first, side="right")) - 1
+        end_block = int(edges.searchsorted(last))
         documents = self.examples(epoch, block * BLOCK, end_block * BLOCK)
         ends = edges[block] + documents.lengths.cumsum()
         cuts = np.union1d(np.append(cuts, first), ends[(ends > first) & (ends < last)])
@@ -89,7 +88,8 @@ class _Epochs:
         """The shuffled places, and the stream's position at the start of each block and at its end."""
         if self._latest is None or self._latest[0] != epoch:
             self._latest = None  # so that two orders are never in memory together
-            order, sums = _shuffle(self.count, *self.seed, "epoch", epoch), [np.zeros(1, dtype=np.int64)]
+            order = _shuffle(self.count, *self.seed, "epoch", epoch)
+            sums = [np.zeros(1, dtype=np.int64)]
             for start in range(0, self.count, CHUNK):
                 lengths = _lengths(self.split, self._indices(order[start : start + CHUNK]))
                 sums.append(np.add.reduceat(lengths, np.arange(0, len(lengths), BLOCK)))
@@ -235,21 +235,3 @@ def stratified_order(domains: np.ndarray) -> np.ndarray:
         members = domains[order] == domain
         progress[members] = np.arange(members.sum()) / members.sum()
     return order[progress.argsort(kind="stable")]
-
-
-def rank_micro_batches(
-    split: Split, spans: Spans, max_tokens: int, in_lockstep: bool = False, parts: int = 1
-) -> Iterator[Batch]:
-    """This process's share of `spans`, in micro-batches.
-
-    `in_lockstep` gives every process as many, as FSDP needs, by adding fillers. With `parts`, each
-    micro-batch is cut into up to that many of like size.
-    """
-    shares = [shard.pack(max_tokens) for shard in spans.shard(processes.count())]
-    own = shares[processes.rank()]
-    for micro_batch in own:
-        for part in filter(len, micro_batch.shard(parts)) if parts > 1 else [micro_batch]:
-            yield Batch.from_spans(split, part)
-    if in_lockstep:
-        for _ in range(max(map(len, shares)) - len(own)):
-            yield Batch.filler()

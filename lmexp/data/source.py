@@ -10,10 +10,11 @@ from typing import Any, Literal
 import numpy as np
 
 from lmexp.checks import Count, Share, UserError
-from lmexp.data.cache import CACHE_VERSION, cached
-from lmexp.data.encode import ChatEncoder, Encoder, TextEncoder
 from lmexp.data.records import Record, Rejected, Turn, with_system
-from lmexp.data.store import Corpus, StoreWriter
+from lmexp.data.store.cache import CACHE_VERSION, cached
+from lmexp.data.store.corpus import Corpus
+from lmexp.data.store.encode import ChatEncoder, Encoder, TextEncoder
+from lmexp.data.store.writer import StoreWriter
 from lmexp.data.tokenizer import Tokenizer
 from lmexp.runtime.files import digest
 from lmexp.tracking import console

@@ -61,11 +61,9 @@ def _questions(owner: str, function: ast.FunctionDef) -> Iterator[Record]:
     summary = " ".join((ast.get_docstring(function) or "").split("\n\n")[0].split())
     name = f"{owner}.{function.name}"
     if not summary:
-        domain, question, answer = (
-            "signature",
-            f"How is {name} called?",
-            f"{function.name}({ast.unparse(function.args)})",
-        )
+        domain = "signature"
+        question = f"How is {name} called?"
+        answer = f"{function.name}({ast.unparse(function.args)})"
     elif len(name) % 3:
         domain, question, answer = "explain", f"What does {name} do?", summary
     else:

@@ -7,10 +7,11 @@ from pathlib import Path
 import numpy as np
 
 from lmexp.checks import Count, UserError
-from lmexp.data.cache import CACHE_VERSION, cached
 from lmexp.data.readers.find import fetch
 from lmexp.data.source import DataSource, Kind
-from lmexp.data.store import SPLITS, Corpus, Split, StoreWriter, is_supervised
+from lmexp.data.store.cache import CACHE_VERSION, cached
+from lmexp.data.store.corpus import SPLITS, Corpus, Split, is_supervised
+from lmexp.data.store.writer import StoreWriter
 from lmexp.data.tokenizer import Tokenizer
 from lmexp.runtime.files import digest
 

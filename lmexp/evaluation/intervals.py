@@ -43,11 +43,14 @@ def score_interval(values: Sequence[float]) -> Interval | None:
     """Of the mean. Wilson's for scores of 0 and 1, where Student's would claim certainty if all are alike."""
     if not _is_binary(values):
         return mean_interval(values, CONFIDENCE)
-    count, share = len(values), fmean(values)
+    return wilson_interval(fmean(values), len(values))
+
+
+def wilson_interval(share: float, count: float) -> Interval:
     middle = share + Z**2 / (2 * count)
     reach = Z * math.sqrt(share * (1 - share) / count + Z**2 / (4 * count**2))
     scale = 1 + Z**2 / count
-    return max((middle - reach) / scale, 0), min((middle + reach) / scale, 1)
+    return max((middle - reach) / scale, 0.0), min((middle + reach) / scale, 1.0)
 
 
 def paired_difference(values: Sequence[float], baseline: Sequence[float]) -> dict[str, Any]:
@@ -60,7 +63,9 @@ def paired_difference(values: Sequence[float], baseline: Sequence[float]) -> dic
 
 def _agresti_min(differences: list[float]) -> Interval:
     """Wald's interval, with half a question added to each of the four outcomes (Agresti and Min, 2005)."""
-    count, won, lost = len(differences) + 2, differences.count(1) + 0.5, differences.count(-1) + 0.5
+    count = len(differences) + 2
+    won = differences.count(1) + 0.5
+    lost = differences.count(-1) + 0.5
     mean = (won - lost) / count
     reach = Z * math.sqrt(won + lost - count * mean**2) / count
     return max(mean - reach, -1), min(mean + reach, 1)

@@ -10,10 +10,9 @@ import torch
 from torch import Tensor
 
 from lmexp.checks import UserError
-from lmexp.data.batch import Batch
-from lmexp.data.sampler import rank_micro_batches
+from lmexp.data.batch import Batch, rank_micro_batches
 from lmexp.data.spans import Spans
-from lmexp.data.store import Corpus
+from lmexp.data.store.corpus import Corpus
 from lmexp.data.tokenizer import Tokenizer
 from lmexp.models.base import LanguageModel, Readout
 from lmexp.runtime import processes
@@ -45,6 +44,10 @@ class Validation:
         """This process's share."""
         tokens, parts = self.micro_batch_tokens, LANES if self.in_halves else 1
         return rank_micro_batches(self.corpus.val, self.spans, tokens, self.hardware.sharded, parts)
+
+
+def perplexity(loss: float) -> float:
+    return math.exp(loss) if loss < 700 else math.inf
 
 
 def evaluate_loss(model: LanguageModel, validation: Validation, observe: Readout | None = None) -> LossReport:
@@ -85,7 +88,7 @@ def evaluate_loss(model: LanguageModel, validation: Validation, observe: Readout
     }
     return LossReport(
         loss=loss,
-        perplexity=math.exp(loss) if loss < 700 else math.inf,
+        perplexity=perplexity(loss),
         bits_per_byte=float(nats.sum() / math.log(2) / max(sizes.sum(), 1)),
         tokens=int(tokens.sum()),
         domain_loss=dict(sorted(by_domain.items())),

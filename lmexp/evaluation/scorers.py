@@ -45,6 +45,20 @@ def rouge_l(prediction: str, reference: str) -> float:
     return 2 * lengths[-1] / (len(ours) + len(theirs)) if lengths[-1] else 0.0
 
 
+def word_error_rate(transcripts: Sequence[tuple[str, str]]) -> float:
+    """Over (reference, hypothesis) pairs: words substituted, dropped or added, for each reference word."""
+    errors = total = 0
+    for reference, hypothesis in transcripts:
+        expected, found = words(reference), words(hypothesis)
+        distances = list(range(len(found) + 1))
+        for word in expected:
+            above, distances = distances, [distances[0] + 1]
+            for index, other in enumerate(found):
+                distances.append(min(above[index] + (word != other), above[index + 1] + 1, distances[-1] + 1))
+        errors, total = errors + distances[-1], total + len(expected)
+    return errors / max(total, 1)
+
+
 def repetition(tokens: Sequence[Any]) -> float:
     """The share of 4-grams that repeat an earlier one."""
     grams = [

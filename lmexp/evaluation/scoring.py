@@ -85,7 +85,8 @@ class Scoring:
                 ) from None
 
     def _result(self, rows: list[Row]) -> dict[str, Any]:
-        scores, domains = _columns(rows), sorted({row["domain"] for row in rows})
+        scores = _columns(rows)
+        domains = sorted({row["domain"] for row in rows})
         result = _means(rows) | {
             "scored": len(rows),
             "domain_scores": {

@@ -7,7 +7,7 @@ from typing import Annotated, Any
 
 from pydantic import Field
 
-from lmexp.checks import Count, NonNegative, UserError
+from lmexp.checks import Count, NonNegative, UserError, listed
 from lmexp.comparison.contest.outcome import Stage
 from lmexp.comparison.contest.procedure import standing_of
 from lmexp.comparison.contest.rules import Rules, Score, Trial, Values
@@ -39,11 +39,11 @@ class Search:
 
     @property
     def tuned_keys(self) -> list[str]:
-        return [self.tune] if isinstance(self.tune, str) else list(dict.fromkeys(self.tune))
+        return list(dict.fromkeys(listed(self.tune)))
 
     @property
     def across_keys(self) -> list[str]:
-        return [self.across] if isinstance(self.across, str) else self.across or []
+        return listed(self.across)
 
 
 @dataclass

@@ -7,6 +7,7 @@ from functools import partial
 from lmexp.comparison import charts, findings
 from lmexp.comparison.comparison import Comparison, compare_runs
 from lmexp.comparison.contest import outcome
+from lmexp.comparison.contest.findings import contest_sentences, contest_tables
 from lmexp.comparison.contest.outcome import Stage
 from lmexp.comparison.contest.rules import Trial
 from lmexp.comparison.groups import is_setting
@@ -21,7 +22,7 @@ from lmexp.runtime.files import write_json
 from lmexp.tracking import console, runs
 from lmexp.tracking.commands import short_path
 from lmexp.tracking.experiment import override_key
-from lmexp.tracking.hub_push import HubSettings, push_model
+from lmexp.tracking.services.hub_push import HubSettings, push_model
 
 
 def summarize_contest(contest: Contest, sweep: Sweep) -> bool:
@@ -30,7 +31,8 @@ def summarize_contest(contest: Contest, sweep: Sweep) -> bool:
     everything = [run for stage in stages for run in stage.runs.values()]
     crashed = [run for run in everything if run.problem and not run.diverged]
     warnings = _warnings(contest, stages, crashed)
-    tables, sentences = outcome.tables(stages), outcome.sentences(stages)
+    tables = contest_tables(stages)
+    sentences = contest_sentences(stages)
     still_open = outcome.open_points(stages)
     write_json(sweep.folder / "verdict.json", outcome.verdict_file(stages, warnings))
 

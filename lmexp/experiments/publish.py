@@ -6,7 +6,7 @@ from lmexp.checks import UserError
 from lmexp.tasks import Task
 from lmexp.tracking import runs
 from lmexp.tracking.commands import short_path
-from lmexp.tracking.hub_push import HubSettings, check_access, push_model
+from lmexp.tracking.services.hub_push import HubSettings, check_access, push_model
 
 
 def check_publishing(hub: HubSettings, task: Task | type[Task]) -> None:

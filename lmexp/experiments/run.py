@@ -21,10 +21,10 @@ from lmexp.tasks import Job, Task
 from lmexp.tracking import console, runs, sweeps
 from lmexp.tracking.commands import short_path
 from lmexp.tracking.experiment import flatten
-from lmexp.tracking.hub_push import HubSettings
 from lmexp.tracking.launch import Launch
 from lmexp.tracking.run import AlreadyFinished, Run, edited_files
-from lmexp.tracking.wandb_run import WandbSettings
+from lmexp.tracking.services.hub_push import HubSettings
+from lmexp.tracking.services.wandb_run import WandbSettings
 
 
 def run(config: dict[str, Any], folder: Path, launch: Launch | None = None) -> dict[str, Any]:

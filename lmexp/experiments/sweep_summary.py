@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
+from lmexp.checks import listed
 from lmexp.comparison import findings
 from lmexp.comparison.comparison import Comparison, LeftOut, compare_runs
 from lmexp.comparison.groups import spelled
@@ -13,8 +14,8 @@ from lmexp.components import bind
 from lmexp.experiments.sweep import Ending, Sweep
 from lmexp.tracking import console, runs, sweeps
 from lmexp.tracking.commands import command, override, quoted, short_path
-from lmexp.tracking.hub_push import HubSettings, push_model
 from lmexp.tracking.run import edited_files
+from lmexp.tracking.services.hub_push import HubSettings, push_model
 
 FIRST_SEEDS = 3  # with two, an interval is 13 standard errors wide on each side
 MOST_SUGGESTED_SEEDS = 20
@@ -105,8 +106,7 @@ def _fresh_seeds(comparison: Comparison) -> list[str]:
 
 def _generate(winner: SavedRun, path: str) -> str:
     chat = {"task.chat": "true"} if Path(path, "chat_template.jinja").exists() else {}
-    plugins = winner.config.get("plugins") or []
-    modules = list(plugins) if isinstance(plugins, list) else [plugins]
+    modules = listed(winner.config.get("plugins"))
     # Training imports a model's class by its _target_, but loading imports nothing.
     home = winner.values["model._target_"].rpartition(".")[0]
     modules += [home] if home.partition(".")[0] != "lmexp" and home not in modules else []

@@ -13,6 +13,7 @@ from torch import Tensor
 from lmexp.checks import UserError
 from lmexp.data.batch import Batch
 from lmexp.data.tokenizer import Tokenizer
+from lmexp.models.architecture import FastStep
 from lmexp.models.base import Cache, LanguageModel
 
 UNLIMITED = 2**62
@@ -89,10 +90,16 @@ class TextDecoder(Decoder):
             batch.tokens[batch.tokens >= known] = min(self.tokenizer.end_id, known - 1)
         ends = zip(itertools.accumulate(batch.lengths), wanted, strict=True)
         rows = [row for end, count in ends for row in range(end - count, end)]
-        if self.fast_step and self.fast_step.takes(batch):
-            logits = self.fast_step(batch, caches, rows)
-        else:
-            hidden = self.model.hidden_states(batch.to(self.model.device), caches)
-            logits = self.model.head_logits(hidden[rows] if len(rows) < len(hidden) else hidden)
+        logits = logits_at(rows, self.model, self.fast_step, batch, caches)
         logits = logits[:, : len(self.tokenizer)]
         return F.pad(logits, (0, self.missing), value=-math.inf) if self.missing else logits
+
+
+def logits_at(
+    rows: Sequence[int], model: LanguageModel, fast_step: FastStep | None, batch: Batch, caches: Sequence[Any]
+) -> Tensor:
+    """Feed the caches the batch. Gives the logits that follow these rows of it."""
+    if fast_step and fast_step.takes(batch):
+        return fast_step(batch, caches, rows)
+    hidden = model.hidden_states(batch.to(model.device), caches)
+    return model.head_logits(hidden[rows] if len(rows) < len(hidden) else hidden)

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from lmexp.checks import UserError
+from lmexp.checks import UserError, listed
 from lmexp.data.chat.turns import read_turns
 from lmexp.data.records import BadRow, message_of, with_system
 from lmexp.data.tokenizer import Tokenizer
@@ -111,12 +111,10 @@ class InferenceEngine(DecodingLoop):
         With `chat`, each prompt is a user's turn in the model's chat template.
         """
         is_single = isinstance(prompt, str)
-        prompts = [self.encode(text, chat) for text in ([prompt] if isinstance(prompt, str) else prompt)]
+        prompts = [self.encode(text, chat) for text in listed(prompt)]
         sampling = Sampling.of(temperature, top_p, top_k, repetition_penalty, min_p)
-        stops = [stop] if isinstance(stop, str) else stop
-        return self._texts(
-            [Request(each, max_new_tokens, sampling, seed, stops) for each in prompts], is_single, stream
-        )
+        requests = [Request(each, max_new_tokens, sampling, seed, listed(stop)) for each in prompts]
+        return self._texts(requests, is_single, stream)
 
     def chat(
         self,
@@ -136,8 +134,7 @@ class InferenceEngine(DecodingLoop):
         """The assistant's next answer to messages such as {"role": "user", "content": "Hi"}."""
         prompt = self.encode_chat(messages, tools)
         sampling = Sampling.of(temperature, top_p, top_k, repetition_penalty, min_p)
-        stops = [stop] if isinstance(stop, str) else stop
-        return self._texts([Request(prompt, max_new_tokens, sampling, seed, stops)], True, stream)
+        return self._texts([Request(prompt, max_new_tokens, sampling, seed, listed(stop))], True, stream)
 
     def log_likelihood(self, pairs: Iterable[tuple[str, str]]) -> list[Likelihood]:
         """For each (context, continuation): its log-probability, and whether greedy decoding gives it."""

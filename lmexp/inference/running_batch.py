@@ -24,7 +24,8 @@ class Decoding:
 
     def __init__(self, request: Request, cache: Cache, capacity: int, vocabulary: Vocabulary) -> None:
         self.request, self.cache, self.capacity = request, cache, capacity
-        self.generation, self.tokens = Generation(reused=cache.length), list(request.prompt)
+        self.generation = Generation(reused=cache.length)
+        self.tokens = list(request.prompt)
         self.draft_cache: Cache | None = None
         seed = int(torch.randint(2**62, ())) if request.seed is None else request.seed
         self.proposal = Proposal(request.sampling, torch.Generator().manual_seed(seed), self.tokens)

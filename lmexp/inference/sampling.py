@@ -74,9 +74,8 @@ class Sampling:
 
     def choose(self, logits: Tensor, generator: torch.Generator) -> int:
         if self.temperature == 0:
-            return int(
-                (logits.detach().numpy() if logits.is_cpu else logits).argmax()
-            )  # numpy's is vectorized
+            row = logits.detach().numpy() if logits.is_cpu else logits  # numpy's argmax is vectorized
+            return int(row.argmax())
         return draw(self.probabilities(logits), generator)
 
 

@@ -23,9 +23,8 @@ class TextStream:
         self.stopped = False
         # A token's text depends on the ones before it: some tokenizers drop a leading space.
         self._context = list(prompt[-CONTEXT_TOKENS:])
-        while tokenizer.decode(self._context).startswith(
-            "\ufffd"
-        ):  # half a character spoils the bytes after it
+        # Half a character spoils the bytes after it.
+        while tokenizer.decode(self._context).startswith("\ufffd"):
             del self._context[0]
         self._pending: list[int] = []
         self._held = ""

@@ -150,7 +150,8 @@ def _check_flash(device: torch.device, dtype: torch.dtype, head_dim: int) -> Non
 def _try_packed(device: torch.device, dtype: torch.dtype, head_dim: int, is_windowed: bool) -> Pairs:
     _check_flash(device, dtype, head_dim)
     lengths, window = (65, 1, 30), 20 if is_windowed else None
-    owners, places = torch.arange(3).repeat_interleave(torch.tensor(lengths)), torch.arange(sum(lengths))
+    owners = torch.arange(3).repeat_interleave(torch.tensor(lengths))
+    places = torch.arange(sum(lengths))
     distance = places[:, None] - places
     visible = ((owners[:, None] == owners) & (distance >= 0) & (distance < (window or math.inf))).to(device)
 

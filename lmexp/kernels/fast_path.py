@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from lmexp.checks import first_line
 from lmexp.runtime.hardware import is_out_of_memory
 from lmexp.tracking import console
 
@@ -44,7 +45,7 @@ class FastPath:
         except Exception as error:
             if is_out_of_memory(error):
                 raise
-            fault = f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0][:200]}"
+            fault = f"{type(error).__name__}: {first_line(error)}"
         if fault:
             console.warn(
                 f"{self.name} failed its check on {device.type} ({fault}). The slower, plain version is used.",

@@ -107,7 +107,8 @@ def _kernel_layout(device: torch.device) -> CpuTiles | CudaTiles:
 
 
 def _try_int4(device: torch.device) -> Pairs:
-    layout, values = _kernel_layout(device), _integers(device, (TILE_ROWS, 256), 8)
+    layout = _kernel_layout(device)
+    values = _integers(device, (TILE_ROWS, 256), 8)
     held, pairs = layout.pack(values), []
     for group_size in 32, 128:
         x, ranges = sample(device, torch.bfloat16, (3, 256), (256 // group_size, TILE_ROWS, 2))
@@ -145,7 +146,8 @@ def has_int8_weight_kernel(weight: Tensor) -> bool:
 def _try_int8_weights(device: torch.device) -> Pairs:
     if device.type != "cpu":
         raise Unavailable("it is for CPUs")
-    weight, (x, scales) = _integers(device, (40, 64), 128), sample(device, torch.bfloat16, (3, 64), (40,))
+    weight = _integers(device, (40, 64), 128)
+    (x, scales) = sample(device, torch.bfloat16, (3, 64), (40,))
     return [
         (torch._weight_int8pack_mm(x, weight, scales), (x.float() @ weight.float().T * scales).bfloat16())
     ]

@@ -70,7 +70,7 @@ class Architecture:
         """Where AWQ and smoothing can move scales in one of the model's blocks."""
         raise UserError(
             f"lmexp does not know where to fold scales in a {type(block).__name__}, which AWQ and smoothing "
-            "need. Use int4_gptq, int4_rtn or fp8, or int8_dynamic without calibration."
+            "need. Use int4_gptq, int4_rtn or fp8, or int8_dynamic with calibration.samples=0."
         )
 
     def fast_step(self, model: Any) -> FastStep | None:

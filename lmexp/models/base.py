@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from lmexp.checks import MAX_LAYERS, MAX_VOCAB_SIZE, MAX_WIDTH, UserError, check_limit
+from lmexp.checks import MAX_LAYERS, MAX_VOCAB_SIZE, MAX_WIDTH, UserError, check_limit, listed
 from lmexp.data.batch import Batch
 from lmexp.kernels.softmax import cross_entropy_
 from lmexp.models.architecture import Architecture
@@ -241,7 +241,7 @@ def target_log_probs(model: LanguageModel, hidden: Tensor, batch: Batch) -> Tens
 def layers_named(model: LanguageModel, names: list[str], patterns: Sequence[str] | str, key: str) -> set[str]:
     """A pattern matches whole parts of a layer's name, in lmexp's spelling or its file's."""
     matches: set[str] = set()
-    for pattern in [patterns] if isinstance(patterns, str) else patterns:
+    for pattern in listed(patterns):
         found = {
             name
             for name in names

@@ -59,7 +59,8 @@ class Int4Grid:
     def ranges(self, weight: Tensor, importance: Tensor | None = None) -> tuple[Tensor, Tensor | None]:
         """Scales and zero points. Given each input's `importance`, groups are clipped to least weighted error."""
         groups = weight.unflatten(1, (-1, self.group_size))
-        low, high = groups.amin(2).clamp(max=0), groups.amax(2).clamp(min=0)
+        low = groups.amin(2).clamp(max=0)
+        high = groups.amax(2).clamp(min=0)
         full = torch.where(high > -low, high, low) / -8 if self.symmetric else (high - low) / 15
         ratios = weight.new_tensor((1.0,) if importance is None else CLIP_RATIOS)[:, None, None]
         scales = self.round_scales(full * ratios)  # (ratios, out, groups)
@@ -67,7 +68,8 @@ class Int4Grid:
         if importance is None:
             return scales[0], None if zeros is None else zeros[0]
 
-        errors, importance = torch.empty_like(scales), importance.view(-1, self.group_size)
+        errors = torch.empty_like(scales)
+        importance = importance.view(-1, self.group_size)
         count = max(SEARCH_WEIGHTS["cpu" if weight.is_cpu else "gpu"] // weight.shape[1], 1)
         for rows in (slice(start, start + count) for start in range(0, len(weight), count)):
             for index, scale in enumerate(scales[:, rows]):

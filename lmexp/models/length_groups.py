@@ -12,9 +12,8 @@ from lmexp.runtime.hardware import upload
 # Each call has a fixed cost, so a document this close to its group's longest is filled up to it.
 SLACK_TOKENS = 64
 GPU_SLACK_SHARE = 0.25
-GPU_ONE_CALL = (
-    1 << 23
-)  # scores of a head, filler included, that a GPU does in about the time of one more call
+# Scores of a head, filler included, that a GPU does in about the time of one more call.
+GPU_ONE_CALL = 1 << 23
 
 
 class LengthGroups:

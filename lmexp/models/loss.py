@@ -151,7 +151,8 @@ class FrozenHeadLogProbs(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, hidden: Tensor, head: Head, targets: Tensor) -> Tensor:
-        log_probs, hidden_grad = hidden.new_empty(len(hidden), dtype=torch.float32), torch.empty_like(hidden)
+        log_probs = hidden.new_empty(len(hidden), dtype=torch.float32)
+        hidden_grad = torch.empty_like(hidden)
         for rows in logit_slices(hidden, head.row_size):
             logits, backward = head.project(hidden[rows])
             # The logits become one_hot(target) − softmax(logits).

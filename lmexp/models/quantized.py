@@ -16,13 +16,14 @@ from lmexp.checks import UserError
 from lmexp.kernels import packed
 from lmexp.kernels.matmul import linear
 from lmexp.models.grids import GROUP_SIZES, Fp8Grid, Int4Grid, Int8Grid, QuantizedWeight, fitting_group
+from lmexp.runtime.hardware import DTYPES
 
 # Up to this many tokens, the packed kernels beat dequantizing; see benchmarks/quantize_speed.py.
 INT4_KERNEL_TOKENS = {"cpu": 64, "cuda": 1 << 62}  # unpacking the tensor cores' layout takes that kernel too
 INT8_KERNEL_TOKENS = 16
 SLICE_WEIGHTS = {"cpu": 1 << 20, "gpu": 1 << 26}  # dequantized at once
 INPUT_LEVELS = 127.5  # an input's largest magnitude in steps, as compressed-tensors has it
-COMPUTE_DTYPES = {"auto": None, "fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+COMPUTE_DTYPES = {"auto": None, **DTYPES}
 
 
 class QuantizedLinear(nn.Module):
@@ -190,10 +191,8 @@ class Int4Linear(QuantizedLinear):
         else:
             rows = rows or slice(0, self.ranges.shape[1])
             real = slice(rows.start, min(rows.stop, self.out_features))
-            values, ranges = (
-                self.layout.unpack(self.values, rows)[: real.stop - real.start],
-                self.ranges[:, real],
-            )
+            values = self.layout.unpack(self.values, rows)[: real.stop - real.start]
+            ranges = self.ranges[:, real]
         scales = ranges[..., 0].float().T
         zeros = None if self.grid.symmetric else (ranges[..., 1].T / -scales).round_().to(torch.int8)
         return QuantizedWeight(self.grid, values, scales, zeros)

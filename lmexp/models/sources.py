@@ -9,8 +9,8 @@ import torch
 from lmexp.checks import UserError
 from lmexp.data.tokenizer import Tokenizer
 from lmexp.models.base import LanguageModel
+from lmexp.models.formats.empty import build_empty
 from lmexp.models.formats.folder import (
-    build_empty,
     check_reloadable,
     is_quantized,
     load_for_training,

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from lmexp.checks import UserError
 from lmexp.data.tokenizer import Tokenizer
 from lmexp.models.base import LanguageModel
-from lmexp.models.formats.folder import build_empty
+from lmexp.models.formats.empty import build_empty
 from lmexp.models.layers import Block
 from lmexp.runtime.seeds import derive_seed
 from lmexp.tracking import console
@@ -28,7 +28,8 @@ def grow_embeddings(model: LanguageModel, old: Tokenizer, new: Tokenizer, seed: 
     if len(new) <= len(old):
         return model
     size = max(len(new), model.vocab_size)
-    tables, generator = _tables(model), torch.Generator().manual_seed(derive_seed(seed, "new tokens"))
+    tables = _tables(model)
+    generator = torch.Generator().manual_seed(derive_seed(seed, "new tokens"))
     for table in tables:
         added = table.weight.new_zeros(size - len(table.weight), table.weight.shape[1])
         table.weight = nn.Parameter(torch.cat([table.weight, added]))
@@ -49,10 +50,10 @@ def revive_markers(model: LanguageModel, old: Tokenizer, new: Tokenizer, seed: i
     """
     ids = (new.template.id_of(marker) for marker in new.template.markers)
     known = [index for index in ids if index < len(old) and index not in (old.start_id, old.end_id)]
-    generator, revived = torch.Generator().manual_seed(derive_seed(seed, "untrained tokens")), set()
-    for table in _tables(
-        model
-    ):  # each by itself: a token that was read but never predicted has a trained input
+    generator = torch.Generator().manual_seed(derive_seed(seed, "untrained tokens"))
+    revived = set()
+    # Each table by itself: a token that was read but never predicted has a trained input.
+    for table in _tables(model):
         untrained = [index for index in known if _is_untrained(table.weight, index)]
         _start_rows(table.weight, untrained, old, new, generator)
         revived.update(untrained)
@@ -123,10 +124,6 @@ def chosen_layers(wanted: int | Sequence[int], available: int) -> list[int]:
 
 def keep_layers(model: LanguageModel, layers: list[int], dropout: float) -> LanguageModel:
     """A copy that has only these blocks, in this order."""
-    if "num_layers" not in model.config:
-        raise UserError(
-            f"task.target_layers needs a num_layers argument, which {type(model).__name__} lacks."
-        )
     config: dict[str, Any] = model.config | {"num_layers": len(layers)}
     if "dropout" in config:
         config["dropout"] = dropout

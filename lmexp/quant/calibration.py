@@ -101,11 +101,9 @@ class InputStatistics:
 
     def divide(self, scales: Tensor) -> None:
         """As if each channel of the input had been divided by its scale."""
-        self.magnitude, self.peak, self.square = (
-            self.magnitude / scales,
-            self.peak / scales,
-            self.square / scales**2,
-        )
+        self.magnitude = self.magnitude / scales
+        self.peak = self.peak / scales
+        self.square = self.square / scales**2
         if self._upper is not None:
             self._upper /= scales[:, None] * scales
 

@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from lmexp.data.batch import Batch
+from lmexp.inference.decoder import logits_at
 from lmexp.inference.sampling import draw
 from lmexp.models.base import LanguageModel
 from lmexp.quant.journal import Journal
@@ -16,9 +17,8 @@ AT_ONCE = 16  # sequences
 def own_text(model: LanguageModel, count: int, length: int, seed: int, journal: Journal) -> Tensor:
     """(count, length) ids. Each row starts with a random token, and goes on by the model's own chances."""
     parts = []
-    for start in console.track(
-        range(0, count, AT_ONCE), "Writing calibration text, part", -(-count // AT_ONCE)
-    ):
+    starts = range(0, count, AT_ONCE)
+    for start in console.track(starts, "Writing calibration text, part", len(starts)):
         name = f"text-{start}"
         if journal.has(name):
             parts.append(journal.read(name, torch.device("cpu"))["tokens"])
@@ -32,13 +32,11 @@ def own_text(model: LanguageModel, count: int, length: int, seed: int, journal: 
 @torch.inference_mode()
 def _write(model: LanguageModel, count: int, length: int, generator: torch.Generator) -> list[list[int]]:
     rows = torch.randint(model.vocab_size, (count, 1), generator=generator).tolist()
-    caches, fast_step = [model.new_cache(length) for _ in rows], model.architecture.fast_step(model)
+    caches = [model.new_cache(length) for _ in rows]
+    fast_step = model.architecture.fast_step(model)
     for _ in range(length - 1):
         batch = Batch.from_documents([row[-1:] for row in rows])
-        if fast_step and fast_step.takes(batch):
-            logits = fast_step(batch, caches, range(count))
-        else:
-            logits = model.head_logits(model.hidden_states(batch.to(model.device), caches))
+        logits = logits_at(range(count), model, fast_step, batch, caches)
         for row, chances in zip(rows, logits.float().softmax(1).cpu(), strict=True):
             row.append(min(draw(chances, generator), model.vocab_size - 1))
     return rows

@@ -17,7 +17,8 @@ def awq_scales(weight: Tensor, inputs: InputStatistics, fold: Fold, grid: Int4Gr
 
     That error is Σ (ΔW x)² = tr(ΔW H ΔWᵀ), so it covers all calibration tokens without keeping any.
     """
-    magnitude, hessian = _floored(fold.shared(inputs.magnitude, "mean")), inputs.hessian()
+    magnitude = _floored(fold.shared(inputs.magnitude, "mean"))
+    hessian = inputs.hessian()
 
     def output_error(scales: Tensor) -> float:
         change = grid.nearest(weight * scales).dequantize().div_(scales).sub_(weight)

@@ -102,7 +102,8 @@ def staged(folder: Path) -> Iterator[Path]:
 
 def publish(folder: Path) -> None:
     """Sync the stage of `folder` to disk and rename it into place."""
-    stage, retired = stage_of(folder), folder.with_name(f".{folder.name}.old")
+    stage = stage_of(folder)
+    retired = folder.with_name(f".{folder.name}.old")
     for path in [*stage.rglob("*"), stage]:
         _sync(path)
     if folder.exists():

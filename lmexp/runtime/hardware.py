@@ -15,6 +15,7 @@ from lmexp.runtime.gpus import Card
 
 Tier = Literal["cpu", "mps", "budget", "entry", "pro", "high", "ultra"]
 Precision = Literal["fp32", "bf16", "fp16", "pure_bf16"]
+DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 
 # The least memory of each GPU tier in 10⁹ bytes, so that a "12 GB" card that reports 11.7 GiB counts as 12.
 TIER_GIGABYTES: dict[Tier, int] = {"ultra": 75, "high": 30, "pro": 20, "entry": 12, "budget": 0}
@@ -131,7 +132,7 @@ class Hardware:
     @property
     def inference_dtype(self) -> torch.dtype:
         """Without an optimizer, weights need no more precision than the arithmetic has."""
-        return {"fp32": torch.float32, "fp16": torch.float16}.get(self.precision, torch.bfloat16)
+        return DTYPES[self.precision.removeprefix("pure_")]
 
     @property
     def weight_dtype(self) -> torch.dtype:

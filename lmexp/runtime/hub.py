@@ -4,7 +4,7 @@ import errno
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from lmexp.checks import UserError
+from lmexp.checks import UserError, first_line
 
 
 class NoSuchRevision(UserError):
@@ -35,7 +35,7 @@ def _explain(error: Exception, name: str, what: str) -> str:
     causes = list(_causes(error))
     statuses = {getattr(getattr(cause, "response", None), "status_code", None) for cause in causes}
     codes = {getattr(cause, "errno", None) for cause in causes}
-    detail = str(causes[-1]).strip().partition("\n")[0][:200]
+    detail = first_line(causes[-1])
     if any(isinstance(cause, errors.GatedRepoError) for cause in causes):
         return f"The Hub {what} is gated. Accept its terms, then run `hf auth login`."
     if statuses & {401, 403, 404}:

@@ -5,7 +5,7 @@ import os
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, redirect_stderr, redirect_stdout
-from typing import Any
+from typing import Any, TextIO
 
 
 @contextmanager
@@ -47,3 +47,17 @@ class _Closable:
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self.stream, name)
+
+
+class LabelledLines(io.StringIO):
+    """Passes on whole lines, each behind a label. It is no terminal, so progress comes as lines too."""
+
+    def __init__(self, stream: TextIO, label: str) -> None:
+        super().__init__()
+        self.stream, self.label, self.begun = stream, label, ""
+
+    def write(self, text: str) -> int:
+        *lines, self.begun = (self.begun + text).split("\n")
+        self.stream.write("".join(f"{self.label}{line}\n" for line in lines))
+        self.stream.flush()
+        return len(text)

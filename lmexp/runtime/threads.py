@@ -48,7 +48,8 @@ def side_by_side(work: Callable[[T], R], items: Iterable[T]) -> Iterator[R]:
 
 @cache
 def _lanes(threads: int) -> ThreadPoolExecutor:
-    pool, started = ThreadPoolExecutor(LANES), threading.Barrier(LANES)
+    pool = ThreadPoolExecutor(LANES)
+    started = threading.Barrier(LANES)
 
     def start(_: int) -> None:
         torch.get_num_threads()  # a thread's first call sets it up, which would undo the next line

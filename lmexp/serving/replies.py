@@ -94,10 +94,8 @@ class ChatReply(Reply):
         self.filters = [ToolCallFilter(body.tool_names) for _ in requests]
 
     def _part(self, token: Token) -> Json | None:
-        text, reason = (
-            self.filters[token.choice].push(token.piece),
-            FINISH_REASONS.get(token.finish_reason or ""),
-        )
+        text = self.filters[token.choice].push(token.piece)
+        reason = FINISH_REASONS.get(token.finish_reason or "")
         delta: Json = {} if token.place else {"role": "assistant"}
         if reason:
             rest, calls = self.filters[token.choice].finish()
@@ -129,10 +127,8 @@ class ChatReply(Reply):
         }
 
     def _joined(self, parts: list[Json]) -> Json:
-        text, calls = (
-            "".join(part["delta"]["content"] for part in parts),
-            parts[-1]["delta"].get("tool_calls"),
-        )
+        text = "".join(part["delta"]["content"] for part in parts)
+        calls = parts[-1]["delta"].get("tool_calls")
         if not calls:
             return {"message": {"role": "assistant", "content": text}}
         unnumbered = [{key: value for key, value in call.items() if key != "index"} for call in calls]
@@ -168,9 +164,8 @@ class CompletionReply(Reply):
         prompt, rows = self.requests[token.choice].prompt, list[tuple[str, float | None, Json | None]]()
         if is_echo:
             was_text = isinstance(self.body.prompts[token.choice // self.n], str)
-            if not (
-                was_text and self.tokenizer.encode("")
-            ):  # a start token that was added is no part of the text
+            has_added_start = was_text and self.tokenizer.encode("")  # which is no part of the text
+            if not has_added_start:
                 rows.append((self._spelling(prompt[0], []), None, None))
             scored = [
                 *zip(token.generation.prompt_scores, ([each] for each in prompt), strict=False),

@@ -7,12 +7,12 @@ from typing import Any
 
 import torch
 
-from lmexp.checks import UserError
+from lmexp.checks import UserError, listed
 from lmexp.components import bind, build_settings, factory
 from lmexp.data.findings import show_findings
 from lmexp.data.mixture import build_data
 from lmexp.data.source import DataSource
-from lmexp.data.store import Corpus, why_empty
+from lmexp.data.store.corpus import Corpus, why_empty
 from lmexp.data.tokenizer import Tokenizer
 from lmexp.data.tokenizer_settings import TokenizerSettings
 from lmexp.data.tokens import TokenData
@@ -93,8 +93,7 @@ class Job:
     @cached_property
     def benchmarks(self) -> list[Suite]:
         """Those that a training run ends with."""
-        entries = self.settings.benchmarks or []
-        return load_suites([entries] if isinstance(entries, str) else entries)
+        return load_suites(listed(self.settings.benchmarks))
 
     @property
     def seq_len(self) -> int:

@@ -98,7 +98,9 @@ class Bar:
 
     def __init__(self, label: str, total: int, done: int, live: Progress | None) -> None:
         self.label, self.total, self.live = label, total, live
-        self.first, self.started, self.printed = done, time.monotonic(), time.monotonic()
+        self.first = done
+        self.started = time.monotonic()
+        self.printed = time.monotonic()
         self.task = live.add_task(label, total=total, completed=done, note="") if live else None
 
     def restart_clock(self) -> None:

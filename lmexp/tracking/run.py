@@ -23,7 +23,7 @@ from lmexp.tracking.commands import override, short_path
 from lmexp.tracking.experiment import LENGTH_KEYS, changeable_keys, differences
 from lmexp.tracking.launch import Launch
 from lmexp.tracking.metric import Metric
-from lmexp.tracking.wandb_run import WandbRun, WandbSettings
+from lmexp.tracking.services.wandb_run import WandbRun, WandbSettings
 
 OWN_NAMES = (
     "metrics.jsonl",

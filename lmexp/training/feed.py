@@ -4,8 +4,8 @@ from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import NamedTuple
 
-from lmexp.data.batch import Batch
-from lmexp.data.sampler import Sampler, rank_micro_batches
+from lmexp.data.batch import Batch, rank_micro_batches
+from lmexp.data.sampler import Sampler
 from lmexp.data.spans import Spans
 from lmexp.runtime.hardware import Hardware
 

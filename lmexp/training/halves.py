@@ -12,7 +12,7 @@ from lmexp.models.xonelm import XoneLM
 from lmexp.runtime import processes
 from lmexp.runtime.hardware import Hardware
 from lmexp.runtime.threads import LANES, side_by_side
-from lmexp.training.objective import NextToken, Objective
+from lmexp.training.objectives.base import NextToken, Objective
 from lmexp.training.settings import Settings
 
 # A larger model's products are worth sharing, and its gradients not worth copying.

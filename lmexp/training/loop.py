@@ -6,12 +6,13 @@ from dataclasses import asdict, dataclass, field
 from typing import Any
 
 from lmexp.checks import Diverged, Interrupted, UserError
-from lmexp.data.store import Corpus
+from lmexp.data.store.corpus import Corpus
 from lmexp.data.tokenizer import Tokenizer
 from lmexp.models.base import LanguageModel
 from lmexp.models.formats.folder import write_model
 from lmexp.runtime import processes
 from lmexp.runtime.files import read_json
+from lmexp.runtime.hardware import DTYPES
 from lmexp.runtime.signals import handled_by
 from lmexp.tracking import runs
 from lmexp.tracking.run import Run
@@ -19,7 +20,6 @@ from lmexp.training.checkpoints import Checkpoints
 from lmexp.training.display import Display
 from lmexp.training.memory import trained_parameters
 from lmexp.training.progress import Progress
-from lmexp.training.settings import SAVE_DTYPES
 from lmexp.training.stop_requests import StopRequests
 from lmexp.training.trainer import Trainer
 
@@ -144,7 +144,7 @@ class Loop:
             "metric": asdict(self.trainer.objective.metric),
             "loss_per": self.trainer.objective.unit,
         }
-        dtype = SAVE_DTYPES.get(self.trainer.settings.save_dtype, model.source_dtype)
+        dtype = DTYPES.get(self.trainer.settings.save_dtype or "", model.source_dtype)
         processes.on_main(lambda: write_model(model, self.tokenizer, self.run.folder / name, origin, dtype))
 
     def _finish(self, has_checkpoint: bool) -> dict[str, Any]:

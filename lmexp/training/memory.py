@@ -16,9 +16,8 @@ from lmexp.tracking import console
 
 OVERHEAD = 0.6e9  # torch itself on a CPU, and CUDA's context on a GPU
 MOMENTS = 2  # AdamW's and LuminaV's, in fp32
-KEPT_PER_FEATURE = (
-    1.1  # numbers that a block keeps for the backward pass, for each input and output of its layers
-)
+# Numbers that a block keeps for the backward pass, for each input and output of its layers.
+KEPT_PER_FEATURE = 1.1
 
 
 class Estimate(NamedTuple):
@@ -72,7 +71,8 @@ def estimate_memory(model: LanguageModel, sampler: Sampler, hardware: Hardware) 
 
 def check_memory(model: LanguageModel, sampler: Sampler, hardware: Hardware) -> Estimate:
     """Refuses what no batch size can make fit, and warns of the rest, since that is only an estimate."""
-    estimate, available = estimate_memory(model, sampler, hardware), hardware.memory_bytes()
+    estimate = estimate_memory(model, sampler, hardware)
+    available = hardware.memory_bytes()
     if estimate.total <= available:
         return estimate
     fixes = [] if model.adapter_base else ["add adapter=lora"]

@@ -10,7 +10,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from lmexp.models.base import LanguageModel
-from lmexp.models.formats.folder import build_empty
+from lmexp.models.formats.empty import build_empty
 from lmexp.models.formats.weights import distinct_weights
 from lmexp.runtime import processes
 from lmexp.runtime.hardware import Hardware
@@ -70,9 +70,9 @@ class DataParallel:
         if self._complete is None:
             return
         self._complete.add(param)
-        while len(self._sent) < len(self._buckets) and self._complete.issuperset(
-            self._buckets[len(self._sent)]
-        ):
+        for bucket in self._buckets[len(self._sent) :]:
+            if not self._complete.issuperset(bucket):
+                break
             self._send_next()
 
     def _send_next(self) -> None:

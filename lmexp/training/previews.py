@@ -5,7 +5,7 @@ import json
 from pathlib import Path
 
 from lmexp.data.examples import held_out_examples, shortened
-from lmexp.data.store import Corpus
+from lmexp.data.store.corpus import Corpus
 from lmexp.data.tokenizer import Tokenizer
 from lmexp.inference.engine import InferenceEngine
 from lmexp.inference.requests import Request

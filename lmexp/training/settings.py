@@ -5,18 +5,11 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Literal
 
-import torch
-
 from lmexp.checks import Count, NonNegative, Positive, Rate, Share, UserError, Whole
 from lmexp.data.sampler import Sampler
 
 EVALUATIONS = 5  # in a run, unless they would be further apart than this:
 LONGEST_EVAL_INTERVAL = 500
-SAVE_DTYPES: dict[str | None, torch.dtype] = {
-    "fp32": torch.float32,
-    "bf16": torch.bfloat16,
-    "fp16": torch.float16,
-}
 # From the share of the decay that is done to the share of the rate that is left.
 DECAYS: dict[str, Callable[[float], float]] = {
     "cosine": lambda done: (1 + math.cos(math.pi * done)) / 2,
@@ -94,7 +87,8 @@ class Settings:
 
     def learning_rate(self, step: int, steps: int) -> float:
         """A linear warm-up, lr for as long as the schedule holds it, and a decay to min_lr. `step` counts from 1."""
-        warmup, peak = self.warmup_steps(steps), self.last_step_at_peak(steps)
+        warmup = self.warmup_steps(steps)
+        peak = self.last_step_at_peak(steps)
         if step <= peak:
             return self.lr * step / warmup if step <= warmup else self.lr
         floor = self.lr / 10 if self.min_lr is None else self.min_lr

@@ -12,7 +12,7 @@ from torch import Tensor
 from lmexp.checks import ProcessError, UserError
 from lmexp.data.batch import Batch
 from lmexp.data.sampler import Sampler, evaluation_spans
-from lmexp.data.store import Corpus
+from lmexp.data.store.corpus import Corpus
 from lmexp.data.tokenizer import Tokenizer
 from lmexp.evaluation.loss import Validation
 from lmexp.kernels.compiled import COMPILING, has_triton
@@ -30,7 +30,7 @@ from lmexp.training.feed import Feed, StepData
 from lmexp.training.halves import Forward, run_side_by_side, suits_halves
 from lmexp.training.memory import micro_batch_tokens
 from lmexp.training.neftune import neftune
-from lmexp.training.objective import Objective
+from lmexp.training.objectives.base import Objective
 from lmexp.training.parallel import DataParallel, FullySharded
 from lmexp.training.settings import Settings
 

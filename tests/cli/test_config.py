@@ -12,7 +12,7 @@ from lmexp.cli.app import CONF
 from lmexp.cli.folders import fresh_name
 from lmexp.components import factory
 from lmexp.data import DataSource
-from lmexp.models.formats.folder import build_empty
+from lmexp.models.formats.empty import build_empty
 from tests.samples import ROOT, stories, write_stories
 
 

@@ -14,8 +14,8 @@ import pytest
 
 from lmexp.checks import UserError
 from lmexp.data import TextData
-from lmexp.data.overlap import WINDOW, validation_overlap
 from lmexp.data.readers import files
+from lmexp.data.store.overlap import WINDOW, validation_overlap
 from tests.samples import SMALL, stories, write_stories
 
 STORIES = stories(30)
@@ -173,7 +173,7 @@ def test_a_cache_that_cannot_be_written_names_its_setting(script, quick, monkeyp
 
 @pytest.mark.parametrize("block", [50, 1 << 17])
 def test_overlap_is_that_of_a_plain_search(block, tokenizer, monkeypatch, tmp_path):
-    monkeypatch.setattr("lmexp.data.overlap.BLOCK", block)
+    monkeypatch.setattr("lmexp.data.store.overlap.BLOCK", block)
     monkeypatch.setenv("LMEXP_CACHE", str(tmp_path))
     write_stories(Path("t.txt"), [*STORIES[:20], "Short."])
     write_stories(Path("v.txt"), [*STORIES[17:], "Before. " + STORIES[1] + STORIES[2], "Short.", "Other."])

@@ -3,7 +3,7 @@ import pytest
 
 from lmexp.data.batch import Batch
 from lmexp.data.sampler import Sampler, evaluation_spans
-from lmexp.data.store import Split
+from lmexp.data.store.corpus import Split
 
 
 def numbered(seed):

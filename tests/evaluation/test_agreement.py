@@ -9,15 +9,9 @@ import torch.nn.functional as F
 from scipy.stats import binomtest
 
 from lmexp.evaluation.drafts import agreement, speedup
-from lmexp.evaluation.drafts.agreement import (
-    Comparison,
-    Pair,
-    Timed,
-    agreement_interval,
-    compare,
-    word_error_rate,
-)
+from lmexp.evaluation.drafts.agreement import Comparison, Pair, Timed, agreement_interval, compare
 from lmexp.evaluation.drafts.coherence import judge
+from lmexp.evaluation.scorers import word_error_rate
 from lmexp.inference.decoder import TextDecoder
 from lmexp.inference.requests import Generation, Request
 from lmexp.inference.sampling import Sampling

@@ -127,7 +127,7 @@ def test_remote_code_never_runs_and_what_is_no_causal_model_is_refused(tokenizer
             load_model("theirs")
     assert not Path("ran").exists()
     monkeypatch.setattr(lookup, "find_spec", lambda name: None)
-    with pytest.raises(UserError, match=r"pip install 'lmexp\[transformers\]'"):
+    with pytest.raises(UserError, match=r'pip install "lmexp\[transformers\]"'):
         load_model("theirs")
 
 

@@ -14,7 +14,7 @@ from lmexp import load_tokenizer, quantize_model
 from lmexp.checks import UserError
 from lmexp.data.tokenizer import Tokenizer
 from lmexp.models.quantized import quantized_layers
-from lmexp.quant.gguf_export import check_gguf, write_gguf
+from lmexp.quant.gguf.export import check_gguf, write_gguf
 from lmexp.quant.scheme import Scheme
 from tests.samples import small_model, stories
 from tests.templates import STYLES, with_template

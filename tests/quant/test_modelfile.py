@@ -14,9 +14,9 @@ import pytest
 import torch
 
 from lmexp import InferenceEngine
-from lmexp.quant.gguf_export import write_gguf
-from lmexp.quant.gguf_tokenizer import added_start
-from lmexp.quant.modelfile import modelfile
+from lmexp.quant.gguf.export import write_gguf
+from lmexp.quant.gguf.modelfile import modelfile
+from lmexp.quant.gguf.tokenizer import added_start
 from tests.samples import small_model
 from tests.templates import STYLES, with_template
 

@@ -8,7 +8,7 @@ import yaml
 
 from lmexp import load_tokenizer
 from lmexp.data import TextData
-from lmexp.evaluation.benchmarks import contamination, load
+from lmexp.evaluation.benchmarks import contamination
 from tests.samples import quiz, stories, write_jsonl, write_stories
 
 ACCURACIES = [
@@ -185,7 +185,9 @@ def test_what_cannot_be_run_is_refused_before_any_work(quick, trained, script, m
     assert benchmark(f"task.benchmarks={rolling}").refused("no accuracy", "task=loss")
     assert benchmark(f"task.benchmarks={task_file('few', quiz(3))}", "task.shots=9").refused("task.shots")
     assert benchmark("task.benchmarks=gone.yaml").refused("no file gone.yaml")
-    monkeypatch.setattr(load, "find_spec", lambda name: None)
+    monkeypatch.setattr("lmexp.checks.find_spec", lambda name: None)
     assert benchmark("data.path=quiz.jsonl").code == 0
     training = script("train", *quick, "benchmarks=[arc_easy]")
-    assert training.refused("needs lm-eval", "pip install") and not (training.folder / "run.json").exists()
+    assert (
+        training.refused("needs lm_eval", "lmexp[benchmarks]") and not (training.folder / "run.json").exists()
+    )

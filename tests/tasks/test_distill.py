@@ -11,7 +11,7 @@ from lmexp.comparison.comparison import compare_runs
 from lmexp.comparison.saved_runs import find_runs
 from lmexp.data.tokenizer import Tokenizer
 from lmexp.models.formats.folder import load_tokenizer, save_model
-from lmexp.training.distillation import Distillation
+from lmexp.training.objectives.distillation import Distillation
 from lmexp.training.trainer import Trainer
 from tests.samples import ROOT, small_model, stories
 

@@ -9,7 +9,7 @@ from lmexp import Llama, load_tokenizer
 from lmexp.data.tokenizer import Tokenizer
 from lmexp.evaluation.drafts import speedup
 from lmexp.models.formats.folder import save_model
-from lmexp.tracking.wandb_run import WandbRun
+from lmexp.tracking.services.wandb_run import WandbRun
 from tests.samples import small_model, stories
 
 PROMPTS = ["Story 7.\nThe fox", "The owl went to the"]

@@ -8,7 +8,7 @@ from lmexp import load_model
 from lmexp.models.quantized import quantized_layers
 from lmexp.quant.scheme import TYPES
 from lmexp.runtime.files import file_digest
-from lmexp.tracking.wandb_run import WandbRun
+from lmexp.tracking.services.wandb_run import WandbRun
 
 QUICK = ["hardware=cpu", "calibration.samples=8", "calibration.seq_len=64"]
 

@@ -9,7 +9,7 @@ import sys
 import pytest
 import wandb
 
-from lmexp.tracking import wandb_run
+from lmexp.tracking.services import wandb_run
 from tests.stand_ins import Wandb, serving
 
 

@@ -4,7 +4,7 @@ import re
 import pytest
 import wandb
 
-from lmexp.tracking.wandb_run import sectioned
+from lmexp.tracking.services.wandb_run import sectioned
 from tests.stand_ins import serving
 
 KEY = "k" * 40

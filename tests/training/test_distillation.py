@@ -6,8 +6,8 @@ from lmexp.checks import UserError
 from lmexp.data.batch import Batch
 from lmexp.models import loss
 from lmexp.models.transforms import chosen_layers, keep_layers
-from lmexp.training.distillation import Distillation
-from lmexp.training.objective import NextToken
+from lmexp.training.objectives.base import NextToken
+from lmexp.training.objectives.distillation import Distillation
 from tests.samples import small_model
 
 IDS = 60  # of the tokenizer; the models' vocabularies are padded differently

@@ -15,7 +15,7 @@ from lmexp.data.sampler import Sampler, evaluation_spans
 from lmexp.evaluation.loss import Validation, evaluate_loss
 from lmexp.runtime.hardware import Hardware
 from lmexp.training.neftune import neftune
-from lmexp.training.objective import NextToken
+from lmexp.training.objectives.base import NextToken
 from lmexp.training.settings import Settings
 from lmexp.training.trainer import Trainer
 from tests.samples import small_model

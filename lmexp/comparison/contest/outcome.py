@@ -1,6 +1,5 @@
-"""What a contest found: as verdict.json, and as tables and sentences."""
+"""What a contest found, and verdict.json."""
 
-import itertools
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict, dataclass
@@ -8,11 +7,9 @@ from statistics import fmean
 from typing import Any
 
 from lmexp.comparison.contest.procedure import Standing, Verdict
-from lmexp.comparison.contest.rules import LEVEL, Trial, Values
-from lmexp.comparison.findings import Table, span
+from lmexp.comparison.contest.rules import LEVEL, Trial
 from lmexp.comparison.saved_runs import SavedRun
 from lmexp.evaluation.intervals import mean_interval, spread
-from lmexp.tracking.console import cell
 from lmexp.tracking.metric import Metric
 
 FORMAT_VERSION = 1
@@ -60,7 +57,9 @@ class Stage:
         }
 
     def _entrant(self, name: str) -> dict[str, Any]:
-        tuning, scores, runs = self.standing.tunings[name], self.scores(name), self.fresh_runs(name)
+        tuning = self.standing.tunings[name]
+        scores = self.scores(name)
+        runs = self.fresh_runs(name)
         seconds = [run.numbers["seconds"] for run in runs if "seconds" in run.numbers]
         return {
             "name": name,
@@ -138,70 +137,3 @@ def open_points(stages: Sequence[Stage]) -> list[str]:
 
 def at(stage: Stage, sentence: str) -> str:
     return f"At {stage.name}: {sentence}" if stage.name else sentence
-
-
-def sentences(stages: Sequence[Stage]) -> list[str]:
-    said = [at(stage, _sentence(stage, verdict)) for stage in stages for verdict in stage.verdicts]
-    for trend in trends(stages):
-        verb = {"unclear": "shows no clear change"}.get(trend.outcome, trend.outcome)
-        leads = ", ".join(
-            f"{cell(lead)} at {stage.name}" for lead, stage in zip(trend.leads, stages, strict=True)
-        )
-        said.append(f"The lead of {trend.ahead} over {trend.behind} {verb}: {leads}.")
-    return said
-
-
-def _sentence(stage: Stage, verdict: Verdict) -> str:
-    ahead, behind, rules = verdict.ahead, verdict.behind, stage.standing.rules
-    if verdict.interval is None:
-        return f"{ahead} and {behind} have not been compared."
-    evidence = f"{cell(verdict.lead)} ({span(verdict.interval)}, {verdict.seeds} seeds)"
-    if verdict.outcome == "better":
-        return f"{ahead} is better than {behind}, by {evidence}."
-    if verdict.outcome == "equal":
-        return f"{ahead} and {behind} are equal within {rules.margin:g}: they differ by {evidence}."
-    return f"It is undecided between {ahead} and {behind}: the first leads by {evidence}."
-
-
-def tables(stages: Sequence[Stage]) -> dict[str, Table]:
-    """By a name for its file."""
-    entrants, verdicts = [], []
-    for stage in stages:
-        lead = [stage.name] * bool(stage.name)
-        for each in stage.result()["entrants"]:
-            tuned = spell_values(tuple(each["tuned"].items())) or None
-            numbers = each["settings_tried"], len(each["seeds"]), each["mean"], each["std"]
-            entrants.append(
-                [*lead, each["name"], tuned, *numbers, each["seconds"], span(each["seconds_interval"])]
-            )
-        for verdict in stage.verdicts:
-            low, high = verdict.interval or (None, None)
-            verdicts.append(
-                [
-                    *lead,
-                    verdict.ahead,
-                    verdict.behind,
-                    verdict.lead,
-                    low,
-                    high,
-                    verdict.seeds,
-                    verdict.outcome,
-                ]
-            )
-    across = ["at"] * bool(stages[0].name)
-    metrics = (
-        " and ".join(dict.fromkeys(str(stage.metric) for stage in stages if stage.metric)) or "their headline"
-    )
-    columns = ["entrant", "tuned", "settings tried", "seeds", "mean", "std", "seconds", "their interval"]
-    return {
-        "entrants": Table(f"Entrants on fresh seeds, by {metrics}", [*across, *columns], entrants),
-        "verdicts": Table(
-            f"Each pair's lead; the intervals hold together at {1 - LEVEL:.0%}",
-            [*across, "ahead", "behind", "lead", "from", "to", "seeds", "outcome"],
-            verdicts,
-        ),
-    }
-
-
-def spell_values(values: Values) -> str:
-    return " ".join(itertools.starmap("{}={:g}".format, values))

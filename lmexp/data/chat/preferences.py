@@ -1,18 +1,17 @@
 """`data=preferences`: a prompt with a chosen and a rejected answer, from rows in the shapes that people have."""
 
 import re
-from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
-from lmexp.data.chat.answers import Conversation, Encoded, encode_examples
+from lmexp.data.chat.answers import Encoded, encode_examples
 from lmexp.data.chat.source import PARTS, ChatData, as_context, template_args_of
 from lmexp.data.chat.template import shared_start
-from lmexp.data.encode import ChatEncoder, Encoder, Placed
 from lmexp.data.readers.file_source import Unusable, found_fields
 from lmexp.data.readers.tables.cells import cell_text, parse_cell
 from lmexp.data.records import BadRow, Record, Rejected, Turn, message_of
-from lmexp.data.store import StoreWriter
+from lmexp.data.store.encode import ChatEncoder, Encoder, Placed
+from lmexp.data.store.writer import StoreWriter
 from lmexp.data.tokenizer import Tokenizer
 
 SIDES = {"chosen": ("chosen", "chosen_response"), "rejected": ("rejected", "rejected_response")}
@@ -144,7 +143,7 @@ class PairEncoder(ChatEncoder):
         for split, pair in group:
             assert isinstance(pair, Pair)
             try:
-                sides = list(self._examples(pair))
+                sides = [self._examples(side, pair) for side in (pair.content, pair.rejected)]
             except BadRow as error:
                 self.reject(split, Rejected(pair.where, str(error)))
                 continue
@@ -161,16 +160,3 @@ class PairEncoder(ChatEncoder):
                 self.writer.drop(
                     split, "the chat template does not keep an answer in one sequence", pair.where
                 )
-
-    def _examples(self, pair: Pair) -> Iterator[list[Any]]:
-        for content in pair.content, pair.rejected:
-            turns = self._turns(Record(content))
-            conversation = Conversation(
-                self.tokenizer.template, list(map(message_of, turns)), pair.template_args
-            )
-            answers = [
-                index for index, turn in enumerate(turns) if turn.role == "assistant" and turn.supervised
-            ]
-            yield conversation.examples(answers)
-            for note in sorted(conversation.notes):
-                self.writer.note(note, pair.where)

@@ -18,13 +18,7 @@ MAX_SECONDS = 3  # of the processor, for one conversation
 MAX_CHARS = 64_000_000
 MAX_EXPONENT_BITS = 4096
 GENERATION_MARKER = re.compile(r"(\{%-?\s*)(end)?generation(\s*-?%\})")
-PADDING_FILTERS = (
-    "center",
-    "indent",
-    "batch",
-    "slice",
-    "tojson",
-)  # a number among the arguments sets the size
+PADDING_FILTERS = ("center", "indent", "batch", "slice", "tojson")  # a number in their arguments sets a size
 # Templates that print today's date would give other tokens tomorrow.
 TEMPLATE_DATE = datetime(2025, 1, 1)
 

@@ -123,7 +123,8 @@ class ChatData(FileSource):
         return [*_history(row.get("history")), Turn("user", question)]
 
     def _pair(self, row: dict[str, Any]) -> list[Turn]:
-        asked, completion = self._asked(row), self._one(row, "completion")
+        asked = self._asked(row)
+        completion = self._one(row, "completion")
         if isinstance(completion, list):
             return asked + self._turns(completion)
         answer = cell_text(completion, "completion")

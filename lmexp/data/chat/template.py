@@ -70,7 +70,8 @@ class ChatTemplate:
     ) -> list[int]:
         """The conversation so far and the opening of the assistant's turn. `arguments` may hold `tools`."""
         try:
-            prepared, variables = self.prepare(messages), self.escaped(arguments or {})
+            prepared = self.prepare(messages)
+            variables = self.escaped(arguments or {})
             text = self.render(prepared, variables, add_generation_prompt=True)
             answers = [index for index, each in enumerate(prepared) if each["role"] == "assistant"]
             self.check_shown(prepared, variables, text, first=max(answers, default=0))

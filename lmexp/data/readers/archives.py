@@ -9,8 +9,8 @@ from pathlib import Path, PurePosixPath
 from typing import IO
 
 from lmexp.checks import UserError
-from lmexp.data.cache import cached
 from lmexp.data.readers.files import check_expansion, open_bytes, suffix_of
+from lmexp.data.store.cache import cached
 from lmexp.runtime.files import digest, file_digest, legal_name
 
 ARCHIVE_SUFFIXES = (".zip", ".tar")

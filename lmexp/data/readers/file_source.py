@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, ClassVar
 
-from lmexp.checks import Count, Share, UserError
+from lmexp.checks import Count, Share, UserError, listed
 from lmexp.data.readers.files import check_encoding, name_of
 from lmexp.data.readers.find import find_files
 from lmexp.data.readers.splits import Use, by_use
@@ -80,11 +80,7 @@ class FileSource(DataSource):
         self.has_validation = bool(self.val_files)
 
     def _find(self, paths: str | list[str], key: str, by_name: bool) -> dict[Use, list[Path]]:
-        found = [
-            each
-            for path in ([paths] if isinstance(paths, str) else paths)
-            for each in find_files(path, key, self.suffixes)
-        ]
+        found = [each for path in listed(paths) for each in find_files(path, key, self.suffixes)]
         self._short_names |= {file: inside.as_posix() for file, inside in found if inside}
         return by_use(found if by_name else [each._replace(inside=None) for each in found])
 
@@ -97,7 +93,7 @@ class FileSource(DataSource):
         raise NotImplementedError
 
     def __str__(self) -> str:
-        return self.path if isinstance(self.path, str) else ", ".join(self.path)
+        return ", ".join(listed(self.path))
 
     def layout(self) -> dict[str, list[str]]:
         if not self._short_names:

@@ -2,15 +2,14 @@
 
 import os
 from pathlib import Path
+from typing import Any
 
 from lmexp.checks import UserError
 from lmexp.data.chat.source import PARTS
 from lmexp.data.readers.file_source import found_fields
 from lmexp.data.readers.files import open_text, suffix_of
-from lmexp.data.readers.tables import TABLE_SUFFIXES, read_rows
-from lmexp.data.readers.tables.cells import Row, cell_text, field_name
-from lmexp.data.records import BadRow, Rejected
-from lmexp.tracking import console
+from lmexp.data.readers.tables import TABLE_SUFFIXES, convert_rows
+from lmexp.data.readers.tables.cells import cell_text
 
 PROMPT_FIELDS = (*PARTS["prompt"], "text")
 
@@ -22,7 +21,7 @@ def read_prompts(path: str, encoding: str) -> list[str]:
             f"task.prompts: there is no file {path[:80]}. For a prompt itself, write 'task.prompts=[\"…\"]'."
         )
     if suffix_of(file) in TABLE_SUFFIXES:
-        prompts = [_prompt_of(row) for row in read_rows(file, encoding, _check_fields, _warn)]
+        prompts = convert_rows(file, encoding, _check_fields, _prompt_of)
     else:
         with open_text(file, encoding) as lines:
             prompts = [line.rstrip("\n") for line in lines]
@@ -31,24 +30,12 @@ def read_prompts(path: str, encoding: str) -> list[str]:
     raise UserError(f"task.prompts: {path} holds no prompt.")
 
 
-def _warn(warning: str, where: str) -> None:
-    console.warn(f"{where}: {warning}.")
-
-
 def _check_fields(names: list[str]) -> str | None:
-    if any(field_name(name) in PROMPT_FIELDS for name in names):
+    if any(name in PROMPT_FIELDS for name in names):
         return None
     return f"a prompt goes in a field named {' or '.join(PROMPT_FIELDS)}, but {found_fields(names)}"
 
 
-def _prompt_of(row: Row | Rejected) -> str:
-    if isinstance(row, Rejected):
-        raise UserError(f"{row.where}: {row.reason}.")
-    where, fields = row[0], {field_name(name): value for name, value in row[1].items()}
-    try:
-        if problem := _check_fields(list(fields)):
-            raise BadRow(problem)
-        names = next(name for name in PROMPT_FIELDS if name in fields), *PARTS["context"]
-        return "\n\n".join(filter(None, (cell_text(fields.get(name), name) for name in names)))
-    except BadRow as error:
-        raise UserError(f"{where}: {error}.") from None
+def _prompt_of(fields: dict[str, Any], where: str) -> str:
+    names = next(name for name in PROMPT_FIELDS if name in fields), *PARTS["context"]
+    return "\n\n".join(filter(None, (cell_text(fields.get(name), name) for name in names)))

@@ -4,14 +4,15 @@ import itertools
 import re
 import string
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from lmexp.checks import UserError
 from lmexp.data.readers.file_source import found_fields
-from lmexp.data.readers.tables import read_rows
-from lmexp.data.readers.tables.cells import Row, cell_text, field_name, parse_cell
-from lmexp.data.records import BadRow, Rejected
+from lmexp.data.readers.tables import convert_rows
+from lmexp.data.readers.tables.cells import cell_text, field_name, parse_cell
+from lmexp.data.records import BadRow
 from lmexp.tracking import console
 
 FIELDS = {
@@ -50,19 +51,14 @@ def read_questions(
     if unknown := own.keys() - FIELDS.keys():
         raise UserError(f"data.fields: {min(unknown)!r} is not one of {', '.join(FIELDS)}.")
     names = FIELDS | own
-
-    def warn(warning: str, where: str) -> None:
-        console.warn(f"{where}: {warning}.")
-
-    found = read_rows(file, encoding, lambda cells: _problem(list(map(field_name, cells)), names), warn)
-    rows = [_read_row(row, names) for row in found]
+    rows = convert_rows(file, encoding, partial(_problem, names=names), partial(_read_row, names=names))
     if not rows:
         raise UserError(f"{file} holds no question.")
     # "2" can be an index or a choice's text. What fits every row of the file tells which.
     fitting = set.intersection(*(set(row.readings) for row in rows))
     questions = [Question(row.text, row.choices, _answer(row, fitting), row.passage) for row in rows]
     if fitting == {"index"} and len(rows) >= ENOUGH_TO_MISS_ZERO and all(each.answer for each in questions):
-        warn("no answer is 0. If they count from 1, write letters instead", str(file))
+        console.warn(f"{file}: no answer is 0. If they count from 1, write letters instead.")
     return questions
 
 
@@ -87,27 +83,18 @@ def _choice_columns(found: list[str]) -> dict[str, str]:
     return {}
 
 
-def _read_row(row: Row | Rejected, names: dict[str, tuple[str, ...]]) -> _Row:
-    if isinstance(row, Rejected):
-        raise UserError(f"{row.where}: {row.reason}.")
-    where, fields = row[0], {field_name(name): value for name, value in row[1].items()}
-    try:
-        if problem := _problem(list(fields), names):
-            raise BadRow(problem)
-        values = {
-            part: next((fields[name] for name in known if name in fields), None)
-            for part, known in names.items()
-        }
-        text = cell_text(values["question"], "question").strip()
-        if not text:
-            raise BadRow("the question is empty")
-        passage = cell_text(values["context"], "context").strip()
-        columns = {label: fields[name] for label, name in _choice_columns(list(fields)).items()}
-        labels, choices = _choices(values["choices"], columns)
-        spelled = cell_text(values["answer"], "answer").strip()
-        readings = _readings(spelled, choices, labels)
-    except BadRow as error:
-        raise UserError(f"{where}: {error}.") from None
+def _read_row(fields: dict[str, Any], where: str, names: dict[str, tuple[str, ...]]) -> _Row:
+    values = {
+        part: next((fields[name] for name in known if name in fields), None) for part, known in names.items()
+    }
+    text = cell_text(values["question"], "question").strip()
+    if not text:
+        raise BadRow("the question is empty")
+    passage = cell_text(values["context"], "context").strip()
+    columns = {label: fields[name] for label, name in _choice_columns(list(fields)).items()}
+    labels, choices = _choices(values["choices"], columns)
+    spelled = cell_text(values["answer"], "answer").strip()
+    readings = _readings(spelled, choices, labels)
     typed_as = "text" if isinstance(values["answer"], str) else "index"
     has_types = isinstance(values["choices"], list) and all(
         isinstance(each, str) for each in values["choices"]
@@ -150,15 +137,12 @@ def _choices(value: Any, columns: dict[str, Any]) -> tuple[list[str], list[str]]
 def _readings(spelled: str, choices: list[str], labels: list[str]) -> dict[str, int]:
     label = spelled.removesuffix(".0").strip("().").casefold()
     letters, indices = list(string.ascii_lowercase[: len(choices)]), list(map(str, range(len(choices))))
+    has_own_numbers = any(map(str.isdecimal, labels))
+    folded = spelled.casefold(), [each.casefold() for each in choices]
     spellings = {
-        "index": (
-            label,
-            [] if any(map(str.isdecimal, labels)) else indices,
-        ),  # the choices have their own numbers
+        "index": (label, [] if has_own_numbers else indices),
         "letter": (label, labels if label in labels else letters),
-        "text": (spelled, choices)
-        if spelled in choices
-        else (spelled.casefold(), [each.casefold() for each in choices]),
+        "text": (spelled, choices) if spelled in choices else folded,
     }
     readings = {kind: known.index(given) for kind, (given, known) in spellings.items() if given in known}
     if not readings:

@@ -5,8 +5,8 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from lmexp.data.overlap import FILTER_BITS, MULTIPLIER
-from lmexp.data.store import Split
+from lmexp.data.store.corpus import Split
+from lmexp.data.store.overlap import MULTIPLIER, HashSet
 from lmexp.data.tokenizer import Tokenizer
 
 WIDTHS = (8, 3)  # of the run of tokens that is searched for; a question with fewer is not checked
@@ -37,19 +37,17 @@ def found_in(questions: Sequence[str], split: Split, tokenizer: Tokenizer) -> se
 
 def _places(split: Split, width: int, keys: list[int]) -> Iterator[tuple[int, int]]:
     """Where a run of `width` tokens has one of these hashes, and which."""
-    known, shift = np.array(keys, dtype=np.uint64), np.uint64(64 - FILTER_BITS)
-    may_be_known = np.zeros(1 << FILTER_BITS, dtype=bool)
-    may_be_known[known >> shift] = True
+    known = HashSet(np.array(keys, dtype=np.uint64))
     for start in range(0, len(split.tokens) - width + 1, BLOCK):
         hashes = _hashes(split.read(start, start + BLOCK + width - 1)[0], width)
-        places = np.flatnonzero(may_be_known[(hashes >> shift).view(np.int64)])
-        places = places[np.isin(hashes[places], known)]
+        places = known.places_in(hashes)
         yield from zip((start + places).tolist(), hashes[places].tolist(), strict=True)
 
 
 def _hashes(tokens: np.ndarray, width: int) -> np.ndarray:
     """Of each run of `width` tokens."""
-    values, hashes = tokens.astype(np.uint64), np.zeros(len(tokens) - width + 1, dtype=np.uint64)
+    values = tokens.astype(np.uint64)
+    hashes = np.zeros(len(tokens) - width + 1, dtype=np.uint64)
     for offset in range(width):
         hashes += values[offset : offset + len(hashes)]
         hashes *= np.uint64(MULTIPLIER)

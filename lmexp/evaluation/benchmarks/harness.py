@@ -14,7 +14,7 @@ from lm_eval.evaluator import evaluate
 from lm_eval.models.utils import normalize_gen_kwargs
 from lm_eval.tasks import TaskManager
 
-from lmexp.checks import UserError, suggestion
+from lmexp.checks import UserError, first_line, suggestion
 from lmexp.evaluation.benchmarks.suite import Answer
 from lmexp.inference.engine import InferenceEngine
 from lmexp.inference.requests import Request
@@ -93,8 +93,7 @@ class HarnessSuite:
             _answer(sample, self.loaded["tasks"][name])
             for name, samples in found["samples"].items()
             for sample in samples
-            if sample["filter"]
-            == samples[0]["filter"]  # the first way to extract an answer, if there are more
+            if sample["filter"] == samples[0]["filter"]  # the first way to extract an answer
         ]
 
 
@@ -124,7 +123,7 @@ def _explained(action: str, fix: str) -> Iterator[None]:
     except UserError:
         raise
     except Exception as error:  # a task's own code and its download can raise anything
-        reason = str(error).strip().partition("\n")[0][:300]
+        reason = first_line(error)
         raise UserError(
             f"benchmarks: lm-eval cannot {action} ({type(error).__name__}: {reason}). {fix}."
         ) from None

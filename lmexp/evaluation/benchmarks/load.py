@@ -1,11 +1,10 @@
 """From the entries of `benchmarks=[…]` to their questions."""
 
 from collections.abc import Iterator, Sequence
-from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
-from lmexp.checks import UserError
+from lmexp.checks import UserError, require_extra
 from lmexp.data.readers.files import check_encoding, name_of, suffix_of
 from lmexp.data.readers.find import find_files
 from lmexp.data.readers.questions import read_questions
@@ -38,10 +37,7 @@ def _load(entry: str, shots: int | None, samples: int | None, reading: dict[str,
                 name_of(file), read_questions(file, encoding, reading.get("fields")), shots or 0, samples
             )
         return
-    if find_spec("lm_eval") is None:
-        raise UserError(
-            f"The benchmark {entry} needs lm-eval. Install it with: pip install 'lm-eval>=0.4.13'"
-        )
+    require_extra("benchmarks", f"The benchmark {entry}", "lm_eval")
     from lmexp.evaluation.benchmarks.harness import HarnessSuite
 
     yield HarnessSuite(entry, shots, samples)

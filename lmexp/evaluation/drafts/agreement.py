@@ -10,7 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from lmexp.evaluation.scorers import words
+from lmexp.evaluation.intervals import wilson_interval
 from lmexp.inference.decoder import Decoder
 from lmexp.inference.engine import DecodingLoop
 from lmexp.inference.requests import Generation, Request
@@ -19,7 +19,6 @@ from lmexp.inference.sampling import Sampling
 from lmexp.inference.text_stream import Vocabulary
 
 FORCED_TOKENS = 128  # read at a time, which bounds the logits
-Z_95 = 1.959964
 
 
 @dataclass(frozen=True)
@@ -126,20 +125,4 @@ def agreement_interval(groups: Sequence[Sequence[bool]]) -> tuple[float, float]:
         squares = sum((sum(group) - share * len(group)) ** 2 for group in groups)
         if variance := squares / count**2 * len(groups) / (len(groups) - 1):
             count = min(count, share * (1 - share) / variance)
-    prior = Z_95**2 / count
-    centre, reach = share + prior / 2, math.sqrt(prior * (share * (1 - share) + prior / 4))
-    return max((centre - reach) / (1 + prior), 0.0), min((centre + reach) / (1 + prior), 1.0)
-
-
-def word_error_rate(transcripts: Sequence[tuple[str, str]]) -> float:
-    """Over (reference, hypothesis) pairs: words substituted, dropped or added, for each reference word."""
-    errors = total = 0
-    for reference, hypothesis in transcripts:
-        expected, found = words(reference), words(hypothesis)
-        distances = list(range(len(found) + 1))
-        for word in expected:
-            above, distances = distances, [distances[0] + 1]
-            for index, other in enumerate(found):
-                distances.append(min(above[index] + (word != other), above[index + 1] + 1, distances[-1] + 1))
-        errors, total = errors + distances[-1], total + len(expected)
-    return errors / max(total, 1)
+    return wilson_interval(share, count)

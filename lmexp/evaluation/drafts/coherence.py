@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from lmexp.evaluation.drafts.agreement import Comparison
+from lmexp.evaluation.loss import perplexity
 from lmexp.evaluation.scoring import repetition
 from lmexp.inference.requests import Generation
 
@@ -48,5 +49,5 @@ def _measure(outputs: Sequence[tuple[Generation, float]]) -> Measures:
     return Measures(
         statistics.fmean(repetition(generation.token_ids) for generation, _ in outputs),
         letters / max(len(characters), 1),
-        math.exp(loss) if loss < 700 else math.inf,
+        perplexity(loss),
     )

@@ -114,7 +114,8 @@ def _step_costs(
         return min(longest, pair.target.lookahead(place) - 1, pair.draft.lookahead(place))
 
     # As near the answer's middle as the contexts and chunk edges allow.
-    first, middle = len(request.prompt), len(request.prompt) + len(answer) // 2
+    first = len(request.prompt)
+    middle = len(request.prompt) + len(answer) // 2
     place = max(range(first, middle + longest + 2), key=lambda at: (longest_at(at), -abs(at - middle)))
     lengths = range(1, longest_at(place) + 1)
     if not lengths:
@@ -127,7 +128,8 @@ def _step_costs(
 
     def steps(decoder: Decoder, cache: Cache, count: int, width: int) -> float:
         """The mean seconds of `count` steps on `width` tokens, with the choice of a token after each."""
-        started, proposal = time.perf_counter(), Proposal(request.sampling, generator)
+        started = time.perf_counter()
+        proposal = Proposal(request.sampling, generator)
         for _ in range(count):
             [logits] = decoder.read([tokens[-1:] * width], [cache], [width])
             proposal.extend(logits[-1])
@@ -139,10 +141,8 @@ def _step_costs(
     while len(samples[1]) < FEWEST_ROUNDS or time.perf_counter() - started < seconds:
         for length in lengths:
             unit = steps(pair.target, target, 1, 1)  # it follows a step of the target, as in plain decoding
-            drafting, verifying = (
-                steps(pair.draft, draft, length, 1),
-                steps(pair.target, target, 1, length + 1),
-            )
+            drafting = steps(pair.draft, draft, length, 1)
+            verifying = steps(pair.target, target, 1, length + 1)
             samples[length].append((drafting / unit, verifying / unit))
     return {
         length: (statistics.median(c for c, _ in rounds), statistics.median(v for _, v in rounds))

@@ -1,7 +1,6 @@
 """Opening a speech model and its draft."""
 
 import copy
-import importlib.util
 import math
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -9,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 import safetensors
 import torch
 
-from lmexp.checks import UserError
+from lmexp.checks import UserError, first_line, require_extra
 from lmexp.inference.drafts import check_vocabularies
 from lmexp.models.formats.locate import locate
 from lmexp.models.formats.weights import weight_files
@@ -43,11 +42,7 @@ def speech_folders(target: str, draft: str) -> tuple[str, list[Path]]:
         raise UserError(f"task.audio needs a Whisper or Voxtral model, and {target} is neither.")
     if speech_family(draft) != family:
         raise UserError(f"The draft {draft} is not a {family.title()} model, as its target is.")
-    if missing := [name for name in PACKAGES[family] if not importlib.util.find_spec(name)]:
-        raise UserError(
-            f"task.audio needs lmexp's speech extra ({missing[0]} is not installed). "
-            "In lmexp's folder, run: pip install -e '.[speech]'"
-        )
+    require_extra("speech", "task.audio", *PACKAGES[family])
     return family, [_folder(target), _folder(draft)]
 
 
@@ -131,5 +126,5 @@ def _opened(class_name: str, folder: Path, **options: Any) -> Any:
     try:
         return getattr(transformers, class_name).from_pretrained(folder, trust_remote_code=False, **options)
     except (OSError, ValueError, safetensors.SafetensorError) as error:
-        reason = str(error).strip().partition("\n")[0][:300]
+        reason = first_line(error)
         raise UserError(f"transformers cannot open {folder} ({reason}). Copy or download it again.") from None

@@ -72,10 +72,8 @@ def _work(
         while op.waits and load_atomically(done) < due:
             pass
         tasks, taken = _tasks(op, len(tokens), threads), counters.ctypes.data + 64 * index
-        x, out = (
-            floats(buffers[op.source], (len(tokens), op.width)),
-            floats(buffers[op.target], (len(tokens), op.rows)),
-        )
+        x = floats(buffers[op.source], (len(tokens), op.width))
+        out = floats(buffers[op.target], (len(tokens), op.rows))
         task = first = add_atomically(taken, 1)
         finished = 0
         while task < tasks:

@@ -27,9 +27,8 @@ def fused_updates(updates: list[rule.Update]) -> list[Tensor]:
     """One launch for all tensors of one device and type that have the same options."""
     groups: dict[Hashable, list[int]] = defaultdict(list)
     for index, each in enumerate(updates):
-        groups[
-            each.param.device, each.param.dtype, each.exp_avg_sq is None, each.cautious, each.bound
-        ].append(index)
+        kind = each.param.device, each.param.dtype, each.exp_avg_sq is None, each.cautious, each.bound
+        groups[kind].append(index)
     agreeing: dict[int, Tensor] = {}
     for indices in groups.values():
         agreeing.update(zip(indices, _launch([updates[index] for index in indices]), strict=True))
@@ -46,10 +45,8 @@ def _launch(updates: list[rule.Update]) -> Tensor:
         addresses = [x.data_ptr() for x in (each.param, grad, each.exp_avg, second_moment, each.mask_scale)]
         rows.append([*addresses, each.param.numel(), each.noise_key])
     blocks = _blocks(tuple(each.param.numel() for each in updates), device)
-    agreeing, info = (
-        torch.zeros(len(updates), dtype=torch.int64, device=device),
-        torch.finfo(first.param.dtype),
-    )
+    agreeing = torch.zeros(len(updates), dtype=torch.int64, device=device)
+    info = torch.finfo(first.param.dtype)
     if len(blocks):
         with torch.cuda.device_of(first.param):
             _update[(len(blocks),)](

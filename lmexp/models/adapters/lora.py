@@ -83,7 +83,8 @@ def train_token_rows(
     ids |= set(range(len(old), len(new)))
     tables = ["embedding"] if is_tied(model) else ["embedding", "head"]
     for name in tables:
-        layer, after = model.get_submodule(name), started.get_submodule(name).weight
+        layer = model.get_submodule(name)
+        after = started.get_submodule(name).weight
         before = float_weight(layer)
         ids |= set((before != after[: len(before)]).any(1).nonzero()[:, 0].tolist())  # type: ignore[index]
         ids |= set(getattr(layer, "token_ids", ()))

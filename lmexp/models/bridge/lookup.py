@@ -3,20 +3,25 @@
 from importlib.util import find_spec
 from typing import Any
 
-from lmexp.checks import UserError
+from lmexp.checks import UserError, how_to_install
 from lmexp.models.base import MODEL_TYPES, LanguageModel
+
+SPEECH_TYPES = ("whisper", "voxtral")
 
 
 def bridged_class(config: dict[str, Any]) -> type[LanguageModel]:
     model_type = str(config.get("model_type"))
-    unsupported = (
-        f"the architecture {model_type!r} is not supported. lmexp has {', '.join(sorted(MODEL_TYPES))}"
-    )
-    plugin = "for a class of your own, import it or name its module in plugins=[…]."
-    if not find_spec("transformers"):
+    if model_type in SPEECH_TYPES:
         raise UserError(
-            f"{unsupported}. For those of transformers, run: pip install 'lmexp[transformers]'; {plugin}"
+            f"{model_type} is a speech model, which only task=draft takes, with task.audio and task.draft. "
+            "For other tasks, name a language model."
         )
+    known = ", ".join(sorted(MODEL_TYPES))
+    unsupported = f"the architecture {model_type!r} is not supported. lmexp has {known}"
+    plugin = "For a class of your own, import it or name its module in plugins=[…]."
+    if not find_spec("transformers"):
+        install = how_to_install("transformers")
+        raise UserError(f"{unsupported}. {plugin} Others need transformers. {install}")
 
     from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
@@ -27,7 +32,7 @@ def bridged_class(config: dict[str, Any]) -> type[LanguageModel]:
         )
     named = config.get("architectures") or [causal_class]
     if causal_class is None or causal_class not in named or config.get("is_encoder_decoder"):
-        raise UserError(f"{unsupported}, and the causal language models of transformers; {plugin}")
+        raise UserError(f"{unsupported}, and the causal language models of transformers. {plugin}")
 
     from lmexp.models.bridge.model import Bridged
 

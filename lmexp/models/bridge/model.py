@@ -63,18 +63,16 @@ class Bridged(LanguageModel):
 
     def _take(self, whole: Any) -> None:
         text = whole.config.get_text_config()
-        embedding, head, body = whole.get_input_embeddings(), whole.get_output_embeddings(), whole.base_model
+        embedding = whole.get_input_embeddings()
+        head = whole.get_output_embeddings()
+        body = whole.base_model
         lists = [each for each in whole.get_decoder().modules() if isinstance(each, nn.ModuleList)]
         blocks = max(lists, key=lambda each: sum(param.numel() for param in each.parameters()))
         names = {module: name for name, module in whole.named_modules()}
         parts = {"embedding": embedding, "blocks": blocks, "head": head, "body": body}
-        own = {
-            "model_type": whole.config.model_type,
-            "whole": whole,
-        }  # `whole` is no submodule: it has no other weights
-        vars(self).update(
-            own, architecture=BridgedArchitecture({key: names[part] for key, part in parts.items()})
-        )
+        architecture = BridgedArchitecture({key: names[part] for key, part in parts.items()})
+        # `whole` is no submodule: it has no other weights.
+        vars(self).update(model_type=whole.config.model_type, whole=whole, architecture=architecture)
 
         self.max_positions = self.config["max_positions"]
         self.embedding_scale = float(getattr(embedding, "embed_scale", 1))
@@ -121,7 +119,8 @@ class Bridged(LanguageModel):
         return not influence[:start].any() and _agree(packed, alone, self._tolerance())
 
     def _caches_exactly(self) -> bool:
-        tokens, cache = _probe(self.vocab_size).tokens[:5], BridgedCache(is_usable=True)
+        tokens = _probe(self.vocab_size).tokens[:5]
+        cache = BridgedCache(is_usable=True)
         steps = [cache.extend(part, self._continue) for part in tokens.split([2, 1, 2])]
         return _agree(torch.cat(steps), self._read(tokens)[0], self._tolerance())
 
@@ -130,7 +129,8 @@ class Bridged(LanguageModel):
             documents = zip(cache, batch.tokens.split(batch.lengths), strict=True)
             return torch.cat([each.extend(tokens, self._continue) for each, tokens in documents])
         # For all documents at once, which is how NEFTune sees them.
-        embedded, positions = self.embedding(batch.tokens), batch.positions()
+        embedded = self.embedding(batch.tokens)
+        positions = batch.positions()
         longest = PACK_TOKENS["cpu" if embedded.is_cpu else "gpu"] if self.can_pack else 0
         sizes = _pack_sizes(batch.lengths, longest)
         packs = zip(embedded.split(sizes), positions.split(sizes), strict=True)

@@ -1,15 +1,10 @@
 """The model folder. A Llama-family one is also a transformers folder."""
 
 import json
-import math
-import os
-from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
-import psutil
 import torch
-from torch.overrides import TorchFunctionMode
 
 from lmexp import __version__
 from lmexp.checks import UserError
@@ -20,6 +15,7 @@ from lmexp.models.base import MODEL_TYPES, AdapterBase, LanguageModel
 from lmexp.models.bridge.lookup import bridged_class
 from lmexp.models.formats import compressed_tensors, peft
 from lmexp.models.formats.adapter_base import base_folder, base_name, record_of, recorded_base
+from lmexp.models.formats.empty import build_empty
 from lmexp.models.formats.locate import is_hub_id, locate
 from lmexp.models.formats.weights import (
     copy_weights,
@@ -32,8 +28,6 @@ from lmexp.models.formats.weights import (
 )
 from lmexp.models.quantized import quantized_layers
 from lmexp.runtime.files import check_format, digest, file_digest, read_json, staged, to_json, write_json
-from lmexp.runtime.hardware import machine_memory_bytes
-from lmexp.tracking import console
 from lmexp.tracking.runs import ADAPTER_CONFIG, is_adapter, is_model_file
 
 FORMAT_VERSION = 1
@@ -71,7 +65,8 @@ def load_for_training(folder: Path) -> LanguageModel:
 
 
 def _load_adapter(folder: Path) -> LanguageModel:
-    base, recorded = describe_base(base_name(folder), base_folder(folder)), recorded_base(folder)
+    base = describe_base(base_name(folder), base_folder(folder))
+    recorded = recorded_base(folder)
     if recorded.get("fingerprint", base.fingerprint) != base.fingerprint:
         raise UserError(
             f"{base.name} has changed since the adapter in {folder} was trained on it. Restore it, or name a copy "
@@ -151,7 +146,8 @@ def write_model(
 def _write_whole(model: LanguageModel, tokenizer: Tokenizer, folder: Path, dtype: torch.dtype) -> None:
     config = model.architecture.write_config(model)
     if quantized_layers(model):
-        quantization, weights = compressed_tensors.describe(model), compressed_tensors.stored_weights(model)
+        quantization = compressed_tensors.describe(model)
+        weights = compressed_tensors.stored_weights(model)
         dtype = next(model.parameters()).dtype
     else:
         quantization = {}
@@ -211,31 +207,3 @@ def model_fingerprint(folder: Path) -> str:
         settings = read_json(folder / ADAPTER_CONFIG) | {"base_model_name_or_path": None}  # the base may move
         return digest(settings, file_digest(*weight_files(folder)), model_fingerprint(base_folder(folder)))
     return digest([file_digest(file) for file in (folder / "config.json", *weight_files(folder))])
-
-
-def build_empty(model_class: Callable[..., LanguageModel], arguments: dict[str, Any]) -> LanguageModel:
-    """A model whose weights are about to be overwritten, so no time or random numbers go into them."""
-    with _EmptyWeights(), torch.random.fork_rng(devices=[]):
-        return model_class(**arguments)
-
-
-class _EmptyWeights(TorchFunctionMode):
-    """Skips initialization, and refuses a model that cannot fit before its memory is asked for."""
-
-    def __init__(self) -> None:
-        super().__init__()
-        # On Windows psutil needs performance counters for this, which are often switched off.
-        swap = 0 if os.name == "nt" else psutil.swap_memory().total
-        self.bytes, self.limit = 0, machine_memory_bytes() + swap
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if getattr(func, "__module__", None) == "torch.nn.init":
-            return args[0] if args else kwargs["tensor"]
-        if func in (torch.empty, torch.randn) and args:
-            self.bytes += 4 * math.prod(args[0] if isinstance(args[0], Sequence) else args)
-            if self.bytes > self.limit:
-                raise UserError(
-                    f"The model's weights would take more than this machine's {console.size(self.limit)} of memory. "
-                    "Check its sizes, or use a smaller one."
-                )
-        return func(*args, **(kwargs or {}))

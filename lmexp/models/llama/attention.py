@@ -30,7 +30,8 @@ class KVCache:
     def attend(self, layer: int, query: Tensor, key: Tensor, value: Tensor, window: int | None) -> Tensor:
         """Store the reserved tokens' (tokens, heads, head_dim) keys and values, and attend over all so far."""
         keys, values = (self.stored[layer, half, :, :, : self.length] for half in (0, 1))
-        keys[0, :, -len(key) :], values[0, :, -len(key) :] = key.transpose(0, 1), value.transpose(0, 1)
+        keys[0, :, -len(key) :] = key.transpose(0, 1)
+        values[0, :, -len(key) :] = value.transpose(0, 1)
         return causal_attention(query.transpose(0, 1)[None], keys, values, window)[0].transpose(0, 1)
 
     def crop(self, length: int) -> None:
@@ -66,9 +67,12 @@ class Attention(nn.Module):
 
     def project(self, x: Tensor, rotation: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         shape = len(x), -1, self.head_dim
-        query, key, value = self.q_proj(x).view(shape), self.k_proj(x).view(shape), self.v_proj(x).view(shape)
+        query = self.q_proj(x).view(shape)
+        key = self.k_proj(x).view(shape)
+        value = self.v_proj(x).view(shape)
         if self.q_norm and self.k_norm:
-            query, key = self.q_norm(query).to(value.dtype), self.k_norm(key).to(value.dtype)
+            query = self.q_norm(query).to(value.dtype)
+            key = self.k_norm(key).to(value.dtype)
         return rotate(query, rotation), rotate(key, rotation), value
 
     def attend(self, query: Tensor, key: Tensor, value: Tensor, attend: Attend) -> tuple[Tensor, None]:

@@ -41,7 +41,8 @@ class GraphedStep:
 
     def _logits(self, stored: Tensor, inputs: Tensor) -> Tensor:
         model, (token, position) = self.model, inputs
-        x, rotation = model.embedding(token), rotation_at(position, self.frequencies, model.rotary[1])
+        x = model.embedding(token)
+        rotation = rotation_at(position, self.frequencies, model.rotary[1])
         distance = position - torch.arange(stored.shape[-2], device=position.device)[None]
         masks = {window: (distance >= 0) & (distance < (window or 1 << 62)) for window in set(model.windows)}
         for block, layer, window in zip(model.blocks, stored, model.windows, strict=True):
@@ -51,7 +52,9 @@ class GraphedStep:
 
 def capture(compute: Replay, example: Tensor) -> Replay:
     """`compute` runs once more beforehand, to let libraries allocate, so it must be repeatable."""
-    inputs, graph, side = example.clone(), torch.cuda.CUDAGraph(), torch.cuda.Stream(example.device)
+    inputs = example.clone()
+    graph = torch.cuda.CUDAGraph()
+    side = torch.cuda.Stream(example.device)
     side.wait_stream(torch.cuda.current_stream(example.device))
     with torch.cuda.stream(side):
         compute(inputs)

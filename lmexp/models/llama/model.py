@@ -104,7 +104,8 @@ class Llama(LanguageModel):
             query, key, value = (each.index_select(0, places) for each in (query, key, value))
             return documents(query, key, value, window).index_select(0, distinct)
 
-        x, rotation = x.index_select(0, distinct), rotation.index_select(0, distinct)
+        x = x.index_select(0, distinct)
+        rotation = rotation.index_select(0, distinct)
         for block, window in zip(self.blocks, self.windows, strict=True):
             x, _ = block(x, rotation, partial(attend, window=window))
         return self.norm(x).index_select(0, places)

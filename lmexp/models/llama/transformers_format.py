@@ -106,7 +106,8 @@ def from_transformers(stored: dict[str, Any]) -> dict[str, Any]:
 
 
 def _windows(config: dict[str, Any]) -> list[int | None]:
-    layers, window = range(config["num_hidden_layers"]), config.get("sliding_window")
+    layers = range(config["num_hidden_layers"])
+    window = config.get("sliding_window")
     family, kinds = config["model_type"], config.get("layer_types")
     if kinds and (len(kinds) != len(layers) or set(kinds) - {"sliding_attention", "full_attention"}):
         raise UserError("layer_types should name sliding_attention or full_attention for each layer.")

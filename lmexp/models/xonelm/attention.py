@@ -46,7 +46,8 @@ def _bias(window: Window, queries: int, earlier: int, device: torch.device, dtyp
     if reach is None:
         bias = torch.where(distance >= 0, 0.0, -math.inf)[None]
     else:
-        head, steps = torch.arange(heads, device=device)[:, None], torch.arange(reach, device=device)
+        head = torch.arange(heads, device=device)[:, None]
+        steps = torch.arange(reach, device=device)
         span, slope = reach ** (head / max(heads - 1, 1)), 2 ** (-2 - 8 * (head + 1) / heads)
         decay = F.pad(-(steps / span).square().log1p() - slope * steps, (0, 1), value=-math.inf)
         bias = decay[:, distance.where((distance >= 0) & (distance < reach), reach)]

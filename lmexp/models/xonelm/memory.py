@@ -34,7 +34,8 @@ class Memory(nn.Module):
 
         `base` (rows, dim) holds the hub's dynamic rows. `memory` is None after a first chunk.
         """
-        keys, values = self.key(hidden)[:, None], self.value(hidden)[:, None]
+        keys = self.key(hidden)[:, None]
+        values = self.value(hidden)[:, None]
         queries = (self.terminals[:, None] + self.slots).flatten(0, 1).to(keys.dtype)
         slots = self.norm(attention(queries.expand(len(hidden), 1, -1, -1), keys, values)[:, 0])
 

@@ -5,7 +5,7 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
-from lmexp.checks import Count, UserError, Whole
+from lmexp.checks import Count, UserError, Whole, listed
 from lmexp.data.mixture import build_data
 from lmexp.evaluation.benchmarks.contamination import found_in
 from lmexp.evaluation.benchmarks.load import load_suites
@@ -38,10 +38,10 @@ class Benchmark(Task):
         """A file in data.path is one more benchmark."""
         paths = [
             each if "://" in each else str(Path(each).expanduser().absolute())
-            for each in _listed(config["data"].get("path"))
+            for each in map(str, listed(config["data"].get("path")))
         ]
         return {
-            "task": config["task"] | {"benchmarks": _listed(self.benchmarks) + paths},
+            "task": config["task"] | {"benchmarks": listed(self.benchmarks) + paths},
             "data": config["data"] | {"path": None},
         }
 
@@ -54,7 +54,7 @@ class Benchmark(Task):
         fingerprints = {"model": job.model.fingerprint} | (
             {"baseline": baseline.fingerprint} if baseline else {}
         )
-        suites = load_suites(_listed(self.benchmarks), self.shots, self.samples, job.config["data"])
+        suites = load_suites(listed(self.benchmarks), self.shots, self.samples, job.config["data"])
         job.run.start(fingerprints | {"data": digest([suite.fingerprint for suite in suites])})
 
         answers = _answer_all(suites, job.engine())
@@ -109,8 +109,10 @@ def _seen_in_training(model: Pretrained, answers: Answers) -> set[str] | None:
     questions, seen = [answer.question for own in answers.values() for answer in own], None
     try:
         for run in trainings_behind(str(model.folder)):
-            config, trained = runs.read_config(run), Pretrained(str(run))
-            data, tokenizer = build_data(saved_data(config)), load_tokenizer(trained.folder)
+            config = runs.read_config(run)
+            trained = Pretrained(str(run))
+            data = build_data(saved_data(config))
+            tokenizer = load_tokenizer(trained.folder)
             if runs.read_record(run).get("data_source") not in (None, data.fingerprint):
                 raise UserError(f"the data of {short_path(run)} has changed since.")
             corpus = data.prepare(tokenizer, config.get("seq_len") or trained.default_seq_len)
@@ -118,7 +120,3 @@ def _seen_in_training(model: Pretrained, answers: Answers) -> set[str] | None:
     except (UserError, OSError) as error:  # the scores are good all the same
         console.warn(f"Not all of the training data could be searched for the questions: {error}")
     return seen
-
-
-def _listed(value: list[str] | str | None) -> list[str]:
-    return list(map(str, value)) if isinstance(value, list) else [str(value)] if value else []

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from filelock import Timeout
 
 from lmexp.comparison.saved_runs import SavedRun
-from lmexp.data.cache import cache_folder
+from lmexp.data.store.cache import cache_folder
 from lmexp.runtime.files import discard, disk_usage
 from lmexp.tasks.evaluate.runs import runs_in
 from lmexp.tasks.job import Job

@@ -6,7 +6,7 @@ from typing import Annotated, Any
 
 from pydantic import Field
 
-from lmexp.checks import NonNegative, UserError
+from lmexp.checks import NonNegative, UserError, listed
 from lmexp.comparison import findings
 from lmexp.comparison.comparison import compare_runs
 from lmexp.comparison.saved_runs import find_runs
@@ -34,14 +34,13 @@ class Compare(Task):
     def run(self, job: Job) -> dict[str, Any]:
         from lmexp.comparison.report import write_report  # matplotlib is slow to import
 
-        places = _listed(self.runs)
+        places = listed(self.runs)
         if not places:
             places = [str(newest_sweep(Path("outputs")))]
             console.say(f"Comparing the newest sweep: {places[0]}")
         runs = find_runs(places)
-        comparison = compare_runs(
-            runs, self.metric, _listed(self.by), self.confidence, self.higher_is_better, self.margin
-        )
+        by = list(dict.fromkeys(listed(self.by)))
+        comparison = compare_runs(runs, self.metric, by, self.confidence, self.higher_is_better, self.margin)
         if not comparison.groups:
             first = "".join(f" ({each.name}: {each.reason[:300]})" for each in comparison.left_out[:1])
             raise UserError(f"task.runs: no run there has a result to rank{first}. Name runs that finished.")
@@ -64,7 +63,3 @@ class Compare(Task):
             },
         )
         return comparison.result()
-
-
-def _listed(value: str | list[str] | None) -> list[str]:
-    return [value] if isinstance(value, str) else list(dict.fromkeys(value or []))

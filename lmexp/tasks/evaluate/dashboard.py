@@ -7,7 +7,7 @@ from lmexp.tasks.job import Job
 from lmexp.tasks.task import Task
 from lmexp.tracking import console
 from lmexp.tracking.metric import Metric
-from lmexp.tracking.workspace import require_login, save_workspace
+from lmexp.tracking.services.workspace import require_login, save_workspace
 
 
 @dataclass(frozen=True)

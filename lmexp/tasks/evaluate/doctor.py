@@ -12,7 +12,7 @@ from typing import Any
 import torch
 
 from lmexp import __version__
-from lmexp.data.cache import cache_folder
+from lmexp.data.store.cache import cache_folder
 from lmexp.kernels.attention import FUSED_ATTENTION, PACKED_ATTENTION
 from lmexp.kernels.compiled import COMPILING
 from lmexp.kernels.luminav import FUSED_LUMINAV
@@ -31,16 +31,8 @@ from lmexp.tasks.task import Task
 from lmexp.tracking import console
 
 PACKAGES = (
-    "torch",
-    "triton",
-    "numba",
-    "numpy",
-    "tokenizers",
-    "hydra-core",
-    "wandb",
-    "huggingface_hub",
-    "transformers",
-)
+    "torch", "triton", "numba", "numpy", "tokenizers", "hydra-core", "wandb", "huggingface_hub", "transformers",
+)  # fmt: skip
 TIMEOUT = 5  # seconds, for each service
 
 

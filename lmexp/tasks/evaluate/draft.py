@@ -12,7 +12,8 @@ from lmexp.data.examples import held_out_examples
 from lmexp.data.readers.find import find_files
 from lmexp.data.readers.prompts import read_prompts
 from lmexp.evaluation.drafts.agreement import Pair
-from lmexp.evaluation.drafts.report import assess, show
+from lmexp.evaluation.drafts.assessment import assess
+from lmexp.evaluation.drafts.report import show
 from lmexp.inference.decoder import TextDecoder
 from lmexp.inference.drafts import load_draft
 from lmexp.inference.requests import Request

@@ -9,7 +9,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
-from lmexp.checks import Count, UserError
+from lmexp.checks import Count, UserError, listed
 from lmexp.data.readers.prompts import read_prompts
 from lmexp.inference.engine import InferenceEngine, warm_up
 from lmexp.inference.requests import Generation, Request, acceptance_rate
@@ -55,7 +55,7 @@ class Generate(Task):
         sampling = Sampling.of(self.temperature, self.top_p, self.top_k, self.repetition_penalty, self.min_p)
         if self.system and not self.chat:
             raise UserError("task.system is a turn of a conversation. Add task.chat=true, or drop it.")
-        stop = self._unescaped([self.stop] if isinstance(self.stop, str) else self.stop)
+        stop = self._unescaped(listed(self.stop))
         [system] = self._unescaped([self.system or ""])
         encoding = job.config["data"].get("encoding") or "utf-8"
         prompts = (

@@ -8,8 +8,8 @@ from lmexp.models.formats.locate import locate
 from lmexp.models.formats.weights import weight_files
 from lmexp.tasks.job import Job
 from lmexp.tasks.task import Task
-from lmexp.tracking.hub_push import HubSettings, check_access, push_model
 from lmexp.tracking.metric import Metric
+from lmexp.tracking.services.hub_push import HubSettings, check_access, push_model
 
 
 @dataclass(frozen=True)
@@ -21,7 +21,8 @@ class Push(Task):
 
     def run(self, job: Job) -> dict[str, Any]:
         # Not job.model.folder, which would want a plugin's class imported only to copy its files.
-        hub, folder = build_settings(HubSettings, job.config, "hub"), locate(str(job.model.path))
+        hub = build_settings(HubSettings, job.config, "hub")
+        folder = locate(str(job.model.path))
         weight_files(folder)
         check_access(hub)
         job.run.start({})

@@ -9,9 +9,9 @@ from typing import Any
 
 from lmexp.checks import Count, UserError, Whole
 from lmexp.components import build_settings, section
-from lmexp.data.batch import Batch
-from lmexp.data.sampler import evaluation_spans, rank_micro_batches, training_sampler
-from lmexp.data.store import Corpus, why_empty
+from lmexp.data.batch import Batch, rank_micro_batches
+from lmexp.data.sampler import evaluation_spans, training_sampler
+from lmexp.data.store.corpus import Corpus, why_empty
 from lmexp.inference.engine import InferenceEngine
 from lmexp.models.adapters.merge import merge
 from lmexp.models.formats.adapter_base import base_folder
@@ -19,9 +19,9 @@ from lmexp.models.formats.folder import load_model, write_model
 from lmexp.models.formats.weights import weight_files
 from lmexp.quant.calibration import batches_of
 from lmexp.quant.fidelity import compare, decoding_speeds
-from lmexp.quant.gguf_export import BLOCK, check_gguf, write_gguf
+from lmexp.quant.gguf.export import BLOCK, check_gguf, write_gguf
+from lmexp.quant.gguf.modelfile import modelfile
 from lmexp.quant.journal import Journal
-from lmexp.quant.modelfile import modelfile
 from lmexp.quant.own_text import own_text
 from lmexp.quant.quantizer import Quantizer, check_request
 from lmexp.quant.scheme import FLOAT_TYPES, Scheme
@@ -67,20 +67,21 @@ class Quantize(Task):
         plan = scheme.plan(source)
         if to_gguf:
             check_gguf(source, job.tokenizer, plan.grids)
+        settings = build_settings(CalibrationSettings, job.config, "calibration")
+        tokens = 0 if scheme.type in WITHOUT_CALIBRATION else settings.samples * settings.seq_len
+        check_request(source, scheme, tokens)
+
         corpus = job.corpus()
         fingerprints = job.fingerprints(corpus)
         run.skip_if_finished(fingerprints)
 
         batch_tokens = hardware.micro_batch_tokens(source.embedding.embedding_dim, len(source.blocks))
-        settings = build_settings(CalibrationSettings, job.config, "calibration")
-        tokens = 0 if scheme.type in WITHOUT_CALIBRATION else settings.samples * settings.seq_len
         length = min(settings.seq_len, source.max_positions or settings.seq_len)
         is_own = bool(settings.own_text and tokens)
         calibration = [] if is_own else _calibration(job, corpus, tokens, length, batch_tokens)
         spans = evaluation_spans(corpus.val, job.seq_len, job.settings.eval_max_tokens)
         validation = list(rank_micro_batches(corpus.val, spans, batch_tokens))
         tokens = tokens if is_own else sum(len(batch.tokens) for batch in calibration)
-        check_request(source, scheme, tokens)
         run.start(fingerprints)
         summaries.show_start(job, source, scheme, plan, tokens, is_own)
 

@@ -27,7 +27,7 @@ from lmexp.training.checkpoints import Checkpoints
 from lmexp.training.display import Display
 from lmexp.training.loop import Loop
 from lmexp.training.memory import check_memory, trained_parameters
-from lmexp.training.objective import NextToken, Objective
+from lmexp.training.objectives.base import NextToken, Objective
 from lmexp.training.previews import show_previews
 from lmexp.training.trainer import Trainer, compiling_pays
 

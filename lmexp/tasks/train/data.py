@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from lmexp.checks import UserError
 from lmexp.data.chat.template import CHAT_TOKENS
 from lmexp.data.findings import show_findings
-from lmexp.data.store import Corpus, why_empty
+from lmexp.data.store.corpus import Corpus, why_empty
 from lmexp.data.tokenizer import Tokenizer
 from lmexp.data.tokens import TokenData
 from lmexp.models.formats.folder import load_tokenizer

@@ -18,8 +18,8 @@ from lmexp.tasks.train.base import TrainingTask
 from lmexp.tasks.train.data import TrainingData, prepare_data
 from lmexp.tracking import console
 from lmexp.tracking.commands import command
-from lmexp.training.distillation import Distillation
-from lmexp.training.objective import Objective
+from lmexp.training.objectives.base import Objective
+from lmexp.training.objectives.distillation import Distillation
 
 FINE_TUNING_LR = 1e-4  # as in conf/model/pretrained.yaml
 
@@ -62,10 +62,8 @@ class Distill(TrainingTask):
                 f"{job.data} is chat data, but the target has no chat template. "
                 "Distil on text, or fine-tune the target with task=sft first."
             )
-        if self.target_layers is not None and job.settings.init_weights:
-            raise UserError("The draft can start from task.target_layers or from init_weights. Drop one.")
-        if self.target_layers is not None and is_quantized(self.teacher.folder):
-            raise UserError("task.target_layers: quantized layers cannot be trained. Use the float target.")
+        if self.target_layers is not None:
+            self._check_cut(job, self.target_layers)
         super().check(job)
         if isinstance(job.source, Pretrained) and (job.source.folder / "tokenizer.json").exists():
             check_tokenizers(tokenizer, load_tokenizer(job.source.folder), str(job.source.path))
@@ -97,8 +95,22 @@ class Distill(TrainingTask):
             overrides = {"task": "draft", "model.path": str(self.target), "task.draft": job.run.path}
             console.say(f"Then see whether it pays: {command('evaluate', overrides)}")
 
+    def _check_cut(self, job: Job, wanted: int | list[int]) -> None:
+        if job.settings.init_weights:
+            raise UserError("The draft can start from task.target_layers or from init_weights. Drop one.")
+        if is_quantized(self.teacher.folder):
+            raise UserError("task.target_layers: quantized layers cannot be trained. Use the float target.")
+        _, arguments = read_config(self.teacher.folder)
+        if "num_layers" not in arguments:
+            raise UserError(
+                f"task.target_layers cannot cut {self.target}, whose class has no num_layers argument. "
+                "Drop it, and describe the draft with model= and size=."
+            )
+        chosen_layers(wanted, arguments["num_layers"])
+
     def _check_chosen_model(self, node: dict[str, Any]) -> None:
-        chosen, target_class = factory(node, "model").func, read_config(self.teacher.folder)[0]
+        chosen = factory(node, "model").func
+        target_class = read_config(self.teacher.folder)[0]
         if chosen is Pretrained:
             raise UserError(
                 f"The draft can start from task.target_layers or from {node.get('path')}. Drop one."

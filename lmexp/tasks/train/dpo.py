@@ -8,8 +8,8 @@ from lmexp.tasks.job import Job
 from lmexp.tasks.train.base import TrainingTask
 from lmexp.tasks.train.data import TrainingData
 from lmexp.tracking import console
-from lmexp.training.dpo import DirectPreference
-from lmexp.training.objective import Objective
+from lmexp.training.objectives.base import Objective
+from lmexp.training.objectives.dpo import DirectPreference
 
 
 @dataclass(frozen=True)

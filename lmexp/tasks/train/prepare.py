@@ -7,7 +7,7 @@ import numpy as np
 
 from lmexp.checks import Whole
 from lmexp.data.examples import show_supervision
-from lmexp.data.overlap import validation_overlap
+from lmexp.data.store.overlap import validation_overlap
 from lmexp.tasks.job import Job
 from lmexp.tasks.task import Task
 from lmexp.tasks.train.data import prepare_data

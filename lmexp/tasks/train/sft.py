@@ -9,9 +9,8 @@ from lmexp.data.examples import held_out_examples
 from lmexp.data.sampler import Sampler
 from lmexp.evaluation.scorers import load_scorers
 from lmexp.evaluation.scoring import Scoring
-from lmexp.inference.engine import InferenceEngine
 from lmexp.inference.sampling import Sampling
-from lmexp.models.formats.folder import load_model
+from lmexp.models.sources import Pretrained
 from lmexp.runtime import processes
 from lmexp.tasks.job import Job
 from lmexp.tasks.train.base import TrainingTask
@@ -44,10 +43,10 @@ class FineTune(TrainingTask):
         return result
 
     def _score_best(self, job: Job, data: TrainingData) -> dict[str, Any]:
-        best = load_model(job.run.folder / "best", job.hardware.device, job.hardware.inference_dtype)
+        best = job.engine_of(Pretrained(str(job.run.folder / "best")))
         settings = job.settings
         examples = list(itertools.islice(held_out_examples(data.corpus), settings.score_samples))
         scoring = Scoring(
             self.max_new_tokens, Sampling(temperature=0), settings.seed, load_scorers(settings.scorers)
         )
-        return scoring.run(InferenceEngine(best, data.tokenizer), examples, job.run)
+        return scoring.run(best, examples, job.run)

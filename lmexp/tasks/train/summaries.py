@@ -4,9 +4,9 @@ import math
 from typing import Any
 
 from lmexp.data.mixture import Mixture
-from lmexp.data.overlap import validation_overlap
 from lmexp.data.source import DataSource
-from lmexp.data.store import Corpus
+from lmexp.data.store.corpus import Corpus
+from lmexp.data.store.overlap import validation_overlap
 from lmexp.evaluation.benchmarks.scores import show_benchmarks
 from lmexp.optim.combined import name_of
 from lmexp.runtime import processes

@@ -1,15 +1,18 @@
 """Rows of JSON, CSV, TSV, xlsx, Parquet and Arrow files, each with the place it came from."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
+from typing import Any, TypeVar
 
 from lmexp.checks import UserError
 from lmexp.data.readers.files import open_text, suffix_of
-from lmexp.data.readers.tables.cells import HeaderCheck, Note, Row
+from lmexp.data.readers.tables.cells import HeaderCheck, Note, Row, field_name
 from lmexp.data.readers.tables.delimited import delimited_rows
 from lmexp.data.readers.tables.json_files import json_rows
-from lmexp.data.records import Rejected
+from lmexp.data.records import BadRow, Rejected
+from lmexp.tracking import console
 
+T = TypeVar("T")
 JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
 ARROW_SUFFIXES = (".parquet", ".arrow", ".feather")
 TABLE_SUFFIXES = frozenset({*JSON_SUFFIXES, *ARROW_SUFFIXES, ".csv", ".tsv", ".xlsx"})
@@ -37,3 +40,26 @@ def read_rows(path: Path, encoding: str, check_header: HeaderCheck, note: Note) 
                 yield from json_rows(file, path, check_header)
             else:
                 yield from delimited_rows(file, path, check_header, note)
+
+
+def convert_rows(
+    path: Path, encoding: str, check_fields: HeaderCheck, convert: Callable[[dict[str, Any], str], T]
+) -> list[T]:
+    """Of a table in which no row may be skipped. `convert` gets each with its names in lower case, and its place."""
+
+    def warn(warning: str, where: str) -> None:
+        console.warn(f"{where}: {warning}.")
+
+    converted = []
+    for row in read_rows(path, encoding, lambda cells: check_fields(list(map(field_name, cells))), warn):
+        if isinstance(row, Rejected):
+            raise UserError(f"{row.where}: {row.reason}.")
+        where, raw = row
+        fields = {field_name(name): value for name, value in raw.items()}
+        try:
+            if problem := check_fields(list(fields)):
+                raise BadRow(problem)
+            converted.append(convert(fields, where))
+        except BadRow as error:
+            raise UserError(f"{where}: {error}.") from None
+    return converted

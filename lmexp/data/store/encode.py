@@ -1,14 +1,14 @@
 """Records to tokens, a few megabytes at a time."""
 
 import itertools
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 
 import numpy as np
 
-from lmexp.data.chat.answers import Conversation, encode_examples
+from lmexp.data.chat.answers import Conversation, Example, encode_examples
 from lmexp.data.chat.template import any_of
 from lmexp.data.records import BadRow, Record, Rejected, Turn, message_of, with_system
-from lmexp.data.store import StoreWriter
+from lmexp.data.store.writer import StoreWriter
 from lmexp.data.tokenizer import Tokenizer
 
 GROUP_CHARS = 1 << 20
@@ -83,16 +83,10 @@ class ChatEncoder(Encoder):
         owners, examples = [], []
         for split, record in group:
             try:
-                turns = self._turns(record)
-                conversation = Conversation(
-                    self.tokenizer.template, [message_of(turn) for turn in turns], record.template_args
-                )
-                own = conversation.examples(list(_answers(turns)))
+                own = self._examples(record.content, record)
             except BadRow as error:
                 self.reject(split, Rejected(record.where, str(error)))
                 continue
-            for note in sorted(conversation.notes):
-                self.writer.note(note, record.where)
             if not own:
                 self.writer.drop(split, "no supervised token", record.where)
             owners.append((split, record, len(own)))
@@ -104,12 +98,16 @@ class ChatEncoder(Encoder):
             for tokens, supervised in sequences:
                 self.writer.add(split, tokens, supervised, record.domain, record.where)
 
-    def _turns(self, record: Record) -> list[Turn]:
-        assert isinstance(record.content, list), "a source of kind chat yields lists of turns"
-        turns = with_system(record.content, self.system)
+    def _examples(self, content: str | list[Turn], record: Record) -> list[Example]:
+        assert isinstance(content, list), "a source of kind chat yields lists of turns"
+        turns = with_system(content, self.system)
         # Each answer renders all before it, and no more turns than this fit in a sequence.
-        return turns[: (self.writer.limit or len(turns)) // 2 + 2]
-
-
-def _answers(turns: list[Turn]) -> Iterator[int]:
-    return (index for index, turn in enumerate(turns) if turn.role == "assistant" and turn.supervised)
+        turns = turns[: (self.writer.limit or len(turns)) // 2 + 2]
+        conversation = Conversation(
+            self.tokenizer.template, list(map(message_of, turns)), record.template_args
+        )
+        answers = [index for index, turn in enumerate(turns) if turn.role == "assistant" and turn.supervised]
+        examples = conversation.examples(answers)
+        for note in sorted(conversation.notes):
+            self.writer.note(note, record.where)
+        return examples

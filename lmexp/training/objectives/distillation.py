@@ -7,7 +7,7 @@ from lmexp.models.base import LanguageModel, head_loss
 from lmexp.models.loss import LossWeights
 from lmexp.models.teacher import agreement, teacher_for
 from lmexp.tracking.metric import Metric
-from lmexp.training.objective import Objective
+from lmexp.training.objectives.base import Objective
 
 
 class Distillation(Objective):

@@ -1,13 +1,12 @@
 """A Llama-family model as a GGUF file for llama.cpp, with the very weights that lmexp has."""
 
-from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from lmexp.checks import UserError
+from lmexp.checks import UserError, require_extra
 from lmexp.data.tokenizer import Tokenizer
 from lmexp.models.base import LanguageModel
 from lmexp.models.formats.compressed_tensors import narrowed
@@ -15,7 +14,7 @@ from lmexp.models.grids import Fp8Grid, Grid, Int4Grid, QuantizedWeight
 from lmexp.models.llama.transformers_format import stored_name
 from lmexp.models.quantized import quantized_layers
 from lmexp.models.rotary import rotary_frequencies
-from lmexp.quant.gguf_tokenizer import add_tokenizer, check_tokenizer
+from lmexp.quant.gguf.tokenizer import add_tokenizer, check_tokenizer
 
 BLOCK = 32  # weights that share a scale in Q4_0, Q4_1 and Q8_0
 FLOAT_TYPES = {torch.float32: "F32", torch.float16: "F16", torch.bfloat16: "BF16"}
@@ -24,10 +23,9 @@ YARN_DEFAULTS = {"beta_fast": 32, "beta_slow": 1, "truncate": True, "attention_f
 
 def check_gguf(model: LanguageModel, tokenizer: Tokenizer, grids: dict[str, Grid]) -> None:
     """Refuse a float model that GGUF could not hold once it is on `grids`."""
-    if find_spec("gguf") is None:
-        raise UserError("export=gguf needs the gguf package. Install it with: pip install gguf")
+    require_extra("gguf", "export=gguf", "gguf")
     if obstacle := _obstacle(model, grids):
-        raise UserError(f"export=gguf cannot hold {obstacle}. Drop export=gguf.")
+        raise UserError(f"export=gguf cannot hold {obstacle}. Drop it, and run the model with task=serve.")
     check_tokenizer(tokenizer)
 
 

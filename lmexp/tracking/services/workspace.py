@@ -2,8 +2,8 @@
 
 from typing import Any
 
-from lmexp.checks import UserError
-from lmexp.tracking.wandb_run import RANKED_BY_LOWEST, WandbSettings
+from lmexp.checks import UserError, first_line
+from lmexp.tracking.services.wandb_run import RANKED_BY_LOWEST, WandbSettings
 
 CURVES = {
     "train": ("loss", "z_loss", "lr", "grad_norm"),
@@ -60,7 +60,7 @@ def save_workspace(settings: WandbSettings, name: str) -> str:
         entity = settings.entity or wandb.Api().default_entity
         return build_workspace(str(entity), settings.project, name).save().url
     except Exception as error:  # the server's refusals come as several unrelated classes
-        reason = str(error).strip().partition("\n")[0].rstrip(".")
+        reason = first_line(error)
         raise UserError(
             f"wandb did not save the workspace ({reason}). Check wandb.entity, wandb.project and the network."
         ) from None

@@ -5,8 +5,8 @@ from pathlib import Path
 
 import numpy as np
 
-from lmexp.data.cache import cached
-from lmexp.data.store import Corpus, Split, is_supervised
+from lmexp.data.store.cache import cached
+from lmexp.data.store.corpus import Corpus, Split, is_supervised
 from lmexp.runtime.files import digest, read_json, write_json
 
 WINDOW = 32  # tokens; a shorter stretch recurs by chance
@@ -14,6 +14,22 @@ BLOCK = 1 << 17
 MAX_WINDOWS = 250_000  # of a larger validation split, an even sample
 FILTER_BITS = 23
 MULTIPLIER = 0x9E3779B97F4A7C15
+
+
+class HashSet:
+    """Most hashes are ruled out by their first bits, which is far quicker than a search."""
+
+    def __init__(self, hashes: np.ndarray) -> None:
+        self._sorted = np.sort(hashes)
+        self._shift = np.uint64(64 - FILTER_BITS)
+        self._may_hold = np.zeros(1 << FILTER_BITS, dtype=bool)
+        self._may_hold[hashes >> self._shift] = True
+
+    def places_in(self, hashes: np.ndarray) -> np.ndarray:
+        """The indices of those that are in the set."""
+        places = np.flatnonzero(self._may_hold[(hashes >> self._shift).view(np.int64)])
+        nearest = self._sorted.searchsorted(hashes[places]).clip(max=len(self._sorted) - 1)
+        return places[self._sorted[nearest] == hashes[places]]
 
 
 def validation_overlap(corpus: Corpus) -> float:
@@ -25,9 +41,8 @@ def validation_overlap(corpus: Corpus) -> float:
     def measure(folder: Path) -> None:
         write_json(folder / "overlap.json", {"share": _shared(corpus.train, corpus.val)})
 
-    return read_json(cached("overlaps", digest(corpus.fingerprint, WINDOW), measure) / "overlap.json")[
-        "share"
-    ]
+    folder = cached("overlaps", digest(corpus.fingerprint, WINDOW), measure)
+    return read_json(folder / "overlap.json")["share"]
 
 
 def _shared(train: Split, val: Split) -> float:
@@ -36,15 +51,10 @@ def _shared(train: Split, val: Split) -> float:
     wanted, counts = np.unique(np.concatenate(sample), return_counts=True)
     if not len(wanted):
         return 0.0
-    # Most windows are ruled out by their first bits, which is far quicker than a search.
-    shift = np.uint64(64 - FILTER_BITS)
-    may_be_wanted = np.zeros(1 << FILTER_BITS, dtype=bool)
-    may_be_wanted[wanted >> shift] = True
+    known = HashSet(wanted)
     found = np.zeros(len(wanted), dtype=bool)
     for hashes, _ in _windows(train):
-        candidates = hashes[may_be_wanted[(hashes >> shift).view(np.int64)]]
-        places = wanted.searchsorted(candidates).clip(max=len(wanted) - 1)
-        found[places[wanted[places] == candidates]] = True
+        found[wanted.searchsorted(hashes[known.places_in(hashes)])] = True
     return float(counts[found].sum() / counts.sum())
 
 
@@ -56,7 +66,8 @@ def _windows(split: Split) -> Iterator[tuple[np.ndarray, np.ndarray]]:
         for factor in (MULTIPLIER, pow(MULTIPLIER, -1, 2**64))
     )
     for start in range(0, len(split.tokens), BLOCK):
-        stop, origin = min(start + BLOCK, len(split.tokens)), max(start - WINDOW, 0)
+        stop = min(start + BLOCK, len(split.tokens))
+        origin = max(start - WINDOW, 0)
         tokens, labels = split.read(origin, stop + WINDOW)
         sums = np.append(
             np.uint64(0), ((tokens.astype(np.uint64) + np.uint64(1)) * powers[: len(tokens)]).cumsum()

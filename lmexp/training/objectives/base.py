@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 from torch import Tensor
 
 from lmexp.data.batch import Batch
-from lmexp.data.store import Corpus
+from lmexp.data.store.corpus import Corpus
 from lmexp.evaluation.loss import Validation, evaluate_loss
 from lmexp.models.base import LanguageModel, head_loss
 from lmexp.models.loss import LossWeights

@@ -8,7 +8,7 @@ from contextlib import suppress
 from lmexp.data.records import BadRow
 from lmexp.data.tokenizer import Tokenizer
 from lmexp.inference.sampling import Sampling
-from lmexp.quant.gguf_tokenizer import added_start
+from lmexp.quant.gguf.tokenizer import added_start
 from lmexp.tracking import console
 
 CONVERSATIONS = (["user"], ["user", "assistant", "user"], ["system", "user"])

@@ -4,12 +4,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from lmexp.checks import UserError
+from lmexp.checks import UserError, first_line
 from lmexp.runtime.files import read_json, to_json
 from lmexp.tracking import console
 from lmexp.tracking.commands import command, short_path
-from lmexp.tracking.model_card import model_card, without_local_paths
 from lmexp.tracking.runs import ADAPTER_CONFIG, is_model_file
+from lmexp.tracking.services.model_card import model_card, without_local_paths
 
 
 @dataclass(frozen=True)
@@ -85,9 +85,7 @@ def push_model(folder: Path, hub: HubSettings) -> str:
 def _reason(error: Exception) -> str:
     """The client raises the errors of its HTTP library and of its storage backend as well as its own."""
     status = getattr(getattr(error, "response", None), "status_code", None)
-    detail = getattr(error, "server_message", None) or str(error).strip().partition("\n")[0]
+    detail = first_line(getattr(error, "server_message", None) or error)
     if status in (401, 403, 404):
-        return (
-            f"The Hub says: {detail[:200]} ({status}). Check the owner, and that your token may write there."
-        )
-    return f"{type(error).__name__}: {detail[:200].rstrip('.')}. Check the network connection."
+        return f"The Hub says: {detail} ({status}). Check the owner, and that your token may write there."
+    return f"{type(error).__name__}: {detail}. Check the network connection."

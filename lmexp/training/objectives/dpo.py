@@ -12,21 +12,22 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from lmexp.data.batch import Batch
-from lmexp.data.sampler import evaluation_spans, rank_micro_batches
+from lmexp.data.batch import Batch, rank_micro_batches
+from lmexp.data.sampler import evaluation_spans
 from lmexp.data.spans import Spans
-from lmexp.data.store import Corpus, Split
+from lmexp.data.store.corpus import Corpus, Split
 from lmexp.models.base import LanguageModel, target_log_probs
 from lmexp.runtime import processes
-from lmexp.runtime.files import read_json, write_json
+from lmexp.runtime.files import check_format, read_json, write_json
 from lmexp.runtime.hardware import upload
 from lmexp.tracking import console
-from lmexp.training.objective import Objective
+from lmexp.training.objectives.base import Objective
 
 if TYPE_CHECKING:
     from lmexp.training.trainer import Trainer
 
 REFERENCE_FILE = "reference.json"
+FORMAT_VERSION = 1
 TIE = 1e-4  # a smaller margin is rounding, and counts as half right
 SCORED_AT_ONCE = 512  # documents; the reference is saved at most this often
 MOST_SAVES = 20
@@ -45,9 +46,10 @@ class DirectPreference(Objective):
 
     def prepare(self, trainer: "Trainer", corpus: Corpus, steps: int, folder: Path) -> None:
         file, sampler = folder / REFERENCE_FILE, trainer.sampler
-        for name, known in processes.on_main(lambda: read_json(file) if file.exists() else {}).items():
-            if name in self.reference:
-                self.reference[name] = {int(origin): value for origin, value in known.items()}
+        if saved := processes.on_main(lambda: read_json(file) if file.exists() else {}):
+            check_format(file, saved.get("format_version"), FORMAT_VERSION)
+            for name in self.reference:
+                self.reference[name] = {int(origin): value for origin, value in saved[name].items()}
         needed = {
             "train": Spans.join(
                 [sampler.spans(step) for step in range(1, sampler.steps_to_see_all(steps) + 1)]
@@ -58,7 +60,9 @@ class DirectPreference(Objective):
             parts = _missing_parts(needed[name], self.reference[name])
             for spans in console.track(parts, f"Reference, {name}", len(parts)) if parts else ():
                 self.reference[name] |= score_answers(trainer, split, spans)
-                processes.on_main(lambda: write_json(file, {"format_version": 1, **self.reference}))
+                processes.on_main(
+                    lambda: write_json(file, {"format_version": FORMAT_VERSION, **self.reference})
+                )
 
     def count(self, batch: Batch) -> int:
         return len(batch.lengths) // 2
@@ -113,6 +117,7 @@ def score_answers(trainer: "Trainer", split: Split, spans: Spans) -> LogProbs:
                 scores.update(zip(batch.origins, log_probs.tolist(), strict=True))
         return scores
 
-    own, origins = trainer.retry_on_oom(own_share), spans.starts.tolist()
+    own = trainer.retry_on_oom(own_share)
+    origins = spans.starts.tolist()
     totals = processes.total(torch.tensor([own.get(origin, 0.0) for origin in origins]))
     return dict(zip(origins, totals.tolist(), strict=True))

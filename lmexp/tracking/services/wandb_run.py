@@ -9,6 +9,7 @@ from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any, Literal
 
+from lmexp.checks import first_line
 from lmexp.tracking import console, runs, sweeps
 from lmexp.tracking.commands import quoted, short_path
 
@@ -107,7 +108,7 @@ class WandbRun:
                 return None
             run = wandb.init(mode="online", **options)
         except Exception as error:
-            console.warn(f"wandb cannot log online ({_first_line(error)}), so this run is logged offline.")
+            console.warn(f"wandb cannot log online ({_reason(error)}), so this run is logged offline.")
             if re.search("timed out|deadline exceeded", str(error), re.IGNORECASE):
                 _unreachable.add(server)
             wandb.teardown()  # which frees the run's id
@@ -178,9 +179,7 @@ class WandbRun:
             yield
         except Exception as error:
             if not self._warned:
-                console.warn(
-                    f"wandb failed ({_first_line(error)}). The job goes on; its folder has all metrics."
-                )
+                console.warn(f"wandb failed ({_reason(error)}). The job goes on; its folder has all metrics.")
             self._warned = True
 
 
@@ -189,5 +188,5 @@ def _is_loss(key: str) -> bool:
     return not is_pattern and any(fnmatchcase(key, loss) for loss in LOSSES)
 
 
-def _first_line(error: Exception) -> str:
-    return f"{type(error).__name__}: " + str(error).partition("\n")[0][:200].rstrip(".")
+def _reason(error: Exception) -> str:
+    return f"{type(error).__name__}: {first_line(error)}"

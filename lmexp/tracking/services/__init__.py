@@ -1,0 +1,1 @@
+"""wandb and the Hugging Face Hub."""
