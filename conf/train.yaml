@@ -20,7 +20,7 @@ schedule: cosine # after the warm-up; or linear, constant, or wsd, which holds l
 decay_ratio: 0.2 # the share of the steps in which wsd decays
 min_lr: null # where the decay ends; null is lr / 10
 warmup_ratio: 0.05 # the share of the steps in which lr rises from 0
-min_warmup_steps: 0
+min_warmup_steps: 0 # the fewest such steps
 weight_decay: 0.1 # never applied to norms and biases
 grad_clip: 1.0 # the largest gradient norm; 0 is off
 dropout: 0.0 # on the outputs of attention and MLP
@@ -29,10 +29,9 @@ z_loss_weight: 0.0 # of mean(logsumexp(logits)²)
 batch_size: 8 # sequences in one optimizer step, over all processes
 seq_len: null # tokens in a sequence; null is the model's context, up to 2,048
 
-# The length is max_steps if given, else max_tokens, else epochs, else the task's default.
-max_steps: null
-max_tokens: null
-epochs: null
+max_steps: null # the length of training
+max_tokens: null # the length, without max_steps
+epochs: null # the length, without either; null is the task's default
 
 eval_interval: null # steps between evaluations; null is a fifth of the run, up to 500
 eval_max_tokens: 131072 # a fixed sample of a larger validation split; null is all of it

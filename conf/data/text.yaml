@@ -2,7 +2,7 @@
 _target_: lmexp.data.TextData
 path: null # a file, folder, archive, glob or hf://datasets/owner/name/…; or a [list] of them
 val_path: null # the same for validation; null holds out a part of `path`
-val_fraction: null # that part; null is 0.05
+val_fraction: null # the size of that part; null is 0.05
 max_documents: null # read only the first ones of `path`
 fields: null # your names for the fields, as in 'data.fields={text: body}'
 domain_field: null # null is a domain, category or source field, or else the file

@@ -1,3 +1,4 @@
+# The best device that there is.
 tier: auto # the first CUDA GPU's, else mps, else cpu
 precision: auto # or fp32, bf16 (mixed), fp16 (mixed, with loss scaling), pure_bf16 (LuminaV only)
 micro_batch_tokens: null # tokens in one forward pass; null follows the tier and the model's size

@@ -1,4 +1,5 @@
 # @package _global_
+# A saved model. evaluate.py and quantize.py always use it, by default with the newest training.
 lr: 1.0e-4
 seq_len: null
 model:

@@ -1,4 +1,5 @@
 # @package _global_
+# LuminaV. docs/training.md has its update.
 lr: ${size.lr.luminav}
 weight_decay: 0.08
 optimizer:

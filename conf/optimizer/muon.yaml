@@ -1,5 +1,6 @@
 # @package _global_
-lr: ${size.lr.luminav} # like LuminaV, it takes more than AdamW does
+# Muon for the matrices, and AdamW, with betas and eps, for the rest. Like LuminaV, it takes a higher lr than AdamW.
+lr: ${size.lr.luminav}
 weight_decay: 0.1
 optimizer:
   _target_: lmexp.Muon
@@ -7,5 +8,5 @@ optimizer:
   lr: ${lr}
   weight_decay: ${weight_decay}
   momentum: 0.95 # of the matrices
-  betas: [0.9, 0.95] # these two are for AdamW, which takes the other parameters
+  betas: [0.9, 0.95]
   eps: 1.0e-8

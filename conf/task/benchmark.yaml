@@ -1,4 +1,4 @@
-# See docs/benchmarks.md. data.path= names your own questions too.
+# Scores a model on questions. data.path= names your own too. See docs/benchmarks.md.
 _target_: lmexp.tasks.Benchmark
 benchmarks: null # lm-eval's, as in [arc_easy,hellaswag], or files of questions
 baseline: null # another model, to compare with question by question

@@ -1,5 +1,5 @@
 # @package _global_
-# model= and size= describe the draft, unless target_layers is set. It takes the target's tokenizer. See docs/drafts.md.
+# Trains a draft. model= and size= describe it, unless target_layers is set. It takes the target's tokenizer. See docs/drafts.md.
 defaults:
   - override /model: auto
 
@@ -8,5 +8,5 @@ task:
   target: null # a model folder, a run, a sweep or a Hub id
   target_layers: null # start from these layers of the target, as in [0,5,11], or from so many, evenly spread; lr is then 1e-4 by default
   label_weight: 0.0 # the share of the loss that is cross-entropy on the data's labels; the rest is KL
-  default_tokens: ${size.tokens} # the length on text, if no other is given…
-  default_epochs: 2 # …and on chat data
+  default_tokens: ${size.tokens} # the length on text, if no other is given
+  default_epochs: 2 # the same on chat data

@@ -1,10 +1,10 @@
 # @package _global_
-# Direct preference optimization, from model=pretrained. See docs/preferences.md.
+# Direct preference optimization, from model=pretrained. batch_size counts pairs. See docs/preferences.md.
 defaults:
   - override /data: preferences
 
-lr: ${if_set:${oc.select:adapter,null},1.0e-4,1.0e-5} # with an adapter, and without
-batch_size: 8 # pairs
+lr: ${if_set:${oc.select:adapter,null},1.0e-4,1.0e-5} # the first with an adapter, the second without
+batch_size: 8
 weight_decay: 0.0
 task:
   _target_: lmexp.tasks.Dpo

@@ -1,1 +1,2 @@
+# The loss on held-out text.
 _target_: lmexp.tasks.Loss

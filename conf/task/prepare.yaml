@@ -1,2 +1,3 @@
+# Tokenizes the data, and shows what would be trained on.
 _target_: lmexp.tasks.Prepare
 examples: 3 # documents to show with their supervised tokens marked

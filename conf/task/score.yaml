@@ -1,3 +1,4 @@
+# Answers held-out prompts, and measures the answers against the references.
 _target_: lmexp.tasks.Score
 samples: 200 # held-out prompts to answer, from every domain; null is all
 max_new_tokens: 128 # the run says how many answers this cut off

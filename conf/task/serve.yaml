@@ -1,4 +1,4 @@
-# See docs/serving.md.
+# OpenAI's API and a chat page. See docs/serving.md.
 _target_: lmexp.tasks.Serve
 host: 127.0.0.1 # any other than loopback needs a key, in the environment variable LMEXP_API_KEY
 port: 8000 # 0 takes a free one

@@ -1,4 +1,5 @@
 # @package _global_
+# Fine-tuning on conversations. See docs/fine-tuning.md.
 defaults:
   - override /data: stdlib_chat
 
