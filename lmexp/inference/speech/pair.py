@@ -10,6 +10,7 @@ import torch
 
 from lmexp.checks import UserError, first_line, require_extra
 from lmexp.inference.drafts import check_vocabularies
+from lmexp.models.formats.adapter_base import base_folder
 from lmexp.models.formats.locate import locate
 from lmexp.models.formats.weights import weight_files
 from lmexp.runtime.files import read_json
@@ -31,7 +32,8 @@ WEIGHT_SHARE = 0.7  # of the memory; the rest is for loading, activations and ev
 
 def speech_family(path: str) -> str | None:
     """A key of PACKAGES, or None for another kind of model."""
-    family = read_json(locate(path, weights=False) / "config.json").get("model_type")
+    folder = base_folder(locate(path, weights=False), weights=False)
+    family = read_json(folder / "config.json").get("model_type")
     return family if family in PACKAGES else None
 
 
