@@ -46,15 +46,21 @@ def show_supervision(corpus: Corpus, tokenizer: Tokenizer, count: int) -> None:
     for index in stride * stratified_order(corpus.train.domains[: len(corpus.train) : stride])[:count]:
         domain = corpus.domain_name(int(corpus.train.domains[index]))
         console.say(f"\nA training example ({domain}), with the supervised tokens in ⟦brackets⟧:", "bold")
-        tokens, supervised = corpus.train.document(index)
-        supervised[:1] = False
-        parts = []
-        for learned, run in itertools.groupby(
-            zip(supervised, tokens.tolist(), strict=True), key=lambda pair: pair[0]
-        ):
-            text = shortened(tokenizer.decode([token for _, token in run], skip_special_tokens=False))
-            parts.append((f"⟦{text}⟧", "green") if learned else (text, "dim"))
-        console.say_parts(parts)
+        for side in range(corpus.train.documents_per_example):
+            if side:
+                console.say("The same, with its rejected answer:", "bold")
+            console.say_parts(_marked(*corpus.train.document(index + side), tokenizer))
+
+
+def _marked(tokens: np.ndarray, supervised: np.ndarray, tokenizer: Tokenizer) -> list[tuple[str, str]]:
+    """Stretches of text, each with its style."""
+    supervised[:1] = False
+    parts = []
+    marked = zip(supervised, tokens.tolist(), strict=True)
+    for learned, run in itertools.groupby(marked, key=lambda pair: pair[0]):
+        text = shortened(tokenizer.decode([token for _, token in run], skip_special_tokens=False))
+        parts.append((f"⟦{text}⟧", "green") if learned else (text, "dim"))
+    return parts
 
 
 def shortened(text: str, limit: int = SHOWN_CHARS) -> str:

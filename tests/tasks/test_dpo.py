@@ -100,3 +100,9 @@ def test_data_without_pairs_is_refused(job, script, chat_file):
     assert script("train", *job, f"data.path={chat_file}", "data.val_path=null").refused(
         "chosen and a rejected"
     )
+
+
+def test_prepare_shows_both_answers_of_a_pair(job, script):
+    outcome = script("train", *job, "task=prepare", "data=preferences", "task.examples=8")
+    assert outcome.result["documents"] == 16 and "only the chosen" not in outcome.err
+    assert all(f"⟦{row[side]}" in outcome.out for row in preferences(8) for side in ("chosen", "rejected"))

@@ -32,7 +32,7 @@ class Pair(Record):
 
 
 class PreferenceData(ChatData):
-    """To every task but DPO, it is the conversations with the chosen answers."""
+    """To every task but dpo and prepare, it is the conversations with the chosen answers."""
 
     mappable = (*SIDES, *(name for name in ChatData.mappable if name not in (*PARTS["completion"], "label")))
 

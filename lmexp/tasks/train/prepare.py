@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from lmexp.checks import Whole
+from lmexp.data.chat.preferences import PreferenceData
 from lmexp.data.examples import show_supervision
 from lmexp.data.store.overlap import validation_overlap
 from lmexp.tasks.job import Job
@@ -29,6 +30,8 @@ class Prepare(Task):
 
     def check(self, job: Job) -> None:
         check_source(job)
+        if isinstance(job.data, PreferenceData):
+            job.data.use_pairs()
 
     def run(self, job: Job) -> dict[str, Any]:
         data = prepare_data(job)
