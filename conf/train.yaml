@@ -40,6 +40,7 @@ previews: null # [{label: …, prompt: …, length: 48}]; null takes held-out pr
 score_samples: 0 # end task=sft by scoring best/'s answers to this many held-out prompts
 scorers: [] # more measures of an answer, as in [final_number,my_module.my_scorer]
 benchmarks: null # run on best/ at the end, as in [arc_easy,my_questions.jsonl]
+benchmarks_chat: null # true asks them through the chat template
 
 log_interval: 10 # steps between rows of metrics.jsonl
 save_interval: null # steps between checkpoints; null is eval_interval

@@ -53,6 +53,7 @@ class Settings:
     score_samples: Whole = 0
     scorers: list[str] = field(default_factory=list)
     benchmarks: list[str] | str | None = None
+    benchmarks_chat: bool | None = None
     log_interval: Count = 10
     save_interval: Count | None = None
     keep_checkpoints: Whole | None = None

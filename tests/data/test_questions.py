@@ -7,6 +7,7 @@ import pytest
 
 from lmexp import UserError
 from lmexp.data.readers.questions import Question, read_questions
+from lmexp.evaluation.benchmarks.examinee import Examinee
 from lmexp.evaluation.benchmarks.own_questions import OwnQuestions
 from lmexp.inference.likelihood import Likelihood
 from tests.samples import quiz, write_jsonl
@@ -100,5 +101,5 @@ def test_a_passage_goes_before_its_question():
     questions = read(
         [{"Passage": "A red hat.", "question": "Colour?", "choices": ["red", "tan"], "answer": 0}]
     )
-    OwnQuestions("hats", questions, 0, None).answers(engine)
+    OwnQuestions("hats", questions, 0, None).answers(Examinee(engine))
     assert engine.log_likelihood.call_args[0][0][1] == ("A red hat.\nQuestion: Colour?\nAnswer:", " tan")

@@ -9,6 +9,7 @@ import yaml
 from lmexp import load_tokenizer
 from lmexp.data import TextData
 from lmexp.evaluation.benchmarks import contamination
+from lmexp.evaluation.benchmarks.examinee import Examinee
 from tests.samples import quiz, stories, write_jsonl, write_stories
 
 ACCURACIES = [
@@ -191,3 +192,40 @@ def test_what_cannot_be_run_is_refused_before_any_work(quick, trained, script, m
     assert (
         training.refused("needs lm_eval", "lmexp[benchmarks]") and not (training.folder / "run.json").exists()
     )
+
+
+@pytest.mark.parametrize("shots", [0, 1])
+def test_through_the_chat_template_the_scores_are_lm_evals_too(shots, chat_args, script, monkeypatch):
+    from lm_eval.models.huggingface import HFLM
+
+    file = task_file("places", quiz(12), doc_to_text="{{question}}", **CHOICE)
+    asked = "benchmarks=[places.jsonl]", "benchmarks_chat=true", "data.system=Be brief."
+    tuned = script("train", *chat_args, "model=llama", "seq_len=256", "max_steps=20", *asked)
+    peer = HFLM(str(tuned.folder / "best"), device="cpu", dtype="float32", batch_size=32)
+    options = {"apply_chat_template": True, "fewshot_as_multiturn": True, "system_instruction": "Be brief."}
+    expected, samples = by_lm_eval(peer, file, shots, **options)
+
+    scored, score = [], Examinee.log_likelihood
+    monkeypatch.setattr(Examinee, "log_likelihood", lambda *given: scored.append(score(*given)) or scored[-1])
+    job = "evaluate", "task=benchmark", f"model.path={tuned.folder}", f"task.benchmarks=[{file},own.jsonl]"
+    write_jsonl(Path("own.jsonl"), quiz(12))
+    assert script(*job, "task.chat=true", f"task.shots={shots}").code == 0
+    theirs = [float(each[0]) for sample in samples for each in sample["filtered_resps"]]
+    for ours in scored[: 1 if shots else 2]:  # a file of one's own draws other shots
+        assert [each.log_prob for each in ours] == pytest.approx(theirs, abs=1e-3)
+    assert shots or tuned.result["mean_accuracy"] == expected["acc,none"]
+    assert "task.chat=true asks through its template" in script(*job).out
+
+
+def test_a_chat_needs_a_template_but_its_baseline_does_not(chat_args, trained, script):
+    write_jsonl(Path("quiz.jsonl"), quiz(6))
+    job, base = ("evaluate", "task=benchmark", "data.path=quiz.jsonl"), trained("llama")
+    tuned = script("train", *chat_args, "max_steps=2")
+    both = script(*job, "task.chat=true", f"model.path={tuned.folder}", f"task.baseline={base}")
+    alone = script(*job, f"model.path={base}")
+    assert [row["baseline_correct"] for row in answers_of(both)] == [
+        row["correct"] for row in answers_of(alone)
+    ]
+    assert "asked in plain text" in both.out and "asked in plain text" not in alone.out
+    assert script(*job, "task.chat=true", f"model.path={base}").refused("no chat template", "Drop task.chat")
+    assert script(*job, "task.system=Hi", f"model.path={base}").refused("task.chat=true")

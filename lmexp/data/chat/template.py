@@ -68,6 +68,9 @@ class ChatTemplate:
     def encode_prompt(
         self, messages: Sequence[Message], arguments: dict[str, Any] | None = None
     ) -> list[int]:
+        return self.encode([self.prompt_text(messages, arguments)])[0]
+
+    def prompt_text(self, messages: Sequence[Message], arguments: dict[str, Any] | None = None) -> str:
         """The conversation so far and the opening of the assistant's turn. `arguments` may hold `tools`."""
         try:
             prepared = self.prepare(messages)
@@ -77,7 +80,7 @@ class ChatTemplate:
             self.check_shown(prepared, variables, text, first=max(answers, default=0))
         except BadRow as error:
             raise UserError(f"This conversation cannot be a prompt: {error}.") from None
-        return self.encode([text])[0]
+        return text
 
     def prepare(self, messages: Sequence[Message]) -> list[Message]:
         """As `render` takes them."""

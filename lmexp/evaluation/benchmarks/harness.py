@@ -15,6 +15,7 @@ from lm_eval.models.utils import normalize_gen_kwargs
 from lm_eval.tasks import TaskManager
 
 from lmexp.checks import UserError, first_line, suggestion
+from lmexp.evaluation.benchmarks.examinee import Examinee
 from lmexp.evaluation.benchmarks.suite import Answer
 from lmexp.inference.engine import InferenceEngine
 from lmexp.inference.requests import Request
@@ -33,12 +34,19 @@ LOADING_SEED, SHOTS_SEED = 0, 1234
 class HarnessModel(LM):
     """For lm-eval's `simple_evaluate(model=…)`."""
 
-    def __init__(self, engine: InferenceEngine) -> None:
+    tokenizer_name = "lmexp"  # lm-eval wants one for a cache that is not used here
+
+    def __init__(self, engine: InferenceEngine, chat: bool = False) -> None:
         super().__init__()
-        self.engine = engine
+        self.engine, self.examinee = engine, Examinee(engine, chat)
+
+    def apply_chat_template(self, chat_history: list[Any], add_generation_prompt: bool = True) -> str:
+        if add_generation_prompt:
+            return self.examinee.prompt(chat_history)
+        return self.examinee.prompt(chat_history[:-1], opening=chat_history[-1]["content"])
 
     def loglikelihood(self, requests: list[Any]) -> list[Any]:
-        return self.engine.log_likelihood([request.args for request in requests])
+        return self.examinee.log_likelihood([request.args for request in requests])
 
     def loglikelihood_rolling(self, requests: list[Any]) -> list[float]:
         raise UserError("This benchmark measures perplexity. Use task=loss with its text.")
@@ -48,7 +56,7 @@ class HarnessModel(LM):
         for index, (context, given) in enumerate(request.args for request in requests):
             options = normalize_gen_kwargs(given)
             length = min(options["max_gen_toks"], engine.target.context // 2)
-            prompt, room = engine.encode(context), engine.target.context - length
+            prompt, room = self.examinee.encode(context), engine.target.context - length
             changes["lose their start, to fit the model's context"] += len(prompt) > room
             changes[f"get only {length} new tokens, half of the model's context"] += (
                 length < options["max_gen_toks"]
@@ -84,11 +92,19 @@ class HarnessSuite:
         ]
         self.fingerprint = digest(asked, file and file_digest(file))
 
-    def answers(self, engine: InferenceEngine) -> list[Answer]:
+    def answers(self, examinee: Examinee) -> list[Answer]:
         for task in self.loaded["tasks"].values():
             task.set_fewshot_seed(SHOTS_SEED)
         with _explained(f"run {self.name}", "Check task.shots and the task's rows"):
-            found = evaluate(HarnessModel(engine), self.loaded, limit=self.samples, bootstrap_iters=0)
+            found = evaluate(
+                HarnessModel(examinee.engine, examinee.chat),
+                self.loaded,
+                limit=self.samples,
+                bootstrap_iters=0,
+                system_instruction=examinee.system,
+                apply_chat_template=examinee.chat,
+                fewshot_as_multiturn=examinee.chat,
+            )
         return [
             _answer(sample, self.loaded["tasks"][name])
             for name, samples in found["samples"].items()

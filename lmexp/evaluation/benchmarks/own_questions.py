@@ -6,9 +6,10 @@ import random
 import numpy as np
 
 from lmexp.checks import UserError
+from lmexp.data.chat.messages import Message
 from lmexp.data.readers.questions import Question
+from lmexp.evaluation.benchmarks.examinee import Examinee
 from lmexp.evaluation.benchmarks.suite import Answer
-from lmexp.inference.engine import InferenceEngine
 from lmexp.runtime.files import digest
 
 
@@ -21,26 +22,41 @@ class OwnQuestions:
         self.name, self.fingerprint = name, digest(questions)
         self.questions, self.shots, self.asked = questions, shots, questions[:samples]
 
-    def answers(self, engine: InferenceEngine) -> list[Answer]:
-        contexts = map(self._context, range(len(self.asked)))
+    def answers(self, examinee: Examinee) -> list[Answer]:
         pairs = [
-            (context, f" {choice}")
-            for context, question in zip(contexts, self.asked, strict=True)
-            for choice in question.choices
+            pair
+            for index, question in enumerate(self.asked)
+            for pair in _pairs(examinee, self._shots(index), question)
         ]
-        log_probs = (each.log_prob for each in engine.log_likelihood(pairs))
+        log_probs = (each.log_prob for each in examinee.log_likelihood(pairs))
         return [
             _judged(each, np.array(list(itertools.islice(log_probs, len(each.choices)))))
             for each in self.asked
         ]
 
-    def _context(self, index: int) -> str:
-        """The shots are other questions of the file, drawn anew for each question, but alike in every run."""
-        question = self.questions[index]
+    def _shots(self, index: int) -> list[Question]:
+        """Other questions of the file, drawn anew for each question, but alike in every run."""
         drawn = random.Random(index).sample(self.questions, self.shots + 1)
-        shots = [each for each in drawn if _prompt(each) != _prompt(question)][: self.shots]
-        solved = [f"{_prompt(each)} {each.choices[each.answer]}" for each in shots]
-        return "\n\n".join([*solved, _prompt(question)])
+        return [each for each in drawn if _prompt(each) != _prompt(self.questions[index])][: self.shots]
+
+
+def _pairs(examinee: Examinee, shots: list[Question], question: Question) -> list[tuple[str, str]]:
+    """The context with each choice."""
+    if examinee.chat:
+        turns = [turn for each in shots for turn in (_asking(each), _answering(each))]
+        context = examinee.prompt([*turns, _asking(question)])
+        return [(context, choice) for choice in question.choices]
+    solved = [f"{_prompt(each)} {each.choices[each.answer]}" for each in shots]
+    context = "\n\n".join([*solved, _prompt(question)])
+    return [(context, f" {choice}") for choice in question.choices]
+
+
+def _asking(question: Question) -> Message:
+    return {"role": "user", "content": f"{question.passage}\n{question.text}".lstrip("\n")}
+
+
+def _answering(question: Question) -> Message:
+    return {"role": "assistant", "content": question.choices[question.answer]}
 
 
 def _prompt(question: Question) -> str:

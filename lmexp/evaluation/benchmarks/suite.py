@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Protocol
 
-from lmexp.inference.engine import InferenceEngine
+from lmexp.evaluation.benchmarks.examinee import Examinee
 
 
 @dataclass(frozen=True)
@@ -18,5 +18,5 @@ class Suite(Protocol):
     name: str
     fingerprint: str  # of the questions
 
-    def answers(self, engine: InferenceEngine) -> list[Answer]:
+    def answers(self, examinee: Examinee) -> list[Answer]:
         """To the same questions, in the same order, for every model."""

@@ -8,6 +8,7 @@ from typing import Any
 from lmexp.checks import Count, UserError, Whole, listed
 from lmexp.data.mixture import build_data
 from lmexp.evaluation.benchmarks.contamination import found_in
+from lmexp.evaluation.benchmarks.examinee import Examinee
 from lmexp.evaluation.benchmarks.load import load_suites
 from lmexp.evaluation.benchmarks.scores import Answers, benchmark_result, benchmark_table, show_benchmarks
 from lmexp.evaluation.benchmarks.suite import Suite
@@ -30,6 +31,8 @@ class Benchmark(Task):
     baseline: str | None = None
     shots: Whole | None = None
     samples: Count | None = None
+    chat: bool = False
+    system: str | None = None
 
     headline = Metric("mean_accuracy", higher_is_better=True)
     reads_data = None
@@ -50,6 +53,7 @@ class Benchmark(Task):
             raise UserError(
                 "task=benchmark needs task.benchmarks=[arc_easy,…], or your questions in data.path=<file>."
             )
+        self._check_chat(job)
         baseline = Pretrained(self.baseline) if self.baseline else None
         fingerprints = {"model": job.model.fingerprint} | (
             {"baseline": baseline.fingerprint} if baseline else {}
@@ -57,30 +61,52 @@ class Benchmark(Task):
         suites = load_suites(listed(self.benchmarks), self.shots, self.samples, job.config["data"])
         job.run.start(fingerprints | {"data": digest([suite.fingerprint for suite in suites])})
 
-        answers = _answer_all(suites, job.engine())
-        theirs = _answer_all(suites, job.engine_of(baseline), " with the baseline") if baseline else None
+        answers = _answer_all(suites, self._examinee(job.engine()))
+        theirs = None
+        if baseline:
+            theirs = _answer_all(suites, self._examinee(job.engine_of(baseline)), " with the baseline")
         return _record(job.run, answers, theirs, _seen_in_training(job.model, answers))
 
     def report(self, job: Job, result: dict[str, Any]) -> None:
         show_benchmarks(result)
+        if job.tokenizer.chat_template and not self.chat:
+            console.say(
+                "\nThis chat model was asked in plain text. task.chat=true asks through its template."
+            )
+
+    def _check_chat(self, job: Job) -> None:
+        if self.system and not self.chat:
+            raise UserError("task.system is a turn of a conversation. Add task.chat=true, or drop it.")
+        if self.chat and not job.tokenizer.chat_template:
+            raise UserError(
+                f"{job.model.path} has no chat template. Drop task.chat, or fine-tune it with task=sft."
+            )
+
+    def _examinee(self, engine: InferenceEngine) -> Examinee:
+        if self.chat and not engine.tokenizer.chat_template:
+            console.say("The baseline has no chat template, so it is asked in plain text.")
+            return Examinee(engine)
+        return Examinee(engine, self.chat, self.system)
 
 
 def benchmark_best(job: Job) -> dict[str, Any]:
     """For the end of a training run, whose result a faulty benchmark must not cost."""
     best = Pretrained(str(job.run.folder / "best"))
     try:
-        answers = _answer_all(job.benchmarks, job.engine_of(best))
+        chat = bool(job.settings.benchmarks_chat)
+        system = job.config["data"].get("system") if chat else None
+        answers = _answer_all(job.benchmarks, Examinee(job.engine_of(best), chat, system))
     except UserError as error:
         console.warn(f"The benchmarks failed: {error} Run them with evaluate.py task=benchmark.")
         return {}
     return _record(job.run, answers, None, _seen_in_training(best, answers))
 
 
-def _answer_all(suites: Sequence[Suite], engine: InferenceEngine, note: str = "") -> Answers:
+def _answer_all(suites: Sequence[Suite], examinee: Examinee, note: str = "") -> Answers:
     answers = {}
     for suite in suites:
         console.say(f"Running {suite.name}{note}")
-        answers[suite.name] = suite.answers(engine)
+        answers[suite.name] = suite.answers(examinee)
     return answers
 
 
