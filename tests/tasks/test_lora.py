@@ -1,6 +1,7 @@
 """`adapter=lora`, from the command line."""
 
 import json
+import re
 from pathlib import Path
 
 import peft
@@ -117,3 +118,11 @@ def test_training_from_bf16_saves_bf16_and_keeps_small_updates_on_average(script
     assert (exact.bfloat16().float() - before) @ update / (
         update @ update
     ) < 0.3  # what the nearest value keeps
+
+
+def test_the_memory_estimate_follows_the_conversations_and_not_their_limit(script, chat_args, trained):
+    job = lora(chat_args, trained("llama"), "max_steps=1")
+    short, long = (
+        re.search("memory +about.*", script("train", *job, f"seq_len={n}").out)[0] for n in (256, 2048)
+    )
+    assert short == long
