@@ -3,6 +3,7 @@
 import errno
 from collections.abc import Iterator, Sequence
 from pathlib import Path
+from typing import Any
 
 from lmexp.checks import UserError, first_line
 
@@ -14,11 +15,22 @@ class NoSuchRevision(UserError):
 def download(name: str, patterns: Sequence[str], repo_type: str = "model") -> Path:
     """The cached folder of `owner/repo` or `owner/repo@revision`, with the files that match `patterns`."""
     from huggingface_hub import errors, snapshot_download
+    from huggingface_hub.utils import tqdm
+
+    class LateBar(tqdm):
+        """A job asks for one model several times, and mostly finds it in the cache."""
+
+        def __init__(self, *arguments: Any, **options: Any) -> None:
+            super().__init__(*arguments, **options | {"delay": 1})
 
     repo_id, _, revision = name.partition("@")
     try:
         folder = snapshot_download(
-            repo_id, repo_type=repo_type, revision=revision or None, allow_patterns=list(patterns)
+            repo_id,
+            repo_type=repo_type,
+            revision=revision or None,
+            allow_patterns=list(patterns),
+            tqdm_class=LateBar,
         )
     except errors.HFValidationError:
         raise UserError(f"{name} is neither a folder nor a Hub id of the form owner/name.") from None
