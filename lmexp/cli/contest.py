@@ -48,6 +48,7 @@ def run_contest(
     _check_keys(search, swept, entering)
     search = replace(search, tune=[key for key in search.tuned_keys if key not in swept])
 
+    workers.is_brief = True  # dozens of runs would bury what the rounds say
     context = HydraContext(app.config_loader, Callbacks(config))
     launcher = Plugins.instance().instantiate_launcher(
         hydra_context=context, task_function=workers, config=config

@@ -27,7 +27,7 @@ from lmexp.checks import UserError
 from lmexp.cli.messages import JobFailed
 from lmexp.runtime.signals import STOP_SIGNALS, handled_by, interrupt
 from lmexp.runtime.terminal import LabelledLines, harmless_output
-from lmexp.tracking import runs
+from lmexp.tracking import console, runs
 
 LARGEST_MODEL = 256 * 8  # width × layers, as at size=small; a larger one keeps all threads busy by itself
 FEWEST_STEPS = 50  # a shorter job is over before a worker has started
@@ -42,6 +42,7 @@ class Workers:
 
     job: Job
     jobs_at_once: int  # that the sweep has, at most
+    is_brief: bool = False  # a worker prints a job's result, and of the rest only a sign of life
     _pool: ProcessPoolExecutor | None = None
     _stop: Any = None  # closing it asks the workers to save and stop
     _started: dict[int, Future[str | None]] = field(default_factory=dict)  # by the job's number
@@ -55,7 +56,8 @@ class Workers:
         with open_dict(config):
             config.hardware.threads = config.hardware.get("threads") or _saved_threads() or threads
         hydra: Any = HydraConfig.instance().cfg
-        self._started[hydra.hydra.job.num] = self._pool_of(count).submit(_run, self.job, config, hydra)
+        started = self._pool_of(count).submit(_run, self.job, config, hydra, self.is_brief)
+        self._started[hydra.hydra.job.num] = started
         return None
 
     def wait(self) -> dict[int, str]:
@@ -171,7 +173,7 @@ def _watch_sweep(stop: Any) -> None:
     os._exit(1)
 
 
-def _run(job: Job, config: DictConfig, hydra: Any) -> str | None:
+def _run(job: Job, config: DictConfig, hydra: Any, is_brief: bool) -> str | None:
     """In a worker. Gives the reason if the job fails."""
     HydraConfig.instance().cfg = hydra
     label = f"[{hydra.hydra.job.num + 1}] "
@@ -180,12 +182,15 @@ def _run(job: Job, config: DictConfig, hydra: Any) -> str | None:
             _busy,
             handled_by(interrupt, [signal.SIGTERM]),
             harmless_output(),
-            redirect_stdout(LabelledLines(sys.stdout, label)),
+            redirect_stdout(LabelledLines(sys.stdout, label, console.PLAIN_INTERVAL if is_brief else 0)),
             redirect_stderr(LabelledLines(sys.stderr, label)),
         ):
             if _stopping.is_set():
                 raise KeyboardInterrupt
-            job(config)
+            headline = job(config)
     except JobFailed as failure:
         return str(failure)
+    if is_brief:
+        with harmless_output():
+            console.say(f"{label}{console.cell(headline)}  {Path(hydra.hydra.runtime.output_dir).name}")
     return None

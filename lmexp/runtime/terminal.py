@@ -3,6 +3,7 @@
 import io
 import os
 import sys
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager, redirect_stderr, redirect_stdout
 from typing import Any, TextIO
@@ -52,12 +53,16 @@ class _Closable:
 class LabelledLines(io.StringIO):
     """Passes on whole lines, each behind a label. It is no terminal, so progress comes as lines too."""
 
-    def __init__(self, stream: TextIO, label: str) -> None:
+    def __init__(self, stream: TextIO, label: str, interval: float = 0) -> None:
+        """With an `interval`, it drops all but one line in so many seconds."""
         super().__init__()
         self.stream, self.label, self.begun = stream, label, ""
+        self.interval, self.passed = interval, time.monotonic()
 
     def write(self, text: str) -> int:
         *lines, self.begun = (self.begun + text).split("\n")
-        self.stream.write("".join(f"{self.label}{line}\n" for line in lines))
-        self.stream.flush()
+        if lines and time.monotonic() - self.passed >= self.interval:
+            self.stream.write("".join(f"{self.label}{line}\n" for line in lines))
+            self.stream.flush()
+            self.passed = time.monotonic()
         return len(text)

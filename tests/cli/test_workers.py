@@ -100,3 +100,14 @@ def test_they_stop_with_the_sweep_and_end_as_they_would_alone(script, quick):
     assert len({(each / "final/model.safetensors").read_bytes() for each in (folder, alone)}) == 1
     assert "threads: 1" in (folder / "config.yaml").read_text()
     assert json.loads((folder / "result.json").read_text())["step"] == 200
+
+
+@pytest.mark.slow
+def test_a_contests_runs_print_a_line_each(quick):
+    contest = "search=contest", "search.tune=[]", "search.max_seeds=3", "max_steps=50", "eval_interval=50"
+    printed = start(*quick, *contest, "lr=1e-3,1e-2").communicate(timeout=300)[0]
+    results = {file.parent.name: json.loads(file.read_text()) for file in Path("sweep").glob("*/result.json")}
+    assert (
+        len(results) >= 6 and "is better than" in printed and printed.count("Finished at step") < len(results)
+    )
+    assert all(f"] {result['best_val_loss']:.4f}  {name}" in printed for name, result in results.items())
