@@ -2,7 +2,6 @@
 
 import json
 import re
-import shlex
 import signal
 from pathlib import Path
 
@@ -10,22 +9,18 @@ import pytest
 import torch
 
 from lmexp import load_model, load_tokenizer
+from tests.pages import commands_of, write_files_of
 from tests.plugins import forget_plugins, stop_at_step
 from tests.samples import ROOT
 from tests.training.test_parallel import torchrun
 
-PAGE = (ROOT / "docs/extending.md").read_text()
+PAGE = ROOT / "docs/extending.md"
 
 
 @pytest.fixture
 def commands():
-    files = re.findall(r"^`([\w/.]+)`\n\n```\w+\n(.*?)^```", PAGE, re.M | re.S)
-    assert len(files) == 8
-    for name, content in files:
-        Path(name).parent.mkdir(parents=True, exist_ok=True)
-        Path(name).write_text(content)
-    [lines] = re.findall(r"^```sh\n(.*?)^```", PAGE, re.M | re.S)
-    return [shlex.split(line.removeprefix("lmexp-")) for line in lines.splitlines()]
+    assert len(write_files_of(PAGE)) == 8
+    return commands_of(PAGE)
 
 
 def test_the_model_and_optimizer_train_evaluate_and_generate(commands, script, text_args):

@@ -2,11 +2,11 @@
 
 import csv
 import re
-import shlex
 from pathlib import Path
 
 import pytest
 
+from tests.pages import commands_of
 from tests.samples import ROOT, SMALL, stories
 
 README = ROOT / "README.md"
@@ -20,9 +20,7 @@ def test_the_commands_lead_from_a_folder_of_text_to_a_quantized_answer(script):
         rows = [(f"What is {n} doubled?", f"It is {2 * n}.") for n in range(40)]
         csv.writer(file).writerows([("question", "answer"), *rows])
 
-    [lines] = re.findall(r"^```sh\n(.*?)^```", README.read_text(), re.M | re.S)
-    for line in lines.splitlines():
-        _, file, *arguments = shlex.split(line)
+    for _, file, *arguments in commands_of(README):
         smaller = [*SMALL, "size.dim=64", "max_steps=4"] if file == "train.py" else []
         outcome = script(file.removesuffix(".py"), *arguments, *smaller, folder=False)
         assert outcome.code == 0, outcome.err
@@ -31,7 +29,9 @@ def test_the_commands_lead_from_a_folder_of_text_to_a_quantized_answer(script):
     assert "Who are you?" in outcome.out
 
 
-@pytest.mark.parametrize("page", [README, *sorted(ROOT.glob("docs/*.md"))], ids=lambda page: page.name)
+@pytest.mark.parametrize(
+    "page", [*ROOT.glob("*.md"), *sorted(ROOT.glob("docs/*.md"))], ids=lambda page: page.name
+)
 def test_links_lead_to_a_page_and_heading(page):
     for file, anchor in re.findall(r"\]\(([\w./-]*)#?([\w-]*)\)", page.read_text()):
         target = page.parent / file if file else page
