@@ -26,7 +26,7 @@ from omegaconf import DictConfig, OmegaConf, open_dict
 from lmexp.checks import UserError
 from lmexp.cli.messages import JobFailed
 from lmexp.runtime.signals import STOP_SIGNALS, handled_by, interrupt
-from lmexp.runtime.terminal import LabelledLines, harmless_output
+from lmexp.runtime.terminal import LabelledLines, harmless_output, is_new_line, one_line_in
 from lmexp.tracking import console, runs
 
 LARGEST_MODEL = 256 * 8  # width × layers, as at size=small; a larger one keeps all threads busy by itself
@@ -42,7 +42,7 @@ class Workers:
 
     job: Job
     jobs_at_once: int  # that the sweep has, at most
-    is_brief: bool = False  # a worker prints a job's result, and of the rest only a sign of life
+    is_brief: bool = False  # a worker prints a job's result, new warnings, and a sign of life
     _pool: ProcessPoolExecutor | None = None
     _stop: Any = None  # closing it asks the workers to save and stop
     _started: dict[int, Future[str | None]] = field(default_factory=dict)  # by the job's number
@@ -182,8 +182,10 @@ def _run(job: Job, config: DictConfig, hydra: Any, is_brief: bool) -> str | None
             _busy,
             handled_by(interrupt, [signal.SIGTERM]),
             harmless_output(),
-            redirect_stdout(LabelledLines(sys.stdout, label, console.PLAIN_INTERVAL if is_brief else 0)),
-            redirect_stderr(LabelledLines(sys.stderr, label)),
+            redirect_stdout(
+                LabelledLines(sys.stdout, label, one_line_in(console.PLAIN_INTERVAL) if is_brief else None)
+            ),
+            redirect_stderr(LabelledLines(sys.stderr, label, is_new_line if is_brief else None)),
         ):
             if _stopping.is_set():
                 raise KeyboardInterrupt

@@ -4,9 +4,11 @@ import io
 import os
 import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, redirect_stderr, redirect_stdout
 from typing import Any, TextIO
+
+_seen_lines: set[str] = set()
 
 
 @contextmanager
@@ -51,18 +53,35 @@ class _Closable:
 
 
 class LabelledLines(io.StringIO):
-    """Passes on whole lines, each behind a label. It is no terminal, so progress comes as lines too."""
+    """Passes on the whole lines that it `keeps`, each behind a label. It is no terminal, so progress comes as lines."""
 
-    def __init__(self, stream: TextIO, label: str, interval: float = 0) -> None:
-        """With an `interval`, it drops all but one line in so many seconds."""
+    def __init__(self, stream: TextIO, label: str, keeps: Callable[[str], bool] | None = None) -> None:
         super().__init__()
         self.stream, self.label, self.begun = stream, label, ""
-        self.interval, self.passed = interval, time.monotonic()
+        self.keeps = keeps or (lambda line: True)
 
     def write(self, text: str) -> int:
         *lines, self.begun = (self.begun + text).split("\n")
-        if lines and time.monotonic() - self.passed >= self.interval:
-            self.stream.write("".join(f"{self.label}{line}\n" for line in lines))
-            self.stream.flush()
-            self.passed = time.monotonic()
+        self.stream.write("".join(f"{self.label}{line}\n" for line in lines if self.keeps(line)))
+        self.stream.flush()
         return len(text)
+
+
+def one_line_in(seconds: float) -> Callable[[str], bool]:
+    last = time.monotonic()
+
+    def is_due(line: str) -> bool:
+        nonlocal last
+        if time.monotonic() - last < seconds:
+            return False
+        last = time.monotonic()
+        return True
+
+    return is_due
+
+
+def is_new_line(line: str) -> bool:
+    """To this process."""
+    is_new = line not in _seen_lines
+    _seen_lines.add(line)
+    return is_new

@@ -15,7 +15,7 @@ from omegaconf import OmegaConf
 
 from lmexp.cli import workers
 from lmexp.runtime import hardware
-from tests.samples import ROOT
+from tests.samples import ROOT, stories, write_stories
 
 pytestmark = pytest.mark.skipif(psutil.cpu_count(logical=False) < 2, reason="needs two cores")
 
@@ -105,9 +105,11 @@ def test_they_stop_with_the_sweep_and_end_as_they_would_alone(script, quick):
 @pytest.mark.slow
 def test_a_contests_runs_print_a_line_each(quick):
     contest = "search=contest", "search.tune=[]", "search.max_seeds=3", "max_steps=50", "eval_interval=50"
-    printed = start(*quick, *contest, "lr=1e-3,1e-2").communicate(timeout=300)[0]
+    leaky = f"data.val_path={write_stories(Path('val.txt'), stories(10))}"
+    printed = start(*quick, *contest, leaky, "lr=1e-3,1e-2").communicate(timeout=300)[0]
     results = {file.parent.name: json.loads(file.read_text()) for file in Path("sweep").glob("*/result.json")}
     assert (
         len(results) >= 6 and "is better than" in printed and printed.count("Finished at step") < len(results)
     )
     assert all(f"] {result['best_val_loss']:.4f}  {name}" in printed for name, result in results.items())
+    assert 1 <= printed.count("also occurs in training, so") <= 2  # once in each worker
