@@ -71,8 +71,9 @@ def main() -> None:
     arguments.add_argument(
         "--tokens", type=int, default=4096, help="in a step, or one document if that is more"
     )
+    arguments.add_argument("--precision", default="auto", help="on a CPU, auto is fp32")
     args = arguments.parse_args()
-    hardware = Hardware("cpu" if args.device.type == "cpu" else "auto")
+    hardware = Hardware("cpu" if args.device.type == "cpu" else "auto", args.precision)
     square = torch.randn(SQUARE, SQUARE, device=hardware.device, dtype=hardware.inference_dtype)
 
     for length in args.lengths:
