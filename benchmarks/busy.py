@@ -14,7 +14,6 @@ SPINNING = {"GOMP_SPINCOUNT": "300000", "KMP_BLOCKTIME": "200"}  # the OpenMP ru
 CASES = {
     "one thread, quiet": (False, {"OMP_NUM_THREADS": "1"}),
     "busy": (True, {}),
-    "busy, with spinning threads": (True, SPINNING),
     "quiet": (False, {}),
     "quiet, with spinning threads": (False, SPINNING),
 }

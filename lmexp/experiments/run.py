@@ -14,6 +14,7 @@ from lmexp.components import bind, build, build_settings, section
 from lmexp.experiments.publish import check_publishing, push_result
 from lmexp.experiments.user_code import code_fingerprints, import_plugins
 from lmexp.runtime import processes
+from lmexp.runtime.crowding import giving_way
 from lmexp.runtime.gpus import free_gpu
 from lmexp.runtime.hardware import Hardware
 from lmexp.runtime.threads import thread_limit
@@ -47,6 +48,7 @@ def run(config: dict[str, Any], folder: Path, launch: Launch | None = None) -> d
             raise UserError(f"{task.script}.py runs in one process. Start it without torchrun.")
         job = _new_job(task, config, folder, launch, gpu)
         stack.enter_context(thread_limit(job.hardware.threads))
+        stack.enter_context(giving_way(torch.get_num_threads()))
         torch.manual_seed(job.settings.seed)
         if not task.keeps_record:
             result = job.run.headline_entry() | task.run(job)
