@@ -67,8 +67,11 @@ def _prefer_own_text(config: dict[str, Any]) -> None:
 
 def _inherit_system(config: dict[str, Any], trained: dict[str, Any]) -> None:
     """A model is prompted as it was trained, unless a system text is given."""
-    task, system = config["task"], (trained.get("data") or {}).get("system")
-    is_open = "system" in task and task["system"] is None and config["data"].get("system") is None
-    if system and is_open and task.get("chat", True):
+    task, given = config["task"], config["data"].get("system")
+    if "system" not in task or task["system"] is not None or not task.get("chat", True):
+        return
+    if given is not None:
+        task["system"] = given
+    elif system := (trained.get("data") or {}).get("system"):
         task["system"] = system
         console.say("Using the system text that the model was trained with. task.system= replaces it.")

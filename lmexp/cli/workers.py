@@ -26,7 +26,7 @@ from omegaconf import DictConfig, OmegaConf, open_dict
 from lmexp.checks import UserError
 from lmexp.cli.messages import JobFailed
 from lmexp.runtime.signals import STOP_SIGNALS, handled_by, interrupt
-from lmexp.runtime.terminal import LabelledLines, harmless_output, is_new_line, one_line_in
+from lmexp.runtime.terminal import LabelledLines, harmless_output, is_no_repeated_warning, one_line_in
 from lmexp.tracking import console, runs
 
 LARGEST_MODEL = 256 * 8  # width × layers, as at size=small; a larger one keeps all threads busy by itself
@@ -185,7 +185,7 @@ def _run(job: Job, config: DictConfig, hydra: Any, is_brief: bool) -> str | None
             redirect_stdout(
                 LabelledLines(sys.stdout, label, one_line_in(console.PLAIN_INTERVAL) if is_brief else None)
             ),
-            redirect_stderr(LabelledLines(sys.stderr, label, is_new_line if is_brief else None)),
+            redirect_stderr(LabelledLines(sys.stderr, label, is_no_repeated_warning if is_brief else None)),
         ):
             if _stopping.is_set():
                 raise KeyboardInterrupt

@@ -109,7 +109,7 @@ def _set_aside_if_stale(folder: Path, code: dict[str, str]) -> None:
     edited = edited_files(runs.read_record(folder), code) if runs.is_run(folder) else []
     if edited and not runs.is_running(folder):
         place = short_path(sweeps.set_aside(folder))
-        console.say(f"{edited[0]} has changed, so this job runs again. The earlier one is now in {place}.")
+        console.warn(f"{edited[0]} has changed, so this job runs again. The earlier one is now in {place}.")
 
 
 def _run_task(task: Task, job: Job) -> dict[str, Any]:

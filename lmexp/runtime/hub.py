@@ -23,6 +23,10 @@ def download(name: str, patterns: Sequence[str], repo_type: str = "model") -> Pa
         def __init__(self, *arguments: Any, **options: Any) -> None:
             super().__init__(*arguments, **options | {"delay": 1})
 
+        def display(self, *arguments: Any, **options: Any) -> Any:
+            is_late = self.last_print_t >= self.start_t + self.delay  # a new description would draw it early
+            return is_late and super().display(*arguments, **options)
+
     repo_id, _, revision = name.partition("@")
     try:
         folder = snapshot_download(

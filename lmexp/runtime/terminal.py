@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, redirect_stderr, redirect_stdout
 from typing import Any, TextIO
 
-_seen_lines: set[str] = set()
+_warnings: set[str] = set()
 
 
 @contextmanager
@@ -80,8 +80,9 @@ def one_line_in(seconds: float) -> Callable[[str], bool]:
     return is_due
 
 
-def is_new_line(line: str) -> bool:
-    """To this process."""
-    is_new = line not in _seen_lines
-    _seen_lines.add(line)
-    return is_new
+def is_no_repeated_warning(line: str) -> bool:
+    """Within this process."""
+    is_repeated = line in _warnings
+    if line.startswith("Warning: "):
+        _warnings.add(line)
+    return not is_repeated

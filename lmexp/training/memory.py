@@ -55,8 +55,7 @@ def estimate_memory(model: LanguageModel, sampler: Sampler, hardware: Hardware) 
     weights = sum(size * each.numel() if isinstance(each, nn.Parameter) else each.nbytes for each in stored)
     training = trained_parameters(model) * (size + 4 * MOMENTS)
 
-    longest_document = int(np.diff(sampler.split.offsets).max())
-    longest = sampler.seq_len if sampler.is_stream else min(longest_document, sampler.seq_len)
+    longest = sampler.seq_len if sampler.is_stream else int(np.diff(sampler.split.offsets).max())
     longest *= sampler.split.documents_per_example
     tokens = min(max(micro_batch_tokens(model, hardware), longest), sampler.batch_size * longest)
     width, layers = model.embedding.embedding_dim, len(model.blocks)

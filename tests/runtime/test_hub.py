@@ -98,3 +98,12 @@ def test_a_data_set_that_a_script_makes_is_read_from_the_hubs_conversion(hub):
     }
     with pytest.raises(UserError, match="subsets de, en"):
         TextData("hf://datasets/me/two")
+
+
+def test_a_cached_model_draws_no_bar_on_a_terminal(hub, capsys, monkeypatch):
+    load_model("me/model")
+    capsys.readouterr()
+    monkeypatch.setattr("sys.stderr.isatty", lambda: True)
+    monkeypatch.setattr("tqdm.std.time", lambda: 0.0)  # however slow this machine is
+    load_model("me/model")
+    assert capsys.readouterr().err.strip() == ""

@@ -6,11 +6,11 @@ from pathlib import Path
 import pytest
 import yaml
 
-from lmexp import load_tokenizer
+from lmexp import load_tokenizer, save_model
 from lmexp.data import TextData
 from lmexp.evaluation.benchmarks import contamination
 from lmexp.evaluation.benchmarks.examinee import Examinee
-from tests.samples import quiz, stories, write_jsonl, write_stories
+from tests.samples import quiz, small_model, stories, write_jsonl, write_stories
 
 ACCURACIES = [
     {"metric": name, "aggregation": "mean", "higher_is_better": True} for name in ("acc", "acc_norm")
@@ -217,7 +217,7 @@ def test_through_the_chat_template_the_scores_are_lm_evals_too(shots, chat_args,
     assert "task.chat=true asks through its template" in script(*job).out
 
 
-def test_a_chat_needs_a_template_but_its_baseline_does_not(chat_args, trained, script):
+def test_a_chat_needs_a_template_but_its_baseline_does_not(chat_args, quick, trained, script):
     write_jsonl(Path("quiz.jsonl"), quiz(6))
     job, base = ("evaluate", "task=benchmark", "data.path=quiz.jsonl"), trained("llama")
     tuned = script("train", *chat_args, "max_steps=2")
@@ -229,3 +229,26 @@ def test_a_chat_needs_a_template_but_its_baseline_does_not(chat_args, trained, s
     assert "asked in plain text" in both.out and "asked in plain text" not in alone.out
     assert script(*job, "task.chat=true", f"model.path={base}").refused("no chat template", "Drop task.chat")
     assert script(*job, "task.system=Hi", f"model.path={base}").refused("task.chat=true")
+    assert script("train", *quick, "benchmarks=[quiz.jsonl]", "benchmarks_chat=true").refused(
+        "no chat template"
+    )
+
+
+def test_a_chat_is_asked_as_the_template_would_write_it(tokenizer, script, monkeypatch):
+    template = (
+        "{% for m in messages %}{% if m.role == 'system' %}{{ raise_exception('no system') }}{% endif %}"
+        "{{ m.role }}: {{ m.content }}<|endoftext|>{% endfor %}{% if add_generation_prompt %}assistant:{% endif %}"
+    )
+    save_model(small_model("llama", len(tokenizer)), tokenizer.with_template(template), "strict")
+    save_model(small_model("llama", len(tokenizer.for_chat())), tokenizer.for_chat(), "usual")
+    write_jsonl(Path("quiz.jsonl"), [{"question": "Who?", "choices": ["the fox", "the owl"], "answer": 1}])
+    asked, score = [], Examinee.log_likelihood
+    monkeypatch.setattr(
+        Examinee, "log_likelihood", lambda self, pairs: asked.append(pairs[0]) or score(self, pairs)
+    )
+    models = "model.path=usual", "task.baseline=strict"
+    outcome = script(
+        "evaluate", "task=benchmark", *models, "data.path=quiz.jsonl", "task.chat=true", "data.system=Hush"
+    )
+    assert "Hush" in asked[0][0] and asked[1] == ("user: Who?<|endoftext|>assistant:", " the fox")
+    assert outcome.code == 0 and outcome.err.count("takes no system text") == 1

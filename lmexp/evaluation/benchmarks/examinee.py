@@ -2,10 +2,14 @@
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 
+from lmexp.checks import UserError
 from lmexp.data.chat.messages import Message
+from lmexp.data.chat.template import PROBE
 from lmexp.inference.engine import InferenceEngine
 from lmexp.inference.likelihood import Likelihood, Pair, log_likelihoods
+from lmexp.tracking import console
 
 
 @dataclass(frozen=True)
@@ -19,9 +23,28 @@ class Examinee:
     def prompt(self, messages: Sequence[Message], opening: str = "") -> str:
         """Up to the assistant's answer, and its `opening`."""
         template = self.engine.tokenizer.template
-        needs_system = self.system and messages[0]["role"] != "system"
-        system: list[Message] = [{"role": "system", "content": self.system}] if needs_system else []
-        return template.prompt_text([*system, *messages]) + template.escaped(opening)
+        if self.system and messages[0]["role"] != "system":
+            messages = [{"role": "system", "content": self.system}, *messages]
+        if messages[0]["role"] == "system" and not self._takes_system:
+            messages = messages[1:]
+        return template.prompt_text(messages) + template.escaped(opening)
+
+    @cached_property
+    def _takes_system(self) -> bool:
+        try:
+            self.engine.tokenizer.template.prompt_text([{"role": "system", "content": "probe0"}, PROBE[0]])
+        except UserError:
+            console.warn("The chat template takes no system text, so the questions are asked without it.")
+            return False
+        return True
+
+    @cached_property
+    def gap(self) -> str:
+        """The white space that the template writes before an answer, and that its prompt lacks."""
+        template = self.engine.tokenizer.template
+        before = template.render(PROBE[:2], {}).rpartition("probe2")[0]
+        before = before.removeprefix(template.prompt_text(PROBE[:1]))
+        return before if before.isspace() else ""
 
     def encode(self, context: str) -> list[int]:
         return (
@@ -36,6 +59,6 @@ class Examinee:
     def _pair(self, context: str, answer: str) -> Pair:
         """As in plain text, white space at the end of the context belongs to the answer."""
         answer = self.engine.tokenizer.template.escaped(answer)
-        first = self.encode(context.rstrip())
-        whole = self.encode(context + answer)
+        first = self.encode(context.rstrip()) or [self.engine.tokenizer.start_id]
+        whole = self.encode(context + answer) if context else []
         return Pair(tuple(first), tuple(whole[len(first) :] or self.encode(answer)))

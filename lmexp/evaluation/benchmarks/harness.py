@@ -41,6 +41,8 @@ class HarnessModel(LM):
         self.engine, self.examinee = engine, Examinee(engine, chat)
 
     def apply_chat_template(self, chat_history: list[Any], add_generation_prompt: bool = True) -> str:
+        if not self.examinee.chat:
+            raise UserError("apply_chat_template needs HarnessModel(engine, chat=True).")
         if add_generation_prompt:
             return self.examinee.prompt(chat_history)
         return self.examinee.prompt(chat_history[:-1], opening=chat_history[-1]["content"])

@@ -45,7 +45,7 @@ def _pairs(examinee: Examinee, shots: list[Question], question: Question) -> lis
     if examinee.chat:
         turns = [turn for each in shots for turn in (_asking(each), _answering(each))]
         context = examinee.prompt([*turns, _asking(question)])
-        return [(context, choice) for choice in question.choices]
+        return [(context, examinee.gap + choice) for choice in question.choices]
     solved = [f"{_prompt(each)} {each.choices[each.answer]}" for each in shots]
     context = "\n\n".join([*solved, _prompt(question)])
     return [(context, f" {choice}") for choice in question.choices]

@@ -80,6 +80,8 @@ class TrainingTask(Task):
 
     def train(self, job: Job, data: TrainingData) -> dict[str, Any]:
         settings, run, corpus = job.settings, job.run, data.corpus
+        if settings.benchmarks_chat and not data.tokenizer.chat_template:
+            raise UserError("This run's model will have no chat template. Drop benchmarks_chat.")
         sampler = training_sampler(corpus, corpus.kind, settings.batch_size, job.seq_len, settings.seed)
         steps = settings.steps(sampler) or self.default_steps(sampler)
         fingerprints = processes.on_main(lambda: _input_fingerprints(job, data) | self.fingerprints(job))
