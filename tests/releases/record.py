@@ -1,21 +1,28 @@
 """Record a release: python -m tests.releases.record CHECKOUT tests/releases/VERSION
 
-CHECKOUT holds the release's code, which makes everything here. stored.tar.xz gets one of each thing that it
-writes to disk, expected.json what it computed from them, and interface.json its names and keys.
+CHECKOUT holds the release's code, which makes everything here. stored.tar.xz gets what it writes to disk,
+expected.json what it computed from that, and interface.json its names and keys. The lists below name what the
+earlier releases' folders lack, so rewrite them for each release.
 """
 
 import json
 import os
-import re
 import shutil
 import signal
 import sys
 import tarfile
 import tempfile
+from contextlib import contextmanager
 from pathlib import Path
+from unittest.mock import patch
+
+import pytest
 
 PLACEHOLDER = "@ROOT@"  # for the folder that holds the fixtures, in the files that record paths
-PATH_FILES = ("config.yaml", "multirun.yaml", "run.json", "result.json", "lmexp.json", "metadata.json")
+PATH_FILES = (
+    "config.yaml", "multirun.yaml", "run.json", "result.json", "lmexp.json", "metadata.json", "adapter_config.json",
+    "verdict.json",
+)  # fmt: skip
 SMALL = [
     "hardware=cpu", "size.dim=16", "size.num_layers=2", "size.num_heads=2", "size.num_kv_heads=1",
     "size.kv_latent_dim=8", "size.hub_size=8", "size.chunk_size=16", "tokenizer.vocab_size=280", "seq_len=64",
@@ -23,99 +30,95 @@ SMALL = [
 ]  # fmt: skip
 TEXT = [*SMALL, "data=text", "data.path=stories.txt"]
 CHAT = [*SMALL, "data=chat", "data.path=chats.jsonl"]
-SCORER = "def same_start(prediction, reference, prompt):\n    return prediction[:2] == reference[:2]\n"
+FROM_CHAT = ["model=pretrained", "model.path=models/chat"]
+LORA = [*CHAT, "task=sft", "adapter=lora", "adapter.rank=2", "model=pretrained", "lr=1e-2"]
+MIXTURE = "data.sources={sums:{path:chats.jsonl,weight:3},liked:{path:pairs.jsonl,weight:1}}"
 
 # Each is stopped halfway and stored. A straight run gives its curve.
 TRAININGS = {
-    "luminav": [*TEXT, "model=xonelm", "optimizer=luminav"],
-    "luminav_bf16": [*TEXT, "model=llama", "optimizer=luminav", "hardware.precision=pure_bf16"],
-    "adamw": [*TEXT, "model=llama", "optimizer=adamw", "dropout=0.1"],
-    "plugins": ["--config-dir=my_conf", *TEXT, "model=conv", "optimizer=sign", "plugins=[my_model]"],
-    "sft": [*CHAT, "task=sft", "model=pretrained", "model.path=models/xonelm", "lr=3e-3", "score_samples=2",
-            "scorers=[my_scorer.same_start]", "task.max_new_tokens=4"],
-    "distill": [*TEXT, "task=distill", "model=llama", "task.target=models/float", "task.label_weight=0.2"],
-    "distill_layers": [*TEXT, "task=distill", "task.target=models/xonelm", "task.target_layers=1"],
-}  # fmt: skip
-SWEEP = ["-m", *TEXT, "model=llama", "size.num_layers=1", "optimizer=adamw,luminav", "max_steps=4"]
+    "muon": [*TEXT, "model=xonelm", "optimizer=muon", "schedule=wsd", "decay_ratio=0.5"],
+    "mixture": [*SMALL, "task=sft", "model=llama", "data=mix", MIXTURE],
+    "lora": [*LORA, "model.path=models/float"],
+    "qlora": [*LORA, "model.path=models/int4"],
+    "dpo": [*SMALL, "task=dpo", *FROM_CHAT, "data.path=pairs.jsonl", "lr=1e-3"],
+    "objective": ["--config-dir=my_conf", *TEXT, "model=llama", "objective=focal"],
+}
+PAIRS = [*SMALL, "task=prepare", *FROM_CHAT, "data=preferences", "data.path=pairs.jsonl"]
+CONTEST = [
+    "-m", *TEXT, "model=llama", "size.num_layers=1", "search=contest", "search.tune=[]", "search.max_seeds=3",
+    "optimizer=adamw,muon", "max_steps=4",
+]  # fmt: skip
 DATA = ["hardware=cpu", "data.path=stories.txt", "seq_len=64"]
-GREEDY = ["hardware=cpu", "task.temperature=0", "task.max_new_tokens=8", "task.prompts=[Story]"]
-QUICK_DRAFT = ["task=draft", "task.timing_seconds=0", "task.draft_length=2"]
-QUANTIZE = ["model.path=models/float", *DATA, "calibration.samples=4", "quant.group_size=32"]
-MODELS = ("float", "int8", "int4", "xonelm", "draft", "chat", "conv")
+QUANTIZE = [
+    "model.path=models/float",
+    *DATA,
+    "quant=int4_distill",
+    "calibration.samples=4",
+    "quant.group_size=32",
+]
+OWN_TEXT = [*QUANTIZE, "calibration.own_text=true"]
 JOBS = {
-    **{f"loss {name}": ["evaluate", f"model.path=models/{name}", *DATA, "plugins=[my_model]"] for name in MODELS},
-    "generate": ["evaluate", "task=generate", "model.path=models/float", "task.draft=models/draft", *GREEDY],
-    "score": ["evaluate", "task=score", "model.path=models/chat", "hardware=cpu", "data.path=chats.jsonl",
-              "task.samples=4", "task.max_new_tokens=6", "scorers=[my_scorer.same_start]"],
-    "draft": ["evaluate", *QUICK_DRAFT, "model.path=models/float", "task.draft=models/draft", *GREEDY],
-    "speech": ["evaluate", *QUICK_DRAFT, "model.path=models/whisper", "task.draft=models/whisper",
-               "hardware=cpu", "task.audio=clip.wav", "task.max_new_tokens=4"],
-    "compare": ["evaluate", "task=compare", "task.runs=sweep", "task.by=optimizer"],
-    "prepare": ["train", "task=prepare", *CHAT],
-    "store": ["train", *SMALL, "model=llama", "data=tokens", "data.path=store", "tokenizer.path=models/float"],
-    "quantize": ["quantize", *QUANTIZE, "quant=int4_awq"],
+    **{f"loss {name}": ["evaluate", f"model.path=models/{name}", *DATA] for name in ("int4", "lora", "qlora")},
+    "benchmark": ["evaluate", "task=benchmark", "model.path=models/lora", "task.baseline=models/float", "hardware=cpu",
+                  "data.path=quiz.jsonl"],
+    "compare": ["evaluate", "task=compare", "task.runs=contest", "task.by=optimizer"],
+    "merge": ["quantize", "model.path=models/lora", *DATA, "quant=bf16"],
 }  # fmt: skip
 
 
-def call(script, *arguments, folder, stop_at=None):
-    """The folder's result. `stop_at` is the step at which the job is sent SIGTERM."""
-    from torch.optim.optimizer import register_optimizer_step_post_hook
-
+def call(script, *arguments, folder):
+    """The folder's result."""
     from lmexp import cli
 
-    steps = []
-
-    def count(*_):
-        steps.append(None)
-        if len(steps) == stop_at:
-            signal.raise_signal(signal.SIGTERM)
-
     sys.argv = [f"{script}.py", *arguments, f"hydra.{'sweep' if '-m' in arguments else 'run'}.dir={folder}"]
-    with register_optimizer_step_post_hook(count):
-        try:
-            getattr(cli, script)()
-        except SystemExit as exit:
-            assert stop_at and exit.code == 128 + signal.SIGTERM
+    getattr(cli, script)()
     result = Path(folder, "result.json")
     return json.loads(result.read_text()) if result.exists() else None
 
 
+@contextmanager
+def interrupted(owner, name, argument):
+    """The job gets Ctrl-C once that method has been called with that first argument."""
+    method = getattr(owner, name)
+
+    def then_stop(self, first, *rest):
+        given = method(self, first, *rest)
+        if first == argument:
+            signal.raise_signal(signal.SIGINT)
+        return given
+
+    with patch.object(owner, name, then_stop), pytest.raises(SystemExit, match="130"):
+        yield
+
+
 def write_inputs(checkout):
-    from tests.samples import conversations, stories, write_jsonl, write_stories
+    from tests.pages import write_files_of
+    from tests.samples import conversations, preferences, quiz, stories, write_jsonl, write_stories
 
     write_stories(Path("stories.txt"), stories(60))
-    write_jsonl(Path("chats.jsonl"), conversations(60))
-    page = (checkout / "docs/extending.md").read_text()
-    for name, content in re.findall(r"^`([\w/.]+)`\n\n```\w+\n(.*?)^```", page, re.M | re.S):
-        Path(name).parent.mkdir(parents=True, exist_ok=True)
-        Path(name).write_text(content)
-    Path("my_scorer.py").write_text(SCORER)
+    for name, rows in {"chats": conversations(60), "pairs": preferences(60), "quiz": quiz(8)}.items():
+        write_jsonl(Path(f"{name}.jsonl"), rows)
+    write_files_of(checkout / "docs/extending.md")
 
 
 def write_models(scratch):
-    from tokenizers.pre_tokenizers import ByteLevel
-
-    from tests.speech_models import save_whisper, write_clip
-
     def keep(name, script, *arguments):
         call(script, *arguments, folder=scratch / name)
         shutil.copytree(scratch / name / ("best" if script == "train" else "model"), f"models/{name}")
 
     trained = "max_steps=60", "eval_interval=60", "lr=1e-2"
     keep("float", "train", *TEXT, "model=llama", "size.dim=32", "model.mlp_dim=64", *trained)
-    keep("xonelm", "train", *TEXT, *trained)
-    keep("draft", "train", *TRAININGS["distill"], *trained)
-    keep("chat", "train", *TRAININGS["sft"], *trained)
-    keep("conv", "train", *TRAININGS["plugins"])
-    keep("int8", "quantize", *QUANTIZE, "quant=int8_static")
-    keep("int4", "quantize", *QUANTIZE, "quant=int4_gptq")
-    save_whisper(Path("models/whisper"), sorted(ByteLevel.alphabet()))
-    write_clip(Path("clip.wav"), 0.3)
-    prepared = call("train", "task=prepare", *TEXT, folder=scratch / "prepared")
-    shutil.copytree(prepared["store"], "store")
+    keep("chat", "train", *CHAT, "task=sft", "model=pretrained", "model.path=models/float", *trained)
+    keep("int4", "quantize", *QUANTIZE)
+    keep("lora", "train", *TRAININGS["lora"])
+    keep("qlora", "train", *TRAININGS["qlora"])
+    shutil.copytree(call("train", *PAIRS, folder=scratch / "prepared")["store"], "store")
 
 
 def record(checkout, destination, work):
+    from lmexp.quant import distill
+    from lmexp.quant.journal import Journal
+    from lmexp.training.trainer import Trainer
     from tests.releases import interface
 
     root, scratch = work / "stored", work / "scratch"
@@ -125,14 +128,21 @@ def record(checkout, destination, work):
     write_models(scratch)
     expected = {"trainings": {}, "jobs": {}}
     for name, arguments in TRAININGS.items():
-        call("train", *arguments, "keep_checkpoints=1", folder=f"stopped/{name}", stop_at=4)
+        with interrupted(Trainer, "step", 4):
+            call("train", *arguments, "keep_checkpoints=1", folder=f"stopped/{name}")
         straight = scratch / "straight" / name
         result = call("train", *arguments, folder=straight)
         metrics = list(map(json.loads, (straight / "metrics.jsonl").read_text().splitlines()))
         expected["trainings"][name] = {"arguments": arguments, "result": result, "metrics": metrics}
-    call("train", *SWEEP, folder="sweep")
-    Path("sweep/report.html").unlink()
-    expected["sweep"] = SWEEP
+    call("train", *CONTEST, folder="contest")
+    Path("contest/report.html").unlink()
+    shutil.rmtree("contest/paper")
+    expected["stores"] = {"pairs": PAIRS}
+    expected["contests"] = {"contest": CONTEST}
+    with patch.object(distill, "SAVE_SECONDS", 0), interrupted(Journal, "write", "tuning"):
+        call("quantize", *OWN_TEXT, folder="stopped/int4")
+    straight = call("quantize", *OWN_TEXT, folder=scratch / "straight/int4")
+    expected["quantizations"] = {"int4": {"arguments": OWN_TEXT, "result": straight}}
     for index, (name, arguments) in enumerate(JOBS.items()):
         result = call(*arguments, folder=scratch / f"job{index}")
         expected["jobs"][name] = {"arguments": arguments, "result": result}
@@ -156,8 +166,6 @@ def record(checkout, destination, work):
 
 def _an_entry_to_a_line(sections):
     def lines(section):
-        if isinstance(section, list):
-            return json.dumps(section)
         return "{\n" + ",\n".join(f"  {json.dumps(k)}: {json.dumps(v)}" for k, v in section.items()) + "\n}"
 
     return "{" + ",\n".join(f"{json.dumps(name)}: {lines(each)}" for name, each in sections.items()) + "}\n"

@@ -7,8 +7,11 @@ from pathlib import Path
 
 import pytest
 
+from lmexp.data.store.corpus import Corpus
+from lmexp.quant.journal import Journal
 from lmexp.tracking.experiment import RUNTIME_KEYS
 from lmexp.tracking.older_runs import ADDED_KEYS
+from lmexp.training.trainer import Trainer
 from tests.releases import interface
 from tests.releases.record import PATH_FILES, PLACEHOLDER
 
@@ -22,7 +25,7 @@ def entries(file, section):
     return [
         pytest.param(release, entry, id=f"{release.name} {name}")
         for release in RELEASES
-        for name, entry in json.loads((release / file).read_text())[section].items()
+        for name, entry in json.loads((release / file).read_text()).get(section, {}).items()
     ]
 
 
@@ -94,10 +97,42 @@ def test_a_job_on_stored_things_has_its_released_result(release, job, unpack, sc
     assert_holds(script(*job["arguments"]).result, job["result"], 5e-2 if quantized else 1e-3)
 
 
-@pytest.mark.parametrize("release", RELEASES, ids=lambda release: release.name)
-def test_a_sweep_is_finished_and_takes_more_jobs(release, unpack, script):
+@pytest.mark.parametrize(("release", "job"), entries("expected.json", "quantizations"))
+def test_a_stopped_quantization_continues_from_its_journal(release, job, unpack, script, monkeypatch):
     unpack(release)
-    arguments = json.loads((release / "expected.json").read_text())["sweep"]
+    kept, read, used = {file.stem for file in Path("stopped/int4/journal").iterdir()}, Journal.read, set()
+    monkeypatch.setattr(
+        Journal, "read", lambda self, part, device: used.add(part) or read(self, part, device)
+    )
+    assert_holds(script("quantize", *job["arguments"], folder="stopped/int4").result, job["result"], 5e-2)
+    assert used == kept
+
+
+@pytest.mark.parametrize(("release", "arguments"), entries("expected.json", "contests"))
+def test_a_contest_gives_its_verdict_again_without_training(release, arguments, unpack, script, monkeypatch):
+    unpack(release)
+    verdict = Path("contest/verdict.json")
+    released = json.loads(verdict.read_text())
+    verdict.unlink()
+    monkeypatch.setattr(Trainer, "step", None)
+    assert script("train", *arguments, folder="contest").code == 0
+    assert_holds(json.loads(verdict.read_text()), released, 1e-6)
+
+
+@pytest.mark.parametrize(("release", "arguments"), entries("expected.json", "stores"))
+def test_a_store_of_pairs_opens_as_what_its_files_give_now(release, arguments, unpack, script):
+    unpack(release)
+    stored = Corpus.open(Path("store"), "chat")
+    fresh = Corpus.open(Path(script("train", *arguments).result["store"]), "chat")
+    for ours, theirs in (stored.train, fresh.train), (stored.val, fresh.val):
+        assert ours.documents_per_example == 2
+        for array in "tokens", "labels", "offsets":
+            assert getattr(ours, array).tolist() == getattr(theirs, array).tolist()
+
+
+def test_a_sweep_is_finished_and_takes_more_jobs(unpack, script):
+    unpack(RELEASES[0])
+    arguments = json.loads((RELEASES[0] / "expected.json").read_text())["sweep"]
     before = {file: file.read_bytes() for file in Path("sweep").glob("*/result.json")}
     outcome = script("train", *arguments, "seed=0,1", folder="sweep")
     assert outcome.code == 0 and outcome.out.count("has finished this experiment already") == len(before) == 2
