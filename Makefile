@@ -50,9 +50,13 @@ bench: dev $(LLMCOMPRESSOR) $(CALIBRATION) $(TEST_TEXT)
 	$(BIN)/python benchmarks/startup.py
 	$(BIN)/python benchmarks/optimizer.py
 	$(BIN)/python benchmarks/tiny_step.py
+	$(BIN)/python benchmarks/small_runs.py
+	$(BIN)/python benchmarks/busy.py
+	$(BIN)/python benchmarks/launches.py
 	$(BIN)/python benchmarks/decode.py
 	$(BIN)/python benchmarks/decode_gguf.py
 	$(BIN)/python benchmarks/pretrain.py
+	$(BIN)/python benchmarks/pretrain.py --lengths 1024 --precision bf16
 	$(BIN)/python $(SFT)
 	$(BIN)/python $(SFT) --lora
 	$(if $(PAIRS),$(BIN)/python benchmarks/dpo.py $(PAIRS) --lora)

@@ -28,8 +28,11 @@ WIRING = ("defaults", "_target_", "_partial_", "type")
 INTRODUCTION = """\
 # Keys
 
-A setting is `key=value`, and `group=option` sets several at once. `--cfg job --resolve` prints the values that a
-command would use. `python docs/make_keys.py` writes this page from the files in `conf/`."""
+A setting is `key=value`, and `group=option` sets several at once. Options, also those that a script starts with,
+outrank the script's defaults: `lr` comes from the optimizer and the size. `--cfg job --resolve` prints the values
+that a command would use, and `--help` lists each script's tasks. `objective=` takes [one of your own](extending.md).
+
+`python docs/make_keys.py` writes this page from the files in `conf/`."""
 
 
 @dataclass
@@ -60,6 +63,14 @@ def read(file: Path) -> tuple[str, list[Key]]:
     return summary, list(keys_under(yaml.compose(text), prefix, lines))
 
 
+def options_chosen_in(file: Path) -> list[str]:
+    """Those of its `defaults` list."""
+    entries = yaml.safe_load(file.read_text(encoding="utf-8")).get("defaults", [])
+    chosen = [pair for entry in entries if isinstance(entry, dict) for pair in entry.items()]
+    named = [(group.removeprefix("override /"), option) for group, option in chosen]
+    return [f"`{group}={option}`" for group, option in named if option and group in GROUPS]
+
+
 def table(header: str, rows: list[list[str]]) -> str:
     lines = [header.split(", "), ["---"] * len(header.split(", ")), *rows]
     return "\n".join("| " + " | ".join(cell.replace("|", r"\|") for cell in line) + " |" for line in lines)
@@ -69,22 +80,28 @@ def row(key: Key) -> list[str]:
     return [f"`{key.name}`", f"`{key.value}`", key.meaning]
 
 
-def is_new_value(key: Key) -> bool:
+def is_new_value(key: Key, group: str) -> bool:
     """Whether an option gives a value of its own to a key that is explained elsewhere."""
-    return not key.meaning and key.value != "null" and not key.value.startswith("${")
+    is_unset = key.value == "null" and group != "task"  # a task has only the keys that it lists
+    return not (key.meaning or is_unset or key.value.startswith("${"))
 
 
 def script_section(name: str) -> str:
-    _, keys = read(ROOT / f"conf/{name}.yaml")
+    file = ROOT / f"conf/{name}.yaml"
+    _, keys = read(file)
+    start = f"It starts with {' '.join(chosen)}.\n\n" if (chosen := options_chosen_in(file)) else ""
     title = "Every script" if name == "common" else f"{name}.py"
-    return f"## {title}\n\n" + table("key, default, meaning", [row(key) for key in keys if key.meaning])
+    return f"## {title}\n\n{start}" + table(
+        "key, default, meaning", [row(key) for key in keys if key.meaning]
+    )
 
 
 def group_section(group: str) -> str:
     options, explained = [], []
     for file in sorted(ROOT.glob(f"conf/{group}/*.yaml")):
         summary, keys = read(file)
-        values = " ".join(f"`{key.name}={key.value}`" for key in keys if is_new_value(key))
+        own = [f"`{key.name}={key.value}`" for key in keys if is_new_value(key, group)]
+        values = " ".join([*options_chosen_in(file), *own])
         linked = re.sub(r"docs/([\w-]+)\.md", r"[\1](\1.md)", summary)
         options.append([f"`{file.stem}`", f"{linked} Sets {values}" if values else linked])
         explained += [[f"`{file.stem}`", *row(key)] for key in keys if key.meaning]
