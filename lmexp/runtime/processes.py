@@ -2,6 +2,7 @@
 
 import atexit
 import os
+import time
 from collections.abc import Callable
 from datetime import timedelta
 from typing import Any, TypeVar
@@ -34,7 +35,13 @@ def join() -> None:
     """Join the group that torchrun describes, for CPU tensors and Python objects."""
     if int(os.environ.get("WORLD_SIZE", 1)) > 1 and not dist.is_initialized():
         dist.init_process_group("gloo", timeout=CPU_TIMEOUT)
-        atexit.register(dist.destroy_process_group)
+        atexit.register(_leave)
+
+
+def _leave() -> None:
+    dist.destroy_process_group()
+    # gloo's threads may outlive that. One that lets go of its last tensor while Python ends aborts the process.
+    time.sleep(0.5)
 
 
 def device_group(device: torch.device) -> Any:
