@@ -36,7 +36,7 @@ def attention(
             query, key, value, mask, is_causal=causal, scale=scale, enable_gqa=grouped
         )
     # Of the GPU kernels only flash takes grouped heads, and it takes no mask. And the memory-efficient one is
-    # wrong at some lengths for keys with a stride of 0 (pytorch issue 191937).
+    # wrong at some lengths for keys with a stride of 0.
     key, value = (_for_each_head(x, query.shape[1]) for x in (key, value))
     attend = _fused if FUSED_ATTENTION.works(query.device, query.dtype, query.shape[-1]) else plain_attention
     if not compiles_each_shape(query):
