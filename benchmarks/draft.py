@@ -9,7 +9,7 @@ from timing import alternate, parser, report
 
 from lmexp import InferenceEngine, load_draft, load_model, load_tokenizer
 from lmexp.evaluation.drafts.agreement import Pair, compare
-from lmexp.evaluation.drafts.report import WORTHWHILE
+from lmexp.evaluation.drafts.assessment import WORTHWHILE
 from lmexp.evaluation.drafts.speedup import LONGEST_DRAFT, predict
 from lmexp.inference.requests import Request, acceptance_rate
 from lmexp.inference.sampling import Sampling
