@@ -106,7 +106,7 @@ def _fresh_seeds(comparison: Comparison) -> list[str]:
 
 def _generate(winner: SavedRun, path: str) -> str:
     chat = {"task.chat": "true"} if Path(path, "chat_template.jinja").exists() else {}
-    modules = listed(winner.config.get("plugins"))
+    modules = listed(winner.config.get("plugins") or None)
     # Training imports a model's class by its _target_, but loading imports nothing.
     home = winner.values["model._target_"].rpartition(".")[0]
     modules += [home] if home.partition(".")[0] != "lmexp" and home not in modules else []

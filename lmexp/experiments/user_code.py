@@ -25,7 +25,7 @@ _first_seen: dict[str, tuple[ModuleSpec, str]] = {}
 
 
 def import_plugins(config: dict[str, Any]) -> None:
-    for module in map(str, listed(config.get("plugins"))):
+    for module in _names(config.get("plugins")):
         try:
             importlib.import_module(module)
         except ModuleNotFoundError as error:
@@ -36,10 +36,10 @@ def import_plugins(config: dict[str, Any]) -> None:
 
 def code_fingerprints(config: dict[str, Any], in_sweep: bool) -> dict[str, str]:
     """By file: of the plugins, `_target_`s and scorers, and of the user's modules that those import."""
-    named = [*listed(config.get("plugins")), *listed(config.get("scorers")), *targets_in(config)]
+    named = [*_names(config.get("plugins")), *_names(config.get("scorers")), *targets_in(config)]
     fingerprints = {}
     waiting = []
-    for name in map(str, named):
+    for name in named:
         if name.partition(".")[0] in TRUSTED_PACKAGES:
             continue
         with suppress(ImportError, AttributeError, ValueError):  # whoever uses it says what is wrong
@@ -61,6 +61,11 @@ def code_fingerprints(config: dict[str, Any], in_sweep: bool) -> dict[str, str]:
         fingerprints[file] = _as_loaded(name, file, digest(source), in_sweep)
         waiting += [module for imported in _imports(source, spec) for module in _with_parents(imported)]
     return dict(sorted(fingerprints.items()))
+
+
+def _names(setting: Any) -> list[str]:
+    """An empty one, as from `plugins=$UNSET`, names nothing."""
+    return [str(each) for each in listed(setting) if each]
 
 
 def _with_parents(name: str) -> list[str]:

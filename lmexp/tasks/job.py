@@ -93,7 +93,7 @@ class Job:
     @cached_property
     def benchmarks(self) -> list[Suite]:
         """Those that a training run ends with."""
-        return load_suites(listed(self.settings.benchmarks))
+        return load_suites(listed(self.settings.benchmarks or None))
 
     @property
     def seq_len(self) -> int:

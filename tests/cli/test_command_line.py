@@ -117,3 +117,8 @@ def test_a_value_has_the_same_effect_in_a_file_as_on_the_command_line(script, te
             == script("evaluate", model, word).result["tokens"]
             != script("evaluate", model).result["tokens"]
         )
+
+
+def test_an_empty_value_names_no_plugin_and_no_benchmark(script, quick):
+    outcome = script("train", "-m", *quick, "plugins=", "benchmarks=", "seed=0,1")
+    assert outcome.code == 0 and "plugins=[" not in outcome.out, outcome.err

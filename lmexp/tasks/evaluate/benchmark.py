@@ -41,10 +41,10 @@ class Benchmark(Task):
         """A file in data.path is one more benchmark."""
         paths = [
             each if "://" in each else str(Path(each).expanduser().absolute())
-            for each in map(str, listed(config["data"].get("path")))
+            for each in map(str, listed(config["data"].get("path") or None))
         ]
         return {
-            "task": config["task"] | {"benchmarks": listed(self.benchmarks) + paths},
+            "task": config["task"] | {"benchmarks": listed(self.benchmarks or None) + paths},
             "data": config["data"] | {"path": None},
         }
 
