@@ -10,6 +10,7 @@ from lm_eval.models.huggingface import HFLM
 from timing import parser
 
 from lmexp import InferenceEngine, load_model, load_tokenizer
+from lmexp.evaluation.benchmarks.examinee import Examinee
 from lmexp.evaluation.benchmarks.harness import SHOTS_SEED, HarnessModel, HarnessSuite
 
 TUNING_QUESTIONS = {True: 48, False: 8}  # without shots, and with
@@ -61,7 +62,7 @@ def main() -> None:
     count = args.samples or len(loaded["tasks"]["questions"].eval_docs)
     models = {
         "lmexp": HarnessModel(
-            InferenceEngine(load_model(args.model, args.device), load_tokenizer(args.model))
+            Examinee(InferenceEngine(load_model(args.model, args.device), load_tokenizer(args.model)))
         ),
         "hf": HFLM(args.model, device=str(args.device), dtype="float32"),
     }

@@ -2,7 +2,7 @@
 
 import itertools
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -41,12 +41,15 @@ class Pair(NamedTuple):
         return self.context + self.continuation[:-1]
 
 
-def encode_pair(tokenizer: Tokenizer, context: str, continuation: str) -> Pair:
+def encode_pair(
+    tokenizer: Tokenizer, context: str, continuation: str, encode: Callable[[str], list[int]] | None = None
+) -> Pair:
     """As lm-eval does: white space moves to the continuation, and the joined text is split at the context's length."""
+    encode = encode or tokenizer.encode
     stripped = context.rstrip()
     continuation = context[len(stripped) :] + continuation
-    first = tokenizer.encode(stripped)
-    second = tokenizer.encode(stripped + continuation)[len(first) :]
+    first = encode(stripped)
+    second = encode(stripped + continuation)[len(first) :]
     # Nothing is left of a continuation that the context's last token has swallowed.
     second = second or tokenizer.encode(continuation, add_special_tokens=False)
     return Pair(tuple(first or [tokenizer.start_id]), tuple(second))

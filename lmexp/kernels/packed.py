@@ -147,7 +147,7 @@ def _try_int8_weights(device: torch.device) -> Pairs:
     if device.type != "cpu":
         raise Unavailable("it is for CPUs")
     weight = _integers(device, (40, 64), 128)
-    (x, scales) = sample(device, torch.bfloat16, (3, 64), (40,))
+    x, scales = sample(device, torch.bfloat16, (3, 64), (40,))
     return [
         (torch._weight_int8pack_mm(x, weight, scales), (x.float() @ weight.float().T * scales).bfloat16())
     ]

@@ -8,7 +8,7 @@ from lmexp.checks import UserError
 from lmexp.data.chat.messages import Message
 from lmexp.data.chat.template import PROBE
 from lmexp.inference.engine import InferenceEngine
-from lmexp.inference.likelihood import Likelihood, Pair, log_likelihoods
+from lmexp.inference.likelihood import Likelihood, encode_pair, log_likelihoods
 from lmexp.tracking import console
 
 
@@ -54,11 +54,9 @@ class Examinee:
     def log_likelihood(self, pairs: Iterable[tuple[str, str]]) -> list[Likelihood]:
         if not self.chat:
             return self.engine.log_likelihood(pairs)
-        return log_likelihoods(self.engine.model, [self._pair(*each) for each in pairs])
-
-    def _pair(self, context: str, answer: str) -> Pair:
-        """As in plain text, white space at the end of the context belongs to the answer."""
-        answer = self.engine.tokenizer.template.escaped(answer)
-        first = self.encode(context.rstrip()) or [self.engine.tokenizer.start_id]
-        whole = self.encode(context + answer) if context else []
-        return Pair(tuple(first), tuple(whole[len(first) :] or self.encode(answer)))
+        tokenizer = self.engine.tokenizer
+        encoded = [
+            encode_pair(tokenizer, context, tokenizer.template.escaped(answer), self.encode)
+            for context, answer in pairs
+        ]
+        return log_likelihoods(self.engine.model, encoded)

@@ -17,7 +17,6 @@ from lm_eval.tasks import TaskManager
 from lmexp.checks import UserError, first_line, suggestion
 from lmexp.evaluation.benchmarks.examinee import Examinee
 from lmexp.evaluation.benchmarks.suite import Answer
-from lmexp.inference.engine import InferenceEngine
 from lmexp.inference.requests import Request
 from lmexp.inference.sampling import Sampling
 from lmexp.runtime.files import digest, file_digest
@@ -36,13 +35,13 @@ class HarnessModel(LM):
 
     tokenizer_name = "lmexp"  # lm-eval wants one for a cache that is not used here
 
-    def __init__(self, engine: InferenceEngine, chat: bool = False) -> None:
+    def __init__(self, examinee: Examinee) -> None:
         super().__init__()
-        self.engine, self.examinee = engine, Examinee(engine, chat)
+        self.examinee = examinee
 
     def apply_chat_template(self, chat_history: list[Any], add_generation_prompt: bool = True) -> str:
         if not self.examinee.chat:
-            raise UserError("apply_chat_template needs HarnessModel(engine, chat=True).")
+            raise UserError("apply_chat_template needs an Examinee with chat=True.")
         if add_generation_prompt:
             return self.examinee.prompt(chat_history)
         return self.examinee.prompt(chat_history[:-1], opening=chat_history[-1]["content"])
@@ -54,7 +53,7 @@ class HarnessModel(LM):
         raise UserError("This benchmark measures perplexity. Use task=loss with its text.")
 
     def generate_until(self, requests: list[Any]) -> list[str]:
-        engine, prepared, changes = self.engine, [], Counter[str]()
+        engine, prepared, changes = self.examinee.engine, [], Counter[str]()
         for index, (context, given) in enumerate(request.args for request in requests):
             options = normalize_gen_kwargs(given)
             length = min(options["max_gen_toks"], engine.target.context // 2)
@@ -99,7 +98,7 @@ class HarnessSuite:
             task.set_fewshot_seed(SHOTS_SEED)
         with _explained(f"run {self.name}", "Check task.shots and the task's rows"):
             found = evaluate(
-                HarnessModel(examinee.engine, examinee.chat),
+                HarnessModel(examinee),
                 self.loaded,
                 limit=self.samples,
                 bootstrap_iters=0,

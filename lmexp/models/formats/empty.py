@@ -10,7 +10,6 @@ import torch
 from torch.overrides import TorchFunctionMode
 
 from lmexp.checks import UserError
-from lmexp.models import llama, xonelm  # noqa: F401  (they register their model types)
 from lmexp.models.base import LanguageModel
 from lmexp.runtime.hardware import machine_memory_bytes
 from lmexp.tracking import console
