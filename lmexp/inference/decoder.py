@@ -13,7 +13,7 @@ from torch import Tensor
 from lmexp.checks import UserError
 from lmexp.data.batch import Batch
 from lmexp.data.tokenizer import Tokenizer
-from lmexp.models.architecture import FastStep
+from lmexp.inference.fast_steps.choose import FastStep, choose_fast_step
 from lmexp.models.base import Cache, LanguageModel
 
 UNLIMITED = 2**62
@@ -78,7 +78,7 @@ class TextDecoder(Decoder):
             (each.data_ptr(), each.dtype) for each in (*self.model.parameters(), *self.model.buffers())
         ]
         if weights != self._weights:  # the model is new here, or has been moved or cast
-            self.fast_step, self._weights = self.model.architecture.fast_step(self.model), weights
+            self.fast_step, self._weights = choose_fast_step(self.model), weights
         return self.model.new_cache(capacity)
 
     def lookahead(self, length: int) -> int:

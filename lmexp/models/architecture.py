@@ -1,50 +1,39 @@
-"""What lmexp's tools know of a kind of model beyond its forward pass. The base class suits any model."""
+"""What saving, loading and quantizing need to know about a kind of model. The base class suits any model."""
 
 import inspect
 from collections.abc import Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import Any
 
 from torch import Tensor, nn
 
 from lmexp.checks import UserError
-from lmexp.data.batch import Batch
 from lmexp.models.folds import Fold
 
-if TYPE_CHECKING:
-    from lmexp.models.base import LanguageModel
-
-# The model folder adds these to config.json. They are not the constructor's.
+# Saving adds these keys to config.json. They are not arguments of the model's constructor.
 FOLDER_KEYS = (
     "model_type", "dtype", "bos_token_id", "eos_token_id", "quantization_config", "lmexp_compute_dtype",
 )  # fmt: skip
 
 
-class FastStep(Protocol):
-    """A quicker way to the logits of a few tokens, on the model's own weights and caches."""
-
-    def takes(self, batch: Batch) -> bool: ...
-
-    def __call__(self, batch: Batch, caches: Sequence[Any], rows: Sequence[int]) -> Tensor: ...
-
-
 class Architecture:
-    is_standard = False  # whether transformers and llama.cpp have this very architecture
-    runs_in_transformers = False  # whether it is a model of transformers, behind the bridge
-    blocks_are_independent = False  # whether all that a block takes from the others is the hidden state
+    is_standard = False  # whether this is exactly the Llama that transformers and llama.cpp implement
+    runs_in_transformers = False  # whether transformers runs the model's blocks
+    blocks_are_independent = False  # whether blocks pass nothing to one another but the hidden states
 
     def for_subclass(self) -> "Architecture":
-        """What still holds for a subclass of the model, which may compute something else."""
+        """The architecture of a subclass of the model, which may compute something else."""
         return self
 
-    def model_types(self, model_class: type["LanguageModel"]) -> Sequence[str]:
-        """The values of `model_type` in config.json that this class loads."""
-        return [model_class.model_type]
+    def model_types(self, model_type: str) -> Sequence[str]:
+        """The values of `model_type` in config.json that a class with this `model_type` loads."""
+        return [model_type]
 
-    def write_config(self, model: "LanguageModel") -> dict[str, Any]:
-        return {"model_type": model.model_type, **model.config}
+    def write_config(self, model_type: str, arguments: dict[str, Any]) -> dict[str, Any]:
+        """The contents of config.json, from the constructor's arguments."""
+        return {"model_type": model_type, **arguments}
 
-    def read_config(self, model_class: type["LanguageModel"], stored: dict[str, Any]) -> dict[str, Any]:
+    def read_config(self, model_class: type[nn.Module], stored: dict[str, Any]) -> dict[str, Any]:
         """The constructor's arguments, from config.json."""
         parameters = inspect.signature(model_class.__init__).parameters
         takes_any = any(each.kind is each.VAR_KEYWORD for each in parameters.values())
@@ -54,16 +43,16 @@ class Architecture:
             if name in parameters or (takes_any and name not in FOLDER_KEYS)
         }
 
-    def load_float(self, model_class: Any, arguments: dict[str, Any], folder: Path) -> "LanguageModel | None":
-        """The model of a folder that is not quantized, if copying its weights by name would not do."""
+    def load_float(self, model_class: Any, arguments: dict[str, Any], folder: Path) -> Any:
+        """Load an unquantized model in a way of its own, or return None to have its weights copied by name."""
         return None
 
     def stored_name(self, name: str) -> str:
         """What a module or weight is called in the model's file."""
         return name
 
-    def stored_weights(self, model: "LanguageModel", weights: dict[str, Tensor]) -> dict[str, Tensor]:
-        """The model's weights as its file has them."""
+    def stored_weights(self, model: nn.Module, weights: dict[str, Tensor]) -> dict[str, Tensor]:
+        """The model's weights, with the names and layout of its file."""
         return {self.stored_name(name): weight for name, weight in weights.items()}
 
     def folds(self, block: nn.Module) -> list[Fold]:
@@ -72,7 +61,3 @@ class Architecture:
             f"lmexp does not know where to fold scales in a {type(block).__name__}, which AWQ and smoothing "
             "need. Use int4_gptq, int4_rtn or fp8, or int8_dynamic with calibration.samples=0."
         )
-
-    def fast_step(self, model: Any) -> FastStep | None:
-        """For the model's present device and type, if there is one."""
-        return None

@@ -24,7 +24,6 @@ from lmexp.models.loss import (
     Teacher,
     logit_slices,
 )
-from lmexp.models.quantized import quantized_layers
 
 RECOMPUTED_SLICES = 4  # tensors of a slice's size that autograd holds at once
 MODEL_TYPES: dict[str, type["LanguageModel"]] = {}
@@ -89,7 +88,7 @@ class LanguageModel(nn.Module):
         owner = MODEL_TYPES.get(vars(cls).get("model_type", ""))
         if "model_type" not in vars(cls) or (owner and owner.architecture.is_standard):
             cls.model_type = cls.__name__
-        MODEL_TYPES.update(dict.fromkeys(cls.architecture.model_types(cls), cls))
+        MODEL_TYPES.update(dict.fromkeys(cls.architecture.model_types(cls.model_type), cls))
 
     def __new__(cls, *args: Any, **kwargs: Any) -> Self:
         model = super().__new__(cls)
@@ -181,7 +180,8 @@ class LanguageModel(nn.Module):
         return next(self.parameters()).device
 
     def num_parameters(self) -> int:
-        packed = sum(layer.in_features * layer.out_features for layer in quantized_layers(self).values())
+        """Includes the weights that quantized layers keep in packed buffers."""
+        packed = sum(getattr(module, "num_packed_weights", 0) for module in self.modules())
         return packed + sum(param.numel() for param in self.parameters())
 
 

@@ -35,6 +35,7 @@ class QuantizedLinear(nn.Module):
         super().__init__()
         self.grid, self.compute_dtype = weight.grid, compute_dtype
         self.out_features, self.in_features = weight.values.shape
+        self.num_packed_weights = weight.values.numel()  # for LanguageModel.num_parameters
         self.bias = None if bias is None else nn.Parameter(bias.detach().clone(), requires_grad=False)
         self.has_kernel = False
         self._hold(weight)

@@ -5,6 +5,7 @@ from torch import Tensor
 
 from lmexp.data.batch import Batch
 from lmexp.inference.decoder import logits_at
+from lmexp.inference.fast_steps.choose import choose_fast_step
 from lmexp.inference.sampling import draw
 from lmexp.models.base import LanguageModel
 from lmexp.quant.journal import Journal
@@ -33,7 +34,7 @@ def own_text(model: LanguageModel, count: int, length: int, seed: int, journal: 
 def _write(model: LanguageModel, count: int, length: int, generator: torch.Generator) -> list[list[int]]:
     rows = torch.randint(model.vocab_size, (count, 1), generator=generator).tolist()
     caches = [model.new_cache(length) for _ in rows]
-    fast_step = model.architecture.fast_step(model)
+    fast_step = choose_fast_step(model)
     for _ in range(length - 1):
         batch = Batch.from_documents([row[-1:] for row in rows])
         logits = logits_at(range(count), model, fast_step, batch, caches)

@@ -8,11 +8,11 @@ import torch.nn.functional as F
 from torch.utils.checkpoint import checkpoint
 
 from lmexp import load_model, quantize_model, save_model
+from lmexp.inference.fast_steps import graphed_step
 from lmexp.kernels import attention, matmul, packed
 from lmexp.kernels.cpu import decode
 from lmexp.kernels.cpu import luminav as luminav_cpu
 from lmexp.kernels.fast_path import FastPath
-from lmexp.models.llama import graphed_step
 from tests.samples import small_model
 
 FAULTS = ("raises", "is wrong")

@@ -9,10 +9,10 @@ import torch
 from llvmlite import ir
 
 from lmexp import Int4Linear
+from lmexp.inference.fast_steps.cpu_step import CpuStep, _table
 from lmexp.kernels.cpu import decode, lanes
 from lmexp.kernels.cpu.dots import build_dots
 from lmexp.kernels.packed import CpuTiles
-from lmexp.models.llama.cpu_step import CpuStep, _table
 from tests.samples import small_model
 
 

@@ -7,12 +7,12 @@ import torch
 
 from lmexp import InferenceEngine, quantize_model
 from lmexp.data.batch import Batch
+from lmexp.inference.fast_steps import graphed_step
+from lmexp.inference.fast_steps.cpu_step import CpuStep
+from lmexp.inference.fast_steps.graphed_step import GraphedStep
 from lmexp.inference.requests import Request
 from lmexp.inference.sampling import Sampling
 from lmexp.kernels.cpu import jit
-from lmexp.models.llama import graphed_step
-from lmexp.models.llama.cpu_step import CpuStep
-from lmexp.models.llama.graphed_step import GraphedStep
 from tests.samples import small_model
 
 VARIANTS = [

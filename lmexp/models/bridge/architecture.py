@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 import transformers
-from torch import Tensor
+from torch import Tensor, nn
 from transformers.core_model_loading import revert_weight_conversion
 
 from lmexp.checks import MAX_LAYERS, MAX_VOCAB_SIZE, MAX_WIDTH, UserError, check_limit
@@ -43,17 +43,17 @@ class BridgedArchitecture(Architecture):
     def __init__(self, paths: dict[str, str] | None = None) -> None:
         self.paths = paths or {}
 
-    def model_types(self, model_class: type[LanguageModel]) -> Sequence[str]:
+    def model_types(self, model_type: str) -> Sequence[str]:
         return []
 
-    def read_config(self, model_class: type[LanguageModel], stored: dict[str, Any]) -> dict[str, Any]:
+    def read_config(self, model_class: type[nn.Module], stored: dict[str, Any]) -> dict[str, Any]:
         stored = _without_dropped_keys(stored)
         text = build_config(stored).get_text_config()
         context = getattr(text, "max_position_embeddings", None)
         return {"stored": stored, "vocab_size": text.vocab_size, "max_positions": context}
 
-    def write_config(self, model: LanguageModel) -> dict[str, Any]:
-        return with_vocab_size(model.config["stored"], model.config["vocab_size"])
+    def write_config(self, model_type: str, arguments: dict[str, Any]) -> dict[str, Any]:
+        return with_vocab_size(arguments["stored"], arguments["vocab_size"])
 
     def load_float(self, model_class: Any, arguments: dict[str, Any], folder: Path) -> LanguageModel:
         """By transformers' loader, which renames, splits and fuses what a published file holds."""

@@ -144,7 +144,7 @@ def write_model(
 
 
 def _write_whole(model: LanguageModel, tokenizer: Tokenizer, folder: Path, dtype: torch.dtype) -> None:
-    config = model.architecture.write_config(model)
+    config = model.architecture.write_config(model.model_type, model.config)
     if quantized_layers(model):
         quantization = compressed_tensors.describe(model)
         weights = compressed_tensors.stored_weights(model)
@@ -180,7 +180,7 @@ def read_config(folder: Path) -> tuple[type[LanguageModel], dict[str, Any]]:
 def check_reloadable(model: LanguageModel) -> None:
     """Refuse a model that its config.json would not build again."""
     try:
-        stored = json.loads(to_json(model.architecture.write_config(model)))
+        stored = json.loads(to_json(model.architecture.write_config(model.model_type, model.config)))
         rebuilt = build_empty(type(model), model.architecture.read_config(type(model), stored))
     except (TypeError, ValueError) as error:
         raise UserError(

@@ -1,4 +1,4 @@
-"""What lmexp's tools know of the Llama family."""
+"""How the Llama family is stored, and where quantization can fold scales in its blocks."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -6,8 +6,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from lmexp.models.architecture import Architecture, FastStep
-from lmexp.models.base import LanguageModel
+from lmexp.models.architecture import Architecture
 from lmexp.models.folds import Fold, block_folds
 from lmexp.models.layers import Block
 from lmexp.models.llama import transformers_format
@@ -15,7 +14,7 @@ from lmexp.models.llama.attention import Attention
 
 
 class LlamaLayers(Architecture):
-    """Of a model that is built from Llama's layers, whatever it does with them."""
+    """For a subclass of Llama, which has Llama's layers but may use them differently."""
 
     def stored_name(self, name: str) -> str:
         return transformers_format.stored_name(name)
@@ -32,7 +31,7 @@ class LlamaLayers(Architecture):
 
 
 class StandardLlama(LlamaLayers):
-    """Of Llama itself, which is saved as transformers saves it."""
+    """For Llama itself, which is saved in the format of transformers."""
 
     is_standard = True
     blocks_are_independent = True
@@ -40,16 +39,11 @@ class StandardLlama(LlamaLayers):
     def for_subclass(self) -> Architecture:
         return LlamaLayers()
 
-    def model_types(self, model_class: type[LanguageModel]) -> Sequence[str]:
+    def model_types(self, model_type: str) -> Sequence[str]:
         return list(transformers_format.FAMILIES)
 
-    def write_config(self, model: LanguageModel) -> dict[str, Any]:
-        return transformers_format.to_transformers(model.config)
+    def write_config(self, model_type: str, arguments: dict[str, Any]) -> dict[str, Any]:
+        return transformers_format.to_transformers(arguments)
 
-    def read_config(self, model_class: type[LanguageModel], stored: dict[str, Any]) -> dict[str, Any]:
+    def read_config(self, model_class: type[nn.Module], stored: dict[str, Any]) -> dict[str, Any]:
         return transformers_format.from_transformers(stored)
-
-    def fast_step(self, model: Any) -> FastStep | None:
-        from lmexp.models.llama.fast_steps import fast_step  # which imports the model's own module
-
-        return fast_step(model)
