@@ -1,4 +1,4 @@
-"""Pretraining steps at size=base with fused AdamW: Llama beside the matrix-product rate and transformers,
+"""Pretraining steps at size=base with fused AdamW: Llama beside the matmul rate and transformers,
 and XoneLM beside Llama. A step is random tokens, in documents of each length asked for.
 """
 
@@ -22,7 +22,7 @@ from lmexp.training.settings import Settings
 from lmexp.training.trainer import Trainer
 
 VOCABULARY, DIM, LAYERS, HEADS, KV_HEADS = 32000, 512, 12, 8, 4
-LR, SQUARE, PRODUCTS = 1e-4, 2048, 10
+LR, SQUARE, MATMULS = 1e-4, 2048, 10
 
 
 def ours(model: torch.nn.Module, rows: np.ndarray, hardware: Hardware) -> Callable[[], object]:
@@ -55,8 +55,8 @@ def theirs(rows: np.ndarray, hardware: Hardware) -> Callable[[], None]:
     return step
 
 
-def products(multiply: Callable, square: torch.Tensor) -> None:
-    for _ in range(PRODUCTS):
+def matmuls(multiply: Callable, square: torch.Tensor) -> None:
+    for _ in range(MATMULS):
         multiply(square, square)
 
 
@@ -86,15 +86,15 @@ def main() -> None:
         rates = {}
         if length == args.lengths[0]:
             contenders["transformers"] = theirs(rows, hardware)
-            rates = {"torch.matmul": torch.matmul, "lmexp's own product": linear}
-        timed = {name: partial(products, multiply, square) for name, multiply in rates.items()}
+            rates = {"torch.matmul": torch.matmul, "lmexp's own matmul": linear}
+        timed = {name: partial(matmuls, multiply, square) for name, multiply in rates.items()}
         seconds = alternate(contenders | timed, args.rounds)
 
         print(f"Documents of {length:,} tokens, {hardware.name}, {hardware.precision}")
         report({name: seconds[name] for name in contenders}, "Llama", tokens)
         reached = llama_flops(llama, length) * tokens / statistics.median(seconds["Llama"])
         for name in rates:
-            rate = 2 * PRODUCTS * SQUARE**3 / statistics.median(seconds[name])
+            rate = 2 * MATMULS * SQUARE**3 / statistics.median(seconds[name])
             print(
                 f"Llama's {reached / 1e9:,.0f} GFLOP/s are {reached / rate:.0%} of {name}'s {rate / 1e9:,.0f}"
             )

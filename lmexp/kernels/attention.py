@@ -50,7 +50,7 @@ def latent_attention(query: Tensor, latents: Tensor, bias: Tensor, scale: float)
 
     `query` and the result are (documents, queries, heads, width). `bias` is (1, heads or 1, queries, keys).
     """
-    if query.is_cpu and latents.shape[1] <= FEW_KEYS:  # the heads become rows of one product
+    if query.is_cpu and latents.shape[1] <= FEW_KEYS:  # the heads become rows of one matmul
         row_bias = bias.transpose(1, 2).expand(-1, -1, query.shape[2], -1).flatten(1, 2)
         scores = torch.baddbmm(row_bias, query.flatten(1, 2), latents.mT, alpha=scale)
         return torch.bmm(scores.softmax(-1), latents).view(query.shape)

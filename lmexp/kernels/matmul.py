@@ -1,6 +1,6 @@
-"""Matrix products through the faster of torch's two CPU libraries.
+"""matmuls through the faster of torch's two CPU libraries.
 
-torch sends fp32 products to MKL, which on AMD processors uses no AVX-512, and leaves a
+torch sends fp32 matmuls to MKL, which on AMD processors uses no AVX-512, and leaves a
 matrix-vector product to one core. Elsewhere these functions are torch's own, with rows added
 where a device compiles for each shape.
 """
@@ -97,7 +97,7 @@ def _in_bucket(x: Tensor, dim: int) -> Tensor:
     return padded(x, dim, bucket(x.shape[dim], ROW_BUCKETS))
 
 
-def batched_product(x: Tensor, weight: Tensor) -> Tensor:
+def batched_matmul(x: Tensor, weight: Tensor) -> Tensor:
     """(batch, rows, in) @ (batch, in, out)"""
     return (
         torch.bmm(_in_bucket(x, 1), weight)[:, : x.shape[1]]
@@ -137,7 +137,7 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
 
 
 def add_linear(total: Tensor, x: Tensor, weight: Tensor) -> Tensor:
-    """total + x @ weight.T. It may overwrite `total`, which spares a narrow product two passes over memory."""
+    """total + x @ weight.T. It may overwrite `total`, which spares a narrow matmul two passes over memory."""
     is_plain = (
         x.is_cpu
         and x.ndim == 2

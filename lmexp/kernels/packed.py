@@ -118,12 +118,12 @@ def _try_int4(device: torch.device) -> Pairs:
     return [*pairs, (layout.unpack(held, slice(0, TILE_ROWS)), values)]
 
 
-def int8_product(weight: Tensor) -> Callable[[Tensor, Tensor], Tensor] | None:
+def int8_matmul(weight: Tensor) -> Callable[[Tensor, Tensor], Tensor] | None:
     """The exact int8 × int8 → int32 product x @ weight.T, where it is fast."""
     fits = weight.is_cpu or weight.shape[0] % 8 == weight.shape[1] % 8 == 0
     if not (fits and INT8_KERNEL.works(weight.device)):
         return None
-    return _cpu_int8_product if weight.is_cpu else _cuda_int8_product
+    return _cpu_int8_matmul if weight.is_cpu else _cuda_int8_matmul
 
 
 def _try_int8(device: torch.device) -> Pairs:
@@ -134,7 +134,7 @@ def _try_int8(device: torch.device) -> Pairs:
     weight = torch.cat(
         [_integers(device, (62, 64), 128), torch.full((2, 64), 127, dtype=torch.int8, device=device)]
     )
-    product = _cpu_int8_product if device.type == "cpu" else _cuda_int8_product
+    product = _cpu_int8_matmul if device.type == "cpu" else _cuda_int8_matmul
     return [(product(weight[-5:], weight), weight[-5:].cpu().int() @ weight.cpu().int().T)]
 
 
@@ -170,11 +170,11 @@ def _integers(device: torch.device, shape: tuple[int, int], limit: int) -> Tenso
     return torch.randint(-limit, limit, shape, dtype=torch.int8, generator=generator, device="cpu").to(device)
 
 
-def _cpu_int8_product(x: Tensor, weight: Tensor) -> Tensor:
+def _cpu_int8_matmul(x: Tensor, weight: Tensor) -> Tensor:
     return torch._int_mm(x, weight.T)
 
 
-def _cuda_int8_product(x: Tensor, weight: Tensor) -> Tensor:
+def _cuda_int8_matmul(x: Tensor, weight: Tensor) -> Tensor:
     return torch._int_mm(F.pad(x, (0, 0, 0, -len(x) % CUDA_INT8_ROWS)), weight.T)[: len(x)]
 
 

@@ -1,4 +1,4 @@
-"""Few shapes, for devices that compile a product anew for each one. Apple's MPS is such a device."""
+"""Few shapes, for devices that compile a matmul anew for each one. Apple's MPS is such a device."""
 
 import torch.nn.functional as F
 from torch import Tensor

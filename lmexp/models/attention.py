@@ -16,7 +16,7 @@ def causal_attention(query: Tensor, key: Tensor, value: Tensor, window: int | No
     if queries == 1:
         if window is not None:
             key, value = key[:, :, -window:], value[:, :, -window:]
-        # Heads that share their keys become rows of one product, which reads the cache once.
+        # Heads that share their keys become rows of one matmul, which reads the cache once.
         rows = query.reshape(*key.shape[:2], -1, query.shape[-1])
         return attention(rows, key, value).reshape(query.shape)
     if queries == keys and (window is None or keys <= window):

@@ -107,8 +107,12 @@ class LanguageModel(nn.Module):
         """An empty cache for one sequence of up to `capacity` tokens."""
         raise UserError(f"{type(self).__name__} has no new_cache(), which generation needs.")
 
+    def verify_after_load(self) -> None:
+        """Called once the weights are loaded, so that a model can check what it is able to do with them."""
+        self.examine()
+
     def examine(self) -> None:
-        """Called when the weights have been loaded."""
+        """The released name of `verify_after_load`. A subclass may override either."""
 
     def recompute_blocks(self) -> None:
         """Switch on activation checkpointing, in a model whose blocks are not lmexp's."""

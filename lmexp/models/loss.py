@@ -38,7 +38,7 @@ def summed_kl_(log_p: Tensor, log_q: Tensor) -> tuple[Tensor, Tensor]:
 
 
 class LinearHead:
-    """A weight and nothing else. Its products need no autograd."""
+    """A weight and nothing else. Its matmuls need no autograd."""
 
     def __init__(self, weight: Tensor) -> None:
         device = weight.device.type

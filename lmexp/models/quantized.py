@@ -2,7 +2,7 @@
 
 A few tokens are limited by memory traffic, and go through a kernel that reads the packed weights. Many
 tokens are limited by arithmetic: for them, and wherever there is no kernel, the portable path dequantizes
-a slice of rows at a time for a float product.
+a slice of rows at a time for a float matmul.
 """
 
 from collections.abc import Callable
@@ -27,7 +27,7 @@ COMPUTE_DTYPES = {"auto": None, **DTYPES}
 
 
 class QuantizedLinear(nn.Module):
-    """`compute_dtype` is that of the float products. None is bf16 in the packed kernels, else the input's."""
+    """`compute_dtype` is that of the float matmuls. None is bf16 in the packed kernels, else the input's."""
 
     def __init__(
         self, weight: QuantizedWeight, bias: Tensor | None = None, compute_dtype: torch.dtype | None = None
@@ -44,7 +44,7 @@ class QuantizedLinear(nn.Module):
         if x.ndim != 2:
             return self.forward(x.reshape(-1, self.in_features)).unflatten(0, x.shape[:-1])
         is_training = x.requires_grad and torch.is_grad_enabled()
-        product = _FrozenProduct.apply(x, self) if is_training else self._multiply(x).to(x.dtype)
+        product = _FrozenMatmul.apply(x, self) if is_training else self._multiply(x).to(x.dtype)
         return product if self.bias is None else product + self.bias
 
     def unpack(self, rows: slice | Tensor | None = None) -> QuantizedWeight:
@@ -102,7 +102,7 @@ class QuantizedLinear(nn.Module):
         return self
 
 
-class _FrozenProduct(torch.autograd.Function):
+class _FrozenMatmul(torch.autograd.Function):
     """The backward pass unpacks the weights again, so none are kept. A rounding of inputs lets the gradient pass."""
 
     @staticmethod
@@ -139,9 +139,9 @@ class Int8Linear(QuantizedLinear):
 
     def _hold(self, weight: QuantizedWeight) -> None:
         super()._hold(weight)
-        self._integer_product = packed.int8_product(self.values)
+        self._integer_matmul = packed.int8_matmul(self.values)
         self._mixed = packed.has_int8_weight_kernel(self.values) and self._suits_bf16(self.scales)
-        self.has_kernel = self._mixed or self._integer_product is not None
+        self.has_kernel = self._mixed or self._integer_matmul is not None
 
     def _multiply(self, x: Tensor) -> Tensor:
         few = self._mixed and len(x) <= INT8_KERNEL_TOKENS
@@ -149,18 +149,18 @@ class Int8Linear(QuantizedLinear):
         if self.dynamic:
             step = x.abs().amax(1, keepdim=True).float().clamp_(min=1e-30).div_(INPUT_LEVELS)
         if step is None:
-            return self._mixed_product(x) if few else super()._multiply(x)
+            return self._mixed_matmul(x) if few else super()._multiply(x)
         levels = (x / step).round_().clamp_(-128, 127)
-        if self._integer_product:
-            return (self._integer_product(levels.to(torch.int8), self.values) * self.scales).mul_(step)
+        if self._integer_matmul:
+            return (self._integer_matmul(levels.to(torch.int8), self.values) * self.scales).mul_(step)
         if few:  # bf16 holds these integers exactly
-            return self._mixed_product(levels) * step
+            return self._mixed_matmul(levels) * step
         with torch.autocast(x.device.type, enabled=False):  # the sums would overflow fp16
             return (
                 self._by_slices(levels, lambda rows: self.values[rows].float()).mul_(self.scales).mul_(step)
             )
 
-    def _mixed_product(self, x: Tensor) -> Tensor:
+    def _mixed_matmul(self, x: Tensor) -> Tensor:
         return torch._weight_int8pack_mm(x.bfloat16().contiguous(), self.values, self.scales.bfloat16())
 
 

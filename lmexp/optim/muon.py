@@ -67,7 +67,7 @@ class _Orthogonalized(torch.optim.Optimizer):
                     self._update(params[start : start + count], group)
 
     def _update(self, params: list[Tensor], group: dict[str, Any]) -> None:
-        """Matrices of one shape, or its transpose, share each product."""
+        """Matrices of one shape, or its transpose, share each matmul."""
         directions = [_wide(_whole(self._nesterov(param, group["momentum"]))) for param in params]
         updates = orthogonalize(torch.stack(directions))
         rate = group["lr"] * UPDATE_RMS * math.sqrt(max(params[0].shape))

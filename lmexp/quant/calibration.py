@@ -14,7 +14,7 @@ from lmexp.data.batch import Batch
 from lmexp.kernels.matmul import linear
 from lmexp.models.base import LanguageModel
 
-HESSIAN_STRIP = 384  # rows of its upper triangle in one product
+HESSIAN_STRIP = 384  # rows of its upper triangle in one matmul
 
 
 @dataclass

@@ -43,7 +43,7 @@ class TunedLinear(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         scales = self.start.scales * self.log_factors.exp()
         rounded = self.grid.round_scales(scales.detach()) + (scales - scales.detach())  # straight through
-        product = _ScaledProduct.apply(x.flatten(0, -2), rounded, self.start).unflatten(0, x.shape[:-1])
+        product = _ScaledMatmul.apply(x.flatten(0, -2), rounded, self.start).unflatten(0, x.shape[:-1])
         return product if self.bias is None else product + self.bias
 
     @torch.no_grad()
@@ -52,7 +52,7 @@ class TunedLinear(nn.Module):
         return build_layer(replace(self.start, scales=scales), self.bias, self.compute_dtype)
 
 
-class _ScaledProduct(torch.autograd.Function):
+class _ScaledMatmul(torch.autograd.Function):
     """The float weights are made again in the backward pass, so only one layer's exist at a time."""
 
     @staticmethod

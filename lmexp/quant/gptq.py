@@ -7,7 +7,7 @@ from lmexp.kernels.matmul import linear
 from lmexp.models.grids import Int4Grid, QuantizedWeight
 
 DAMPING = 0.01  # of the Hessian's mean diagonal
-BLOCK_COLUMNS = 128  # their errors reach the columns behind them in one product
+BLOCK_COLUMNS = 128  # their errors reach the columns behind them in one matmul
 
 
 def gptq(weight: Tensor, hessian: Tensor, grid: Int4Grid) -> QuantizedWeight:

@@ -12,7 +12,7 @@ import torch
 
 T = TypeVar("T")
 R = TypeVar("R")
-LANES = 2  # more would mostly wait for Python's lock
+POOL_THREADS = 2  # the threads of `side_by_side`; more would mostly wait for the GIL
 
 
 @contextmanager
@@ -31,31 +31,31 @@ def thread_limit(threads: int) -> Iterator[None]:
 def side_by_side(work: Callable[[T], R], items: Iterable[T]) -> Iterator[R]:
     """As `map`, but two items at a time, each with half of torch's threads.
 
-    Threads that share every small product spend much of their time on meeting. These meet once for each item.
+    For small matmuls, synchronizing threads costs more than the arithmetic. This synchronizes once for each item.
     """
-    pool = _lanes(torch.get_num_threads())
+    pool = _pool(torch.get_num_threads())
     pending: deque[Future[R]] = deque()
     try:
         for item in items:
             pending.append(pool.submit(work, item))
-            if len(pending) > LANES:
+            if len(pending) > POOL_THREADS:
                 yield pending.popleft().result()
         while pending:
             yield pending.popleft().result()
     finally:
-        wait([future for future in pending if not future.cancel()])  # after an error, nothing runs on
+        wait([future for future in pending if not future.cancel()])  # leave nothing running after an error
 
 
 @cache
-def _lanes(threads: int) -> ThreadPoolExecutor:
-    pool = ThreadPoolExecutor(LANES)
-    started = threading.Barrier(LANES)
+def _pool(threads: int) -> ThreadPoolExecutor:
+    pool = ThreadPoolExecutor(POOL_THREADS)
+    started = threading.Barrier(POOL_THREADS)
 
     def start(_: int) -> None:
         torch.get_num_threads()  # a thread's first call sets it up, which would undo the next line
-        torch.set_num_threads(max(threads // LANES, 1))
+        torch.set_num_threads(max(threads // POOL_THREADS, 1))
         started.wait()
 
-    list(pool.map(start, range(LANES)))
+    list(pool.map(start, range(POOL_THREADS)))
     torch.set_num_threads(threads)  # each thread keeps its own count; this is the one for new threads
     return pool

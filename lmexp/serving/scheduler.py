@@ -53,7 +53,7 @@ class Ticket:
             yield event
 
 
-class _Lane:
+class _Worker:
     """One model's running batch, and the answers that wait for a place in it."""
 
     def __init__(self, served: Served) -> None:
@@ -111,7 +111,7 @@ def _fail(ticket: Ticket, error: Exception) -> None:
 class Scheduler:
     def __init__(self, models: Sequence[Served]) -> None:
         self.models = models
-        self._lanes = {served: _Lane(served) for served in models}
+        self._workers = {served: _Worker(served) for served in models}
         self._arrived: queue.SimpleQueue[Ticket] = queue.SimpleQueue()
         self._open: set[Ticket] = set()  # only the web server's thread changes it
         self._stopped = threading.Event()
@@ -136,8 +136,8 @@ class Scheduler:
         """Until `stop`. The models take turns, a round each."""
         while not self._stopped.is_set():
             self._take_arrivals()
-            for lane in filter(len, self._lanes.values()):
-                lane.step()
+            for worker in filter(len, self._workers.values()):
+                worker.step()
 
     def stop(self) -> None:
         self._stopped.set()
@@ -149,7 +149,7 @@ class Scheduler:
     def _take_arrivals(self) -> None:
         with suppress(queue.Empty):
             while True:
-                ticket = self._arrived.get(block=not any(self._lanes.values()), timeout=IDLE_SECONDS)
-                self._lanes[ticket.served].waiting += [
+                ticket = self._arrived.get(block=not any(self._workers.values()), timeout=IDLE_SECONDS)
+                self._workers[ticket.served].waiting += [
                     (ticket, choice) for choice in range(len(ticket.requests))
                 ]

@@ -109,7 +109,7 @@ def test_a_run_continues_on_a_machine_where_its_kernel_fails(script, quick, monk
     [
         ("The int4 kernel", torch, "_weight_int4pack_mm_for_cpu", "int4_rtn"),
         ("The kernel for int8 weights", torch, "_weight_int8pack_mm", "int8_dynamic"),
-        ("The int8 kernel", packed, "_cpu_int8_product", "int8_dynamic"),
+        ("The int8 kernel", packed, "_cpu_int8_matmul", "int8_dynamic"),
     ],
 )
 def test_a_quantized_model_takes_the_twin(

@@ -56,7 +56,7 @@ def test_the_cpu_step_gives_the_logits_of_a_full_pass(options):
             "int4_rtn",
             {"group_size": 32},
             0.03,
-        ),  # it rounds the inputs to 8 bits; test_cpu_products.py is exact
+        ),  # it rounds the inputs to 8 bits; test_cpu_matmul.py is exact
         ("int4_rtn", {"symmetric": False, "embeddings": "int8"}, 0.03),
         ("int8_dynamic", {}, 0.02),  # a last digit can move an input by a whole step
         ("int8_static", {}, 0.02),

@@ -47,7 +47,7 @@ def error(found, expected):
 @pytest.fixture
 def no_kernels(monkeypatch):
     monkeypatch.setattr(packed, "int4_layout", lambda device: packed.Nibbles())
-    monkeypatch.setattr(packed, "int8_product", lambda weight: None)
+    monkeypatch.setattr(packed, "int8_matmul", lambda weight: None)
     monkeypatch.setattr(packed, "has_int8_weight_kernel", lambda weight: False)
     monkeypatch.setitem(quantized.SLICE_WEIGHTS, "cpu", 64 * 128)  # several slices
 

@@ -72,6 +72,19 @@ def test_a_subclass_takes_no_name_from_llama(tokenizer):
     assert type(load_model("m")) is Llama and Positional.model_type == "Positional"
 
 
+@pytest.mark.parametrize("hook", ["verify_after_load", "examine"])
+def test_loading_calls_a_subclass_under_either_name_of_the_hook(hook, tokenizer):
+    calls = []
+
+    def record(self):
+        getattr(Llama, hook)(self)
+        calls.append(self)
+
+    save_model(type(f"With_{hook}", (Llama,), {hook: record})(320, **SIZES), tokenizer, "m")
+    loaded = load_model("m")
+    assert calls == [loaded]
+
+
 def test_a_subclass_trains_and_evaluates(script, quick):
     job = [*quick, f"model._target_={__name__}.Plain"]
     trained = script("train", *job)

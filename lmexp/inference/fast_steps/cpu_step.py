@@ -13,7 +13,7 @@ from torch import Tensor
 
 from lmexp.data.batch import Batch
 from lmexp.kernels.cpu import decode
-from lmexp.kernels.cpu.lanes import LANES
+from lmexp.kernels.cpu.simd import LANES
 from lmexp.kernels.matmul import Linear
 from lmexp.kernels.packed import CpuTiles
 from lmexp.models.layers import RMSNorm
@@ -22,7 +22,7 @@ from lmexp.models.llama.model import Llama
 from lmexp.models.quantized import INPUT_LEVELS, Int4Linear, Int8Linear
 from lmexp.models.rotary import rotation_at
 
-MOST_TOKENS = 16  # beyond this, torch's matrix products win
+MOST_TOKENS = 16  # beyond this, torch's matmuls win
 BUFFERS = RESIDUAL, NORMED, QUERY, KEY, VALUE, GATE, UP = range(7)
 LOGITS = len(BUFFERS)
 Operation = dict[str, Any]  # fields of decode.OPERATION
@@ -35,7 +35,7 @@ class CpuStep:
         self._rotations = np.empty((0, 2, model.head_dim), np.float32)
         self._blocks = _table(op for layer in range(len(model.blocks)) for op in self._block(layer))
         self._head = _table(
-            [self._norm(model.norm, RESIDUAL, NORMED), self._product(model.head, NORMED, LOGITS)]
+            [self._norm(model.norm, RESIDUAL, NORMED), self._matmul(model.head, NORMED, LOGITS)]
         )
         self._widest = int(self._blocks["rows"].max())
 
@@ -83,9 +83,9 @@ class CpuStep:
         at_once = {"waits": False}  # it does not depend on the operation before
 
         yield self._norm(block.attention_norm, RESIDUAL, NORMED)
-        yield self._product(attention.q_proj, NORMED, QUERY)
-        yield self._product(attention.k_proj, NORMED, KEY) | at_once
-        yield self._product(attention.v_proj, NORMED, VALUE) | at_once
+        yield self._matmul(attention.q_proj, NORMED, QUERY)
+        yield self._matmul(attention.k_proj, NORMED, KEY) | at_once
+        yield self._matmul(attention.v_proj, NORMED, VALUE) | at_once
         if attention.q_norm:
             yield self._norm(attention.q_norm, QUERY, QUERY, query["width"])
             yield self._norm(attention.k_norm, KEY, KEY, key["width"]) | at_once
@@ -94,14 +94,14 @@ class CpuStep:
         yield key | {"kind": decode.STORE}
         yield key | {"kind": decode.STORE, "source": VALUE, "cache_index": 2 * layer + 1} | at_once
         yield query | {"kind": decode.ATTEND, "window": model.windows[layer] or 0}
-        yield self._product(attention.o_proj, QUERY, RESIDUAL) | {"adds": True}
+        yield self._matmul(attention.o_proj, QUERY, RESIDUAL) | {"adds": True}
 
         hidden = mlp.up_proj.out_features
         yield self._norm(block.mlp_norm, RESIDUAL, NORMED)
-        yield self._product(mlp.gate_proj, NORMED, GATE)
-        yield self._product(mlp.up_proj, NORMED, UP) | at_once
+        yield self._matmul(mlp.gate_proj, NORMED, GATE)
+        yield self._matmul(mlp.up_proj, NORMED, UP) | at_once
         yield {"kind": decode.GATE, "source": GATE, "target": UP, "width": hidden, "rows": hidden}
-        yield self._product(mlp.down_proj, UP, RESIDUAL) | {"adds": True}
+        yield self._matmul(mlp.down_proj, UP, RESIDUAL) | {"adds": True}
 
     def _norm(self, norm: Any, source: int, target: int, width: int | None = None) -> Operation:
         assert isinstance(norm, RMSNorm)
@@ -117,7 +117,7 @@ class CpuStep:
             "eps": norm.eps,
         }
 
-    def _product(self, layer: Any, source: int, target: int) -> Operation:
+    def _matmul(self, layer: Any, source: int, target: int) -> Operation:
         shared = {
             "source": source,
             "target": target,
@@ -129,12 +129,12 @@ class CpuStep:
             return shared | self._int4(layer)
         if isinstance(layer, Int8Linear):
             return shared | self._int8(layer)
-        return shared | {"kind": decode.FLOAT_PRODUCT, "weight": self._address(layer.weight)}
+        return shared | {"kind": decode.FLOAT_MATMUL, "weight": self._address(layer.weight)}
 
     def _int8(self, layer: Int8Linear) -> Operation:
         step = 0.0 if layer.input_scale is None else layer.input_scale.item()
         return {
-            "kind": decode.INT8_PRODUCT if step or layer.dynamic else decode.INT8_WEIGHT_PRODUCT,
+            "kind": decode.INT8_MATMUL if step or layer.dynamic else decode.INT8_WEIGHT_MATMUL,
             "weight": self._address(layer.values),
             "scales": self._address(layer.scales),
             "input_step": step,
@@ -147,7 +147,7 @@ class CpuStep:
         order = layer.layout.rows_of_bytes(layer.ranges.shape[1]).view(-1, LANES, 2)  # (strips, lanes, 2)
         scales, offsets = (each[:, order].transpose(0, 1) for each in layer.ranges.unbind(2))
         return {
-            "kind": decode.INT4_PRODUCT,
+            "kind": decode.INT4_MATMUL,
             "weight": self._address(layer.values),
             "scales": self._address(scales),
             "offsets": self._address(None if layer.grid.symmetric else offsets),

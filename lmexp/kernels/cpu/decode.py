@@ -10,11 +10,11 @@ import numba
 import numpy as np
 from numba import carray, float32
 
-from lmexp.kernels.cpu import jit, products
+from lmexp.kernels.cpu import jit, matmul
 from lmexp.kernels.cpu.jit import HELPER, add_atomically, exp, floats, load_atomically, pointer
 
-NORM, ROTATE, STORE, ATTEND, GATE, FLOAT_PRODUCT, INT8_WEIGHT_PRODUCT, INT8_PRODUCT, INT4_PRODUCT = range(9)
-TASK_WEIGHTS = 1 << 20  # of a product, at most
+NORM, ROTATE, STORE, ATTEND, GATE, FLOAT_MATMUL, INT8_WEIGHT_MATMUL, INT8_MATMUL, INT4_MATMUL = range(9)
+TASK_WEIGHTS = 1 << 20  # of a matmul, at most
 OPERATION = np.dtype(
     [
         ("kind", np.int64),
@@ -48,7 +48,7 @@ def run(operations: np.ndarray, buffers: list[np.ndarray], tokens: np.ndarray, r
     """`rotations` is (positions, 2, head_dim). Each buffer has room for what any operation puts there."""
     threads = jit.use_torch_threads()
     attention_bytes = 4 * int(tokens["position"].max() + 1)
-    scratch_bytes = products.rounded_bytes(len(tokens), int(operations["width"].max())) + attention_bytes
+    scratch_bytes = matmul.rounded_bytes(len(tokens), int(operations["width"].max())) + attention_bytes
     scratch = np.empty((threads, scratch_bytes // 64 + 1, 8), np.int64)
     addresses = np.array([buffer.ctypes.data for buffer in buffers], np.int64)
     counters = np.zeros((len(operations) + 1, 8), np.int64)  # each in a cache line of its own
@@ -77,7 +77,7 @@ def _work(
         task = first = add_atomically(taken, 1)
         finished = 0
         while task < tasks:
-            if op.kind >= FLOAT_PRODUCT:
+            if op.kind >= FLOAT_MATMUL:
                 _multiply(op, x, out, own, task, tasks, task == first)
             elif op.kind == ATTEND:
                 token, head = divmod(task, op.width // op.group_size)
@@ -99,7 +99,7 @@ def _work(
 
 @numba.njit(**HELPER)
 def _tasks(op: Any, tokens: int, threads: int) -> int:
-    if op.kind >= FLOAT_PRODUCT:
+    if op.kind >= FLOAT_MATMUL:
         return threads * (1 + op.rows * op.width // (threads * TASK_WEIGHTS))
     return tokens * (op.width // op.group_size) if op.kind == ATTEND else tokens
 
@@ -108,17 +108,17 @@ def _tasks(op: Any, tokens: int, threads: int) -> int:
 def _multiply(layer: Any, x: Any, out: Any, own: int, part: int, parts: int, is_first: bool) -> None:
     """Each thread rounds the inputs for itself, which is quicker than waiting for one to do it."""
     shape = layer.rows, layer.width
-    if is_first and layer.kind >= INT8_PRODUCT:
-        block = products.BLOCK if layer.kind == INT4_PRODUCT else layer.width
-        products.round_inputs(x, own, block, layer.input_step, layer.input_levels)
-    if layer.kind == INT4_PRODUCT:
-        products.int4_product(layer, own, out, part, parts)
-    elif layer.kind == INT8_PRODUCT:
-        products.int8_product(layer, carray(pointer(layer.weight), shape, np.int8), own, out, part, parts)
-    elif layer.kind == INT8_WEIGHT_PRODUCT:
-        products.float_product(layer, carray(pointer(layer.weight), shape, np.int8), x, out, part, parts)
+    if is_first and layer.kind >= INT8_MATMUL:
+        block = matmul.BLOCK if layer.kind == INT4_MATMUL else layer.width
+        matmul.round_inputs(x, own, block, layer.input_step, layer.input_levels)
+    if layer.kind == INT4_MATMUL:
+        matmul.int4_matmul(layer, own, out, part, parts)
+    elif layer.kind == INT8_MATMUL:
+        matmul.int8_matmul(layer, carray(pointer(layer.weight), shape, np.int8), own, out, part, parts)
+    elif layer.kind == INT8_WEIGHT_MATMUL:
+        matmul.float_matmul(layer, carray(pointer(layer.weight), shape, np.int8), x, out, part, parts)
     else:
-        products.float_product(layer, floats(layer.weight, shape), x, out, part, parts)
+        matmul.float_matmul(layer, floats(layer.weight, shape), x, out, part, parts)
 
 
 @numba.njit(**HELPER)

@@ -11,7 +11,7 @@ from llvmlite import ir
 from numba import types
 
 from lmexp.kernels.cpu.jit import intrinsic
-from lmexp.kernels.cpu.lanes import BYTE, LANES, WORD, WORDS, broadcast, load, words
+from lmexp.kernels.cpu.simd import BYTE, LANES, WORD, WORDS, broadcast, load, words
 
 BLOCK = 32  # columns
 COLUMN, QUADS = ir.VectorType(BYTE, LANES), ir.VectorType(BYTE, 4 * LANES)

@@ -1,4 +1,4 @@
-"""A bridged model's files, which are those of transformers."""
+"""The files of a model that is run through transformers. They are in transformers' own format."""
 
 import copy
 from collections.abc import Sequence
@@ -35,7 +35,7 @@ def build_config(stored: dict[str, Any]) -> Any:
         raise UserError(f"transformers refuses it ({' '.join(str(error).split())[:300]}).") from None
 
 
-class BridgedArchitecture(Architecture):
+class TransformersArchitecture(Architecture):
     """Each model has one of its own, which knows what transformers calls its parts."""
 
     runs_in_transformers = True

@@ -1,4 +1,4 @@
-"""A bridged model's cache, which can be cropped whatever its layers are."""
+"""The cache of a model that is run through transformers. It can be cropped whatever its layers are."""
 
 import copy
 from collections.abc import Callable
@@ -14,7 +14,7 @@ TOKENS_PER_PASS = 12  # a pass over one token costs about as much as so many in 
 Read = Callable[[Tensor, int, Any], tuple[Tensor, Any]]
 
 
-class BridgedCache:
+class TransformersCache:
     """It keeps the tokens too. Convolutions, recurrences and windows cannot forget, so a crop has them read again."""
 
     def __init__(self, is_usable: bool) -> None:
@@ -32,7 +32,7 @@ class BridgedCache:
             self.state = None
         self.tokens, self.length = self.tokens[:length], length
 
-    def fork(self, length: int, capacity: int) -> "BridgedCache | None":
+    def fork(self, length: int, capacity: int) -> "TransformersCache | None":
         if not self.is_usable or (length < self.length and not self._holds_keys_only()):
             return None
         forked = copy.deepcopy(self)

@@ -9,7 +9,7 @@ from lmexp.models.base import MODEL_TYPES, LanguageModel
 SPEECH_TYPES = ("whisper", "voxtral")
 
 
-def bridged_class(config: dict[str, Any]) -> type[LanguageModel]:
+def transformers_class(config: dict[str, Any]) -> type[LanguageModel]:
     model_type = str(config.get("model_type"))
     if model_type in SPEECH_TYPES:
         raise UserError(
@@ -34,6 +34,6 @@ def bridged_class(config: dict[str, Any]) -> type[LanguageModel]:
     if causal_class is None or causal_class not in named or config.get("is_encoder_decoder"):
         raise UserError(f"{unsupported}, and the causal language models of transformers. {plugin}")
 
-    from lmexp.models.bridge.model import Bridged
+    from lmexp.models.bridge.model import TransformersModel
 
-    return Bridged
+    return TransformersModel

@@ -17,8 +17,8 @@ from lmexp.data.batch import Batch
 from lmexp.kernels.matmul import Linear
 from lmexp.models.adapters.layers import LoraLinear
 from lmexp.models.base import LanguageModel
-from lmexp.models.bridge.architecture import BridgedArchitecture, build_config, with_vocab_size
-from lmexp.models.bridge.cache import BridgedCache
+from lmexp.models.bridge.architecture import TransformersArchitecture, build_config, with_vocab_size
+from lmexp.models.bridge.cache import TransformersCache
 from lmexp.tracking import console
 
 SOFT_CAPS = ("final_logit_softcapping", "logits_soft_cap", "output_logit_soft_cap")
@@ -27,10 +27,10 @@ PROBE_LENGTHS = (7, 5)
 PACK_TOKENS = {"cpu": 512, "gpu": 2048}  # transformers masks a pack densely, which costs its length squared
 
 
-class Bridged(LanguageModel):
+class TransformersModel(LanguageModel):
     """`stored` is config.json. `whole` is transformers' model, of which `body` is all but the head."""
 
-    architecture = BridgedArchitecture()
+    architecture = TransformersArchitecture()
     can_extend_context = calls_blocks_once = False
     whole: Any
     body: Any
@@ -58,7 +58,7 @@ class Bridged(LanguageModel):
                 f"{whole.config.model_type} is not supported: it does not give its logits from embeddings alone, "
                 "through a stack of blocks and a linear head."
             )
-        model.examine()
+        model.verify_after_load()
         return model
 
     def _take(self, whole: Any) -> None:
@@ -70,7 +70,7 @@ class Bridged(LanguageModel):
         blocks = max(lists, key=lambda each: sum(param.numel() for param in each.parameters()))
         names = {module: name for name, module in whole.named_modules()}
         parts = {"embedding": embedding, "blocks": blocks, "head": head, "body": body}
-        architecture = BridgedArchitecture({key: names[part] for key, part in parts.items()})
+        architecture = TransformersArchitecture({key: names[part] for key, part in parts.items()})
         # `whole` is no submodule: it has no other weights.
         vars(self).update(model_type=whole.config.model_type, whole=whole, architecture=architecture)
 
@@ -80,7 +80,7 @@ class Bridged(LanguageModel):
             getattr(text, "logits_scaling", None) or 1
         )
         self.soft_cap = next(filter(None, (getattr(text, key, None) for key in SOFT_CAPS)), None)
-        self.can_pack = self.can_cache = False  # until `examine` has found that they are exact
+        self.can_pack = self.can_cache = False  # until `verify_after_load` has found that they are exact
 
         # In this order, so that a weight's first name is lmexp's.
         self.embedding = nn.Embedding.from_pretrained(embedding.weight.data)
@@ -104,8 +104,10 @@ class Bridged(LanguageModel):
         if name in ("embedding", "head"):
             self.whole.set_submodule(self.architecture.stored_name(name), value)
 
-    def examine(self) -> None:
+    def verify_after_load(self) -> None:
         self.can_pack, self.can_cache = _passes(self._packs_exactly), _passes(self._caches_exactly)
+
+    examine = verify_after_load
 
     def _packs_exactly(self) -> bool:
         """Whether a packed document is what it is alone. A gradient shows a leak, however small that is."""
@@ -120,11 +122,11 @@ class Bridged(LanguageModel):
 
     def _caches_exactly(self) -> bool:
         tokens = _probe(self.vocab_size).tokens[:5]
-        cache = BridgedCache(is_usable=True)
+        cache = TransformersCache(is_usable=True)
         steps = [cache.extend(part, self._continue) for part in tokens.split([2, 1, 2])]
         return _agree(torch.cat(steps), self._read(tokens)[0], self._tolerance())
 
-    def hidden_states(self, batch: Batch, cache: Sequence[BridgedCache] | None = None) -> Tensor:
+    def hidden_states(self, batch: Batch, cache: Sequence[TransformersCache] | None = None) -> Tensor:
         if cache is not None:
             documents = zip(cache, batch.tokens.split(batch.lengths), strict=True)
             return torch.cat([each.extend(tokens, self._continue) for each, tokens in documents])
@@ -142,13 +144,13 @@ class Bridged(LanguageModel):
             logits = logits * self.logit_scale
         return torch.tanh(logits / self.soft_cap) * self.soft_cap if self.soft_cap else logits
 
-    def new_cache(self, capacity: int | None = None) -> BridgedCache:
+    def new_cache(self, capacity: int | None = None) -> TransformersCache:
         if not self.can_cache and not vars(self).get("_has_warned"):
             console.warn(
                 f"The cache of {self.model_type} failed its check, so each token reads its whole sequence."
             )
             self._has_warned = True
-        return BridgedCache(self.can_cache)
+        return TransformersCache(self.can_cache)
 
     def recompute_blocks(self) -> None:
         for block in self.blocks:

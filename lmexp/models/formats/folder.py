@@ -12,7 +12,7 @@ from lmexp.data.tokenizer import Tokenizer
 from lmexp.models import llama, xonelm  # noqa: F401  (they register their model types)
 from lmexp.models.adapters.merge import merge
 from lmexp.models.base import MODEL_TYPES, AdapterBase, LanguageModel
-from lmexp.models.bridge.lookup import bridged_class
+from lmexp.models.bridge.lookup import transformers_class
 from lmexp.models.formats import compressed_tensors, peft
 from lmexp.models.formats.adapter_base import base_folder, base_name, record_of, recorded_base
 from lmexp.models.formats.empty import build_empty
@@ -59,7 +59,7 @@ def load_for_training(folder: Path) -> LanguageModel:
         if is_quantized(folder):
             compressed_tensors.restore_layers(model, read_json(folder / "config.json"), weights, folder)
         copy_weights(model, weights, folder)
-        model.examine()
+        model.verify_after_load()
     model.source_dtype = dtype if dtype in HALF_DTYPES else torch.float32
     return model
 
@@ -169,7 +169,7 @@ def read_config(folder: Path) -> tuple[type[LanguageModel], dict[str, Any]]:
     file = folder / "config.json"
     config = read_json(file)
     try:
-        model_class = MODEL_TYPES.get(str(config.get("model_type"))) or bridged_class(config)
+        model_class = MODEL_TYPES.get(str(config.get("model_type"))) or transformers_class(config)
         if "quantization_config" in config:
             compressed_tensors.check_config(config)
         return model_class, model_class.architecture.read_config(model_class, config)

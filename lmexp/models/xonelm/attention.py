@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from lmexp.kernels.attention import latent_attention
-from lmexp.kernels.matmul import Linear, batched_product
+from lmexp.kernels.matmul import Linear, batched_matmul
 from lmexp.models.layers import RMSNorm
 from lmexp.models.length_groups import LengthGroups
 
@@ -85,7 +85,7 @@ class LatentAttention(nn.Module):
     def project(self, x: Tensor, rotation: None) -> tuple[Tensor, Tensor]:
         """Queries (tokens, heads, latent) and latents (tokens, latent)."""
         query = self.q_proj(x).view(len(x), self.heads, -1)
-        return batched_product(query.transpose(0, 1), self._up(0)).transpose(0, 1), self.latents(x)
+        return batched_matmul(query.transpose(0, 1), self._up(0)).transpose(0, 1), self.latents(x)
 
     def attend(self, query: Tensor, latents: Tensor, *contexts: Context) -> tuple[Tensor, Tensor]:
         """Each context covers some of the tokens, in order. Sequences that are decoded together have one each."""
@@ -115,7 +115,7 @@ class LatentAttention(nn.Module):
         return groups.join(attended).contiguous()
 
     def output(self, attended: Tensor) -> Tensor:
-        values = batched_product(attended.transpose(0, 1), self._up(1).mT)
+        values = batched_matmul(attended.transpose(0, 1), self._up(1).mT)
         return self.o_proj(values.transpose(0, 1).flatten(1))
 
     def _up(self, half: int) -> Tensor:

@@ -1,6 +1,6 @@
-"""Vectors as single values in a numba kernel, for the loops that its compiler would not vectorize.
+"""SIMD vectors as single values in a numba kernel, for the loops that its compiler would not vectorize.
 
-A vector has 16 lanes of 32 bits. LLVM maps it to whatever registers the processor has.
+A vector has 16 SIMD lanes of 32 bits. LLVM maps it to whatever registers the processor has.
 """
 
 from typing import Any

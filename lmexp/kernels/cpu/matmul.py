@@ -1,7 +1,7 @@
-"""A linear layer's product with a few tokens, at the speed at which memory gives the weights.
+"""A linear layer's matmul for a few tokens, which is limited by how fast the weights can be read from memory.
 
 `layer` is a row of decode.OPERATION. Each function does one of `parts` shares of the rows, for all tokens, so
-the weights are read once. Integer products read their inputs from `rounded`, the thread's own memory.
+the weights are read once. Integer matmuls read their inputs from `rounded`, the thread's own memory.
 """
 
 from typing import Any
@@ -12,15 +12,7 @@ from numba import carray, float32, int32
 
 from lmexp.kernels.cpu.dots import BLOCK, block_dots
 from lmexp.kernels.cpu.jit import HELPER, floats, pointer
-from lmexp.kernels.cpu.lanes import (
-    LANES,
-    load_bf16_pairs,
-    multiply_add,
-    prefetch,
-    spread,
-    store,
-    to_floats,
-)  # fmt: skip
+from lmexp.kernels.cpu.simd import LANES, load_bf16_pairs, multiply_add, prefetch, spread, store, to_floats
 
 STRIP = 2 * LANES  # rows of an int4 layer that are summed together
 AHEAD = 2048  # bytes between what is read and what is prefetched
@@ -88,7 +80,7 @@ def _put_four(layer: Any, out: Any, token: int, row: int, sums: Any, step: Any) 
 
 
 @numba.njit(**HELPER)
-def float_product(layer: Any, weight: Any, x: Any, out: Any, part: int, parts: int) -> None:
+def float_matmul(layer: Any, weight: Any, x: Any, out: Any, part: int, parts: int) -> None:
     """Of fp32 inputs, with fp32 or int8 weights."""
     quarter = (layer.rows + 3) // 4
     for row in range(quarter * part // parts, quarter * (part + 1) // parts):
@@ -104,7 +96,7 @@ def float_product(layer: Any, weight: Any, x: Any, out: Any, part: int, parts: i
 
 
 @numba.njit(**HELPER)
-def int8_product(layer: Any, weight: Any, rounded: int, out: Any, part: int, parts: int) -> None:
+def int8_matmul(layer: Any, weight: Any, rounded: int, out: Any, part: int, parts: int) -> None:
     """In 32-bit integers, for which the compiler finds the processor's dot product."""
     x, steps, _ = _rounded_parts(rounded, len(out), layer.width, layer.width)
     quarter = (layer.rows + 3) // 4
@@ -121,7 +113,7 @@ def int8_product(layer: Any, weight: Any, rounded: int, out: Any, part: int, par
 
 
 @numba.njit(**HELPER)
-def int4_product(layer: Any, rounded: int, out: Any, part: int, parts: int) -> None:
+def int4_matmul(layer: Any, rounded: int, out: Any, part: int, parts: int) -> None:
     """On torch's tiles: for each column, `tile_bytes` bytes of two rows each. A strip is 16 of those bytes."""
     strips_in_tile = layer.tile_bytes // LANES
     tiles = -(-layer.rows // (STRIP * strips_in_tile))

@@ -10,7 +10,7 @@ from llvmlite import ir
 
 from lmexp import Int4Linear
 from lmexp.inference.fast_steps.cpu_step import CpuStep, _table
-from lmexp.kernels.cpu import decode, lanes
+from lmexp.kernels.cpu import decode, simd
 from lmexp.kernels.cpu.dots import build_dots
 from lmexp.kernels.packed import CpuTiles
 from tests.samples import small_model
@@ -34,7 +34,7 @@ def test_an_int4_layer_multiplies_its_grid_with_inputs_rounded_in_blocks(layout,
     x, step = torch.randn(3, 256) * torch.rand(256) ** -1, CpuStep(small_model("llama"))
     found = np.empty((3, 150), np.float32)
     decode.run(
-        _table([step._product(layer, 0, 1)]), [x.numpy(), found], np.zeros(3, decode.TOKEN), step._rotations
+        _table([step._matmul(layer, 0, 1)]), [x.numpy(), found], np.zeros(3, decode.TOKEN), step._rotations
     )
 
     blocks = x.view(3, -1, 32)
@@ -47,7 +47,7 @@ def dots_module(triple, features):
     module = ir.Module()
     module.triple = triple
     address = ir.IntType(64)
-    kind = ir.FunctionType(ir.VoidType(), [address, address, address, lanes.WORD, lanes.WORDS.as_pointer()])
+    kind = ir.FunctionType(ir.VoidType(), [address, address, address, simd.WORD, simd.WORDS.as_pointer()])
     function = ir.Function(module, kind, "dots")
     builder, (*operands, out) = ir.IRBuilder(function.append_basic_block()), function.args
     for index, totals in enumerate(build_dots(builder, triple, features.split(","), *operands)):
