@@ -89,7 +89,9 @@ if __name__ == "__main__":
             ("auto-round", args.auto_round, "quantize_auto_round.py", args.tunings),
         ]
         for name, python, script, settings in peers:
-            for setting in settings if python else ():
+            if not python:
+                continue
+            for setting in settings:
                 folder = Path(scratch, setting)
                 command = [
                     python,

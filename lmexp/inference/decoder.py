@@ -68,15 +68,14 @@ class TextDecoder(Decoder):
         self.missing = max(len(tokenizer) - model.vocab_size, 0)
         lacked = range(model.vocab_size, len(tokenizer))
         if lacked and (role != "draft" or set(lacked) - set(tokenizer.backend.get_added_tokens_decoder())):
+            fix = " Use a draft that was trained with the target's tokenizer." if role == "draft" else ""
             raise UserError(
-                f"The tokenizer has {len(tokenizer):,} ids, but the {role} only {model.vocab_size:,}."
-                + (" Use a draft that was trained with the target's tokenizer." if role == "draft" else "")
+                f"The tokenizer has {len(tokenizer):,} ids, but the {role} only {model.vocab_size:,}.{fix}"
             )
 
     def new_cache(self, prompt: Sequence[int], audio: np.ndarray | None, capacity: int) -> Cache:
-        weights = [
-            (each.data_ptr(), each.dtype) for each in (*self.model.parameters(), *self.model.buffers())
-        ]
+        tensors = (*self.model.parameters(), *self.model.buffers())
+        weights = [(tensor.data_ptr(), tensor.dtype) for tensor in tensors]
         if weights != self._weights:  # the model is new here, or has been moved or cast
             self.fast_step, self._weights = choose_fast_step(self.model), weights
         return self.model.new_cache(capacity)
@@ -98,7 +97,7 @@ class TextDecoder(Decoder):
 def logits_at(
     rows: Sequence[int], model: LanguageModel, fast_step: FastStep | None, batch: Batch, caches: Sequence[Any]
 ) -> Tensor:
-    """Feed the caches the batch. Gives the logits that follow these rows of it."""
+    """Feed the caches the batch. Returns the logits that follow these rows of it."""
     if fast_step and fast_step.takes(batch):
         return fast_step(batch, caches, rows)
     hidden = model.hidden_states(batch.to(model.device), caches)

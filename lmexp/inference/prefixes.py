@@ -19,7 +19,8 @@ class KeptPrefixes:
         exact = fork(cache, len(tokens), capacity=len(tokens)) if tokens else None  # without its spare room
         if exact is None:
             return
-        self._kept = deque(each for each in self._kept if each[0] != tokens[: len(each[0])])
+        # An entry that the new one starts with can serve no prompt that the new one cannot.
+        self._kept = deque((old, kept) for old, kept in self._kept if tokens[: len(old)] != old)
         self._kept.append((tokens, exact))
         while len(self._kept) > MAX_KEPT or (len(self._kept) > 1 and self._tokens() > MAX_KEPT_TOKENS):
             self._kept.popleft()

@@ -47,7 +47,7 @@ class Decoding:
         return self.draft_cache
 
     def advance(self, logits: Tensor) -> Iterator[str]:
-        """Takes the target's logits. Gives the text of each new token; none while the prompt has more to read."""
+        """Takes the target's logits. Returns the text of each new token; none while the prompt has more to read."""
         generation, top, read = self.generation, self.request.top_log_probs, self.cache.length
         if self._is_scoring_prompt:
             following = self.tokens[read - len(logits) + 1 : read + 1]
@@ -55,7 +55,7 @@ class Decoding:
             logits = logits[-1:]
         if read < len(self.tokens):
             return
-        for row, token in enumerate(self._settle(logits)):
+        for row, token in enumerate(self._verify_proposal(logits)):
             if top is not None:
                 generation.scores += token_scores(logits[row:], [token], top)
             yield self._append(token)
@@ -66,8 +66,8 @@ class Decoding:
     def _is_scoring_prompt(self) -> bool:
         return self.request.scores_prompt and not self.generation.token_ids
 
-    def _settle(self, logits: Tensor) -> list[int]:
-        """This round's new tokens. The caches forget what was proposed in vain."""
+    def _verify_proposal(self, logits: Tensor) -> list[int]:
+        """Returns this round's new tokens, and crops the rejected draft tokens from both caches."""
         proposal, tokens = self.proposal, self.proposal.verify(logits)
         accepted = len(tokens) - 1
         self.generation.accepted += accepted
@@ -116,11 +116,9 @@ class RunningBatch:
     @torch.inference_mode()
     def add(self, request: Request) -> Decoding:
         capacity = min(len(request.prompt) + request.max_new_tokens, self.target.context)
-        cache = (
-            self.prefixes.start_of(request.prompt, capacity)
-            if self.prefixes and not request.scores_prompt
-            else None
-        )
+        cache = None
+        if self.prefixes and not request.scores_prompt:
+            cache = self.prefixes.start_of(request.prompt, capacity)
         cache = cache or self.target.new_cache(request.prompt, request.audio, capacity)
         self.sequences.append(Decoding(request, cache, capacity, self.vocabulary))
         return self.sequences[-1]
@@ -150,13 +148,15 @@ class RunningBatch:
                     self.sequences.remove(each)
                     on_failure(each, error)
         for each, rows in zip(sequences, logits, strict=True):
-            for piece in () if rows is None else each.advance(rows):
+            if rows is None:
+                continue
+            for piece in each.advance(rows):
                 yield each, piece
             if each.generation.finish_reason:
                 self.remove(each)
 
     def _propose(self, draft: Decoder, sequences: list[Decoding]) -> None:
-        """The draft joins in after the first token, which it therefore never delays."""
+        """The draft starts only after a sequence's first token, so it does not add to the time to first token."""
         limits = {
             each: min(
                 self.draft_length,

@@ -54,22 +54,22 @@ class Sampling:
         """The (vocabulary,) distribution that `choose` draws from."""
         if self.temperature == 0:
             return torch.zeros_like(logits).index_fill_(0, logits.argmax(), 1)
-        chances = ((logits - logits.max()) / self.temperature).softmax(0)
+        probs = ((logits - logits.max()) / self.temperature).softmax(0)
         if not self.top_k and self.top_p == 1:
-            return self._above_min_p(chances)
-        top, ids = chances.topk(min(self.top_k or NUCLEUS_GUESS, len(chances)))
+            return self._above_min_p(probs)
+        top, ids = probs.topk(min(self.top_k or NUCLEUS_GUESS, len(probs)))
         if self.top_k:
             top = top / top.sum()
         elif top.sum() < self.top_p:
-            top, ids = chances.sort(descending=True)
+            top, ids = probs.sort(descending=True)
         if self.top_p < 1:
             top = top * (top.cumsum(0) - top < self.top_p)
-        return torch.zeros_like(chances).scatter_(0, ids, self._above_min_p(top / top.sum()))
+        return torch.zeros_like(probs).scatter_(0, ids, self._above_min_p(top / top.sum()))
 
-    def _above_min_p(self, chances: Tensor) -> Tensor:
+    def _above_min_p(self, probs: Tensor) -> Tensor:
         if not self.min_p:
-            return chances
-        kept = chances * (chances >= self.min_p * chances.max())
+            return probs
+        kept = probs * (probs >= self.min_p * probs.max())
         return kept / kept.sum()
 
     def choose(self, logits: Tensor, generator: torch.Generator) -> int:

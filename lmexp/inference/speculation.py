@@ -17,15 +17,15 @@ class Proposal:
     generator: torch.Generator
     before: Sequence[int] = ()  # the sequence so far, for the repetition penalty
     tokens: list[int] = field(default_factory=list)
-    chances: list[Tensor] = field(default_factory=list)  # what each was drawn from, unless greedily
+    probs: list[Tensor] = field(default_factory=list)  # what each was drawn from, unless greedily
 
     def extend(self, draft_logits: Tensor) -> None:
         draft_logits = self.sampling.penalized(draft_logits, self.before, self.tokens)
         if self.sampling.temperature == 0:
             self.tokens.append(int(draft_logits.argmax()))
         else:
-            self.chances.append(self.sampling.probabilities(draft_logits))
-            self.tokens.append(draw(self.chances[-1], self.generator))
+            self.probs.append(self.sampling.probabilities(draft_logits))
+            self.tokens.append(draw(self.probs[-1], self.generator))
 
     def verify(self, logits: Tensor) -> list[int]:
         """The accepted tokens, then one of the target's own, from its (tokens + 1, vocabulary) logits."""
@@ -35,7 +35,7 @@ class Proposal:
                 kept = int(row.argmax())
             else:
                 p = self.sampling.probabilities(row)
-                kept = keep_or_replace(token, p, self.chances[index], self.generator)
+                kept = keep_or_replace(token, p, self.probs[index], self.generator)
             if kept != token:
                 return [*self.tokens[:index], kept]
         row = self.sampling.penalized(logits[-1], self.before, self.tokens)

@@ -1,4 +1,4 @@
-"""torch's attention kernels, kept from the inputs on which they are slow or known to be wrong."""
+"""Calls torch's attention kernels, avoiding the inputs on which they are slow or known to be wrong."""
 
 import itertools
 import math
@@ -95,21 +95,16 @@ def _fused(
 def _in_buckets(
     query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, causal: bool
 ) -> tuple[Tensor, Tensor, Tensor, Tensor | None]:
-    """Filled up to one of a few shapes. No real query sees a filler key."""
+    """Pads the inputs to one of a few shapes. No real query sees a padding key."""
     documents = bucket(len(query), 1)
     queries, keys = (max(bucket(x.shape[2], 2), SHORTEST_BUCKET) for x in (query, key))
     if not causal:
-        mask = (
-            query.new_ones(1, key.shape[2], dtype=torch.bool).expand(query.shape[2], -1)
-            if mask is None
-            else mask
-        )
+        if mask is None:
+            mask = query.new_ones(1, key.shape[2], dtype=torch.bool).expand(query.shape[2], -1)
         seen, hidden = (1, 0) if mask.dtype == torch.bool else (0, -math.inf)
         mask = padded(padded(mask, mask.ndim - 2, queries, seen), mask.ndim - 1, keys, hidden)
-    query, key, value = (
-        padded(padded(x, 2, length), 0, documents)
-        for x, length in ((query, queries), (key, keys), (value, keys))
-    )
+    query = padded(padded(query, 2, queries), 0, documents)
+    key, value = (padded(padded(x, 2, keys), 0, documents) for x in (key, value))
     return query, key, value, mask
 
 
@@ -134,7 +129,7 @@ def packed_attention(
     from torch.nn.attention.varlen import varlen_attn
 
     key, value = (_for_each_head(x, query.shape[1]) for x in (key, value))
-    reach = -1 if window is None else window - 1, 0
+    reach = (-1, 0) if window is None else (window - 1, 0)  # keys before and after the query; -1 is all
     return varlen_attn(query, key, value, edges, edges, longest, longest, window_size=reach)  # type: ignore[return-value]
 
 

@@ -1,4 +1,4 @@
-"""A fast path proves itself on first use: a small case runs beside the plain twin, on the real device."""
+"""Checks a fast kernel on first use, by comparing it with its plain version on a small input on the real device."""
 
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
@@ -12,12 +12,12 @@ from lmexp.checks import first_line
 from lmexp.runtime.hardware import is_out_of_memory
 from lmexp.tracking import console
 
-Pairs = Sequence[tuple[Tensor, Tensor]]  # results of the fast path and of its twin
+Pairs = Sequence[tuple[Tensor, Tensor]]  # (the fast result, the plain result)
 TOLERANCES = {torch.float32: 3e-3, torch.float16: 2e-2, torch.bfloat16: 5e-2}  # TF32 fits the first
 
 
 class Unavailable(Exception):
-    """A trial raises it where the path is not meant to run. That is no fault, and gets no warning."""
+    """Raised by a trial where the fast path is not meant to run. This is expected, so there is no warning."""
 
 
 @dataclass(eq=False)
@@ -30,7 +30,7 @@ class FastPath:
         return self.obstacle(device, *case, **given) is None
 
     def obstacle(self, device: torch.device, *case: Hashable, **given: Any) -> str | None:
-        """Why the twin is used, or None. Each `case` is tried once. What is `given` only helps that trial."""
+        """Why the fast path cannot be used, or None. The answer is cached by device and `case`, not by `given`."""
         key = device, *case
         if key not in self.obstacles:
             self.obstacles[key] = self._try(device, case, given)
@@ -55,7 +55,7 @@ class FastPath:
 
 
 def sample(device: torch.device, dtype: torch.dtype, *shapes: tuple[int, ...]) -> list[Tensor]:
-    """Fixed normal numbers. They take none from the generators that a job's result depends on."""
+    """Normal samples from a private generator, so that a check never changes a job's random numbers."""
     generator = torch.Generator().manual_seed(0)
     return [torch.randn(shape, generator=generator, device="cpu").to(device, dtype) for shape in shapes]
 
@@ -86,7 +86,7 @@ def _apart_from_the_job(device: torch.device) -> Iterator[None]:
 
 
 def _disagreement(pairs: Pairs) -> str | None:
-    """The type of the twin's result sets the tolerance. Integers must be equal."""
+    """The dtype of the plain result sets the tolerance. Integers must be equal."""
     for fast, plain in pairs:
         found, expected = (each.detach().cpu().double() for each in (fast, plain))
         if found.shape != expected.shape:

@@ -11,7 +11,8 @@ from lmexp.kernels.compiled import check_triton
 from lmexp.kernels.fast_path import FastPath, Pairs, sample
 from lmexp.kernels.luminav_rule import Update, eager_updates
 
-Kernel = Callable[[list[Update]], list[Tensor]]  # gives each tensor's count of agreeing entries
+# A kernel applies the updates, and returns how many entries of each tensor pass the cautious mask.
+Kernel = Callable[[list[Update]], list[Tensor]]
 
 
 def has_fused_kernel(update: Update) -> bool:

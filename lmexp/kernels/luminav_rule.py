@@ -55,7 +55,8 @@ def eager_updates(updates: list[Update]) -> list[Tensor]:
         elements[kind] += each.param.numel()
         # In half precision, each tensor has rounding noise of its own.
         can_join = each.param.dtype == torch.float32 and 0 < each.param.numel() < JOINED_ELEMENTS
-        bundles[(kind, elements[kind] // JOINED_ELEMENTS) if can_join else index].append(index)
+        bundle_key = (kind, elements[kind] // JOINED_ELEMENTS) if can_join else index
+        bundles[bundle_key].append(index)
     agreeing: dict[int, Tensor] = {}
     for indices in bundles.values():
         bundle = [updates[index] for index in indices]
@@ -83,13 +84,13 @@ def _apply_joined(updates: list[Update]) -> tuple[Tensor, ...]:
 
 @lru_cache(maxsize=64)
 def _layout(sizes: tuple[int, ...], device: torch.device) -> tuple[Tensor, Tensor]:
-    """Of joined tensors: the one that each element belongs to, and the last element of each."""
+    """For joined tensors, the tensor that each element belongs to, and the index of each tensor's last element."""
     counts = torch.tensor(sizes, device="cpu")
     return torch.repeat_interleave(counts.int()).to(device), (counts.cumsum(0) - 1).to(device)
 
 
 def _apply(update: Update) -> Tensor:
-    """Gives the mask of the entries that agree."""
+    """Updates one tensor. Returns the cautious mask: where the direction agrees with the gradient."""
     lr, decay, beta1, rest1, beta2, rest2, eps, momentum_scale, variance_scale = update.scalars()
     param, m, v = update.param.float(), update.exp_avg, update.exp_avg_sq
     grad = update.grad.float().nan_to_num(0.0, 0.0, 0.0)

@@ -8,7 +8,7 @@ where a device compiles for each shape.
 import platform
 from functools import cache
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import torch
 import torch.nn.functional as F
@@ -18,7 +18,7 @@ from lmexp.kernels.fast_path import FastPath, Pairs, Unavailable, sample
 from lmexp.kernels.shapes import bucket, compiles_each_shape, padded
 
 MIN_WORK = 100_000  # multiply-adds; below this the call costs more than it saves
-ROW_BUCKETS = 4  # for each doubling, so that under a fifth of the rows are filler
+ROW_BUCKETS = 4  # for each doubling, so that under a fifth of the rows are padding
 EXACT_ROWS = 16  # decoding meets few row counts, so they need no rounding
 
 
@@ -54,10 +54,12 @@ def _onednn(x: Tensor, weight: Tensor) -> Tensor:
 
 
 def _rounded_up(x: Tensor) -> Tensor:
-    """With zero rows up to one of a few sizes, since oneDNN generates code for each shape that it meets."""
+    """Pads with zero rows to one of a few sizes, since oneDNN generates code for each shape that it meets."""
     rows = len(x)
-    missing = -rows % (16 if rows <= 256 else 64) if rows > EXACT_ROWS else 0
-    return torch.cat([x, x.new_zeros(missing, x.shape[1])]) if missing else x.contiguous()
+    multiple = 16 if rows <= 256 else 64
+    if rows <= EXACT_ROWS or rows % multiple == 0:
+        return x.contiguous()
+    return torch.cat([x, x.new_zeros(-rows % multiple, x.shape[1])])
 
 
 def _weight_gradient(grad: Tensor, x: Tensor) -> Tensor:
@@ -99,11 +101,9 @@ def _in_bucket(x: Tensor, dim: int) -> Tensor:
 
 def batched_matmul(x: Tensor, weight: Tensor) -> Tensor:
     """(batch, rows, in) @ (batch, in, out)"""
-    return (
-        torch.bmm(_in_bucket(x, 1), weight)[:, : x.shape[1]]
-        if compiles_each_shape(x)
-        else torch.bmm(x, weight)
-    )
+    if compiles_each_shape(x):
+        return torch.bmm(_in_bucket(x, 1), weight)[:, : x.shape[1]]
+    return torch.bmm(x, weight)
 
 
 class _OneDnnLinear(torch.autograd.Function):
@@ -124,9 +124,8 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     if not (compiles_each_shape(x) or _suits_onednn(x, weight)):
         return F.linear(x, weight, bias)
     if x.ndim != 2:
-        return linear(x.flatten(0, -2) if x.ndim > 1 else x[None], weight, bias).reshape(
-            *x.shape[:-1], len(weight)
-        )
+        rows = x.flatten(0, -2) if x.ndim > 1 else x[None]
+        return linear(rows, weight, bias).reshape(*x.shape[:-1], len(weight))
     if not x.is_cpu:
         return F.linear(_in_bucket(x, 0), weight, bias)[: len(x)]
     if torch.is_grad_enabled():
@@ -137,7 +136,7 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
 
 
 def add_linear(total: Tensor, x: Tensor, weight: Tensor) -> Tensor:
-    """total + x @ weight.T. It may overwrite `total`, which spares a narrow matmul two passes over memory."""
+    """total + x @ weight.T. It may overwrite `total`, which saves two passes over memory."""
     is_plain = (
         x.is_cpu
         and x.ndim == 2
@@ -154,6 +153,16 @@ class Linear(nn.Linear):
 
     def __init__(self, in_features: int, out_features: int, bias: bool = False) -> None:
         super().__init__(in_features, out_features, bias)
+
+    @classmethod
+    def from_weights(cls, weight: Tensor, bias: Tensor | None = None) -> Self:
+        """A weight that is already a parameter is shared, so that tied weights stay tied."""
+        with torch.device("meta"):
+            layer = cls(weight.shape[1], len(weight))
+        layer.weight = weight if isinstance(weight, nn.Parameter) else nn.Parameter(weight.contiguous())
+        if bias is not None:
+            layer.bias = bias if isinstance(bias, nn.Parameter) else nn.Parameter(bias)
+        return layer
 
     def forward(self, input: Tensor) -> Tensor:
         return linear(input, self.weight, self.bias)

@@ -17,13 +17,12 @@ def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
 
 
 class _RmsNorm(torch.autograd.Function):
-    """Its gradient is that of torch's fused LayerNorm for a mean of 0, but for one term."""
+    """Reuses torch's fused LayerNorm backward with a mean of 0, and corrects the one term that differs."""
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, eps: float) -> Tensor:
-        inverse_rms = (
-            torch.linalg.vector_norm(x, dim=-1, keepdim=True).square_().div_(len(weight)).add_(eps).rsqrt_()
-        )
+        mean_square = torch.linalg.vector_norm(x, dim=-1, keepdim=True).square_().div_(len(weight))
+        inverse_rms = mean_square.add_(eps).rsqrt_()
         ctx.save_for_backward(x, weight, inverse_rms)
         return (x * inverse_rms).mul_(weight)
 
@@ -34,12 +33,9 @@ class _RmsNorm(torch.autograd.Function):
             grad, x, weight.shape, torch.zeros_like(inverse_rms), inverse_rms, weight, None,
             [True, ctx.needs_input_grad[1], False],
         )  # fmt: skip
-        # LayerNorm has taken out each row's mean of grad · weight, since it would centre x.
-        return (
-            x_grad.addcmul_((grad @ weight)[..., None], inverse_rms, value=1 / len(weight)),
-            weight_grad,
-            None,
-        )
+        # LayerNorm centres x, so its backward subtracts each row's mean of grad · weight. Add that back.
+        x_grad.addcmul_((grad @ weight)[..., None], inverse_rms, value=1 / len(weight))
+        return x_grad, weight_grad, None
 
 
 def _try_norm(device: torch.device) -> Pairs:

@@ -1,4 +1,4 @@
-"""Few shapes, for devices that compile a matmul anew for each one. Apple's MPS is such a device."""
+"""Pads tensors to a few fixed sizes, for devices such as Apple's MPS that compile a matmul for each shape."""
 
 import torch.nn.functional as F
 from torch import Tensor
@@ -9,7 +9,7 @@ def compiles_each_shape(x: Tensor) -> bool:
 
 
 def bucket(size: int, per_octave: int) -> int:
-    """The next of a few sizes, of which there are `per_octave` (a power of 2) from each power of 2 to the next."""
+    """Rounds `size` up to one of `per_octave` (a power of 2) evenly spaced sizes between two powers of 2."""
     step = max((1 << size.bit_length()) // (2 * per_octave), 1)
     return -(-size // step) * step
 

@@ -18,7 +18,7 @@ def cross_entropy_(
     z_weight: float = 0.0,
     target_weight: float = 1.0,
 ) -> tuple[Tensor, Tensor]:
-    """Gives each row's cross-entropy and logsumexp. The fp32 `logits` (rows, vocabulary) are overwritten with
+    """Returns each row's cross-entropy and logsumexp. The fp32 `logits` (rows, vocabulary) are overwritten with
 
     (softmax_weight + 2·z_weight·logsumexp)·softmax(logits) − target_weight·one_hot(targets).
     """

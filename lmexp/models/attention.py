@@ -11,7 +11,7 @@ from lmexp.models.length_groups import LengthGroups
 
 
 def causal_attention(query: Tensor, key: Tensor, value: Tensor, window: int | None) -> Tensor:
-    """All are (documents, heads, length, head_dim). The queries are those of the last keys."""
+    """All are (documents, heads, length, head_dim). With fewer queries than keys, they are the last tokens'."""
     queries, keys = query.shape[2], key.shape[2]
     if queries == 1:
         if window is not None:
@@ -28,7 +28,7 @@ def causal_attention(query: Tensor, key: Tensor, value: Tensor, window: int | No
 
 
 class DocumentAttention:
-    """One call of flash attention over all documents where the GPU has it; else a call for each group."""
+    """Uses one flash attention call for all documents if it can, or else one call for each `LengthGroups` group."""
 
     def __init__(self, lengths: Sequence[int], device: torch.device) -> None:
         self.lengths, self.device = lengths, device

@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from lmexp.checks import MAX_LAYERS, MAX_VOCAB_SIZE, MAX_WIDTH, UserError, check_limit, listed
+from lmexp.checks import UserError, listed
 from lmexp.data.batch import Batch
 from lmexp.kernels.softmax import cross_entropy_
 from lmexp.models.architecture import Architecture
@@ -25,9 +25,9 @@ from lmexp.models.loss import (
     logit_slices,
 )
 
-RECOMPUTED_SLICES = 4  # tensors of a slice's size that autograd holds at once
-MODEL_TYPES: dict[str, type["LanguageModel"]] = {}
-Readout = Callable[["LanguageModel", Tensor, Batch], Any]  # given the hidden states of a batch
+RECOMPUTED_SLICES = 4  # autograd holds this many tensors of a logit slice's size at once
+MODEL_TYPES: dict[str, type["LanguageModel"]] = {}  # every subclass, by its model_type in config.json
+Readout = Callable[["LanguageModel", Tensor, Batch], Any]  # called as readout(model, hidden states, batch)
 
 
 class Output(NamedTuple):
@@ -54,15 +54,15 @@ class Cache(Protocol):
 
 
 def fork(cache: Cache, length: int, capacity: int) -> Cache | None:
-    """A copy that has read the first `length` tokens, with room for `capacity`. None if the cache cannot give one."""
+    """A copy of the cache's first `length` tokens, with room for `capacity`, or None if it cannot be copied."""
     return cache.fork(length, capacity) if hasattr(cache, "fork") else None
 
 
 class LanguageModel(nn.Module):
-    """A subclass builds `embedding`, `blocks` and `head`, and has `hidden_states`.
+    """A subclass builds `embedding`, `blocks` and `head`, and implements `hidden_states`.
 
-    Its constructor takes `vocab_size` and other JSON values. They are recorded in `config`, which is how
-    a saved model is built again.
+    Its constructor takes `vocab_size` and other JSON values. They are recorded in `config`, so that a saved
+    model can be built again.
     """
 
     model_type: ClassVar[str]  # how a saved model finds its class; by default the class's name
@@ -74,10 +74,10 @@ class LanguageModel(nn.Module):
     max_positions: int | None = None  # the context length, if there is a limit
     calls_blocks_once = True  # FSDP can shard block by block only if every batch calls each once
     reads_shared_starts = False  # whether it computes the tokens of `Batch.shared` once
-    can_extend_context = True  # by raising `max_positions`
+    can_extend_context = True  # whether `max_positions` may be raised after loading
     embedding_scale = 1.0  # what the model multiplies its embeddings by
     adapter_base: AdapterBase | None = None  # set while the model has an adapter
-    source_dtype = torch.float32  # of the file that it was loaded from
+    source_dtype = torch.float32  # the dtype of the file that it was loaded from
 
     def __init_subclass__(cls, **options: Any) -> None:
         super().__init_subclass__(**options)
@@ -85,6 +85,7 @@ class LanguageModel(nn.Module):
             return  # FSDP wraps a model in a subclass, which is still that model
         if "architecture" not in vars(cls):
             cls.architecture = cls.architecture.for_subclass()
+        # A subclass needs a model_type of its own, and may not take over a standard one such as "llama".
         owner = MODEL_TYPES.get(vars(cls).get("model_type", ""))
         if "model_type" not in vars(cls) or (owner and owner.architecture.is_standard):
             cls.model_type = cls.__name__
@@ -92,11 +93,11 @@ class LanguageModel(nn.Module):
 
     def __new__(cls, *args: Any, **kwargs: Any) -> Self:
         model = super().__new__(cls)
-        vars(model)["config"] = _named_arguments(cls, args, kwargs)
+        vars(model)["config"] = _named_arguments(cls, args, kwargs)  # nn.Module.__init__ has not run yet
         return model
 
     def hidden_states(self, batch: Batch, cache: Sequence[Any] | None = None) -> Tensor:
-        """(tokens, dim), ready for the head. With a cache for each document, they continue what it holds."""
+        """The head's input, (tokens, dim). With `cache`, each document continues the sequence in its own cache."""
         raise NotImplementedError
 
     def head_logits(self, hidden: Tensor) -> Tensor:
@@ -121,11 +122,11 @@ class LanguageModel(nn.Module):
         )
 
     def revocable_tokens(self, length: int) -> int | None:
-        """How many tokens a cache can take after its first `length` and still crop. None is any number."""
+        """How many tokens can be added to a cache of this `length` and cropped again. None means no limit."""
         return None
 
     def describe_use(self, lengths: Sequence[int]) -> dict[str, float]:
-        """Shares of these documents' tokens that are worth logging for this architecture."""
+        """Statistics to log for documents of these lengths, as fractions of their tokens."""
         return {}
 
     def forward(
@@ -147,9 +148,9 @@ class LanguageModel(nn.Module):
             return readout(self, hidden, batch)
         if batch.targets is None:
             logits = self.head_logits(hidden)
-            return Output(
-                logits if isinstance(tokens, Batch) else logits.unflatten(0, tokens.shape), None, None
-            )
+            if not isinstance(tokens, Batch):
+                logits = logits.unflatten(0, tokens.shape)
+            return Output(logits, None, None)
         count = max(len(batch.targets), 1)
         if torch.is_grad_enabled() and hidden.requires_grad:
             cross_entropy, z = self.summed_loss(hidden, batch)
@@ -190,7 +191,7 @@ class LanguageModel(nn.Module):
 
 
 def _named_arguments(model_class: type, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
-    """A call's arguments under their names, with the defaults. *args take the names that a base class gives."""
+    """A constructor call's arguments by name, including defaults. *args get their names from the base class."""
     constructors = (vars(each)["__init__"] for each in model_class.__mro__ if "__init__" in vars(each))
     signature = inspect.signature(next(constructors))
     bound = signature.bind_partial(None, *args, **kwargs)
@@ -225,7 +226,7 @@ def head_loss(
 
 
 def target_log_probs(model: LanguageModel, hidden: Tensor, batch: Batch) -> Tensor:
-    """(targets,) for a loss that is no plain sum over them. With a trained head, logits are made twice."""
+    """Each target's log-probability, for losses such as DPO's. A trained head's logits are recomputed in backward."""
     assert batch.targets is not None
     if not torch.is_grad_enabled():
         return -model.token_losses(hidden, batch)[0]
@@ -243,7 +244,7 @@ def target_log_probs(model: LanguageModel, hidden: Tensor, batch: Batch) -> Tens
 
 
 def layers_named(model: LanguageModel, names: list[str], patterns: Sequence[str] | str, key: str) -> set[str]:
-    """A pattern matches whole parts of a layer's name, in lmexp's spelling or its file's."""
+    """The `names` that match a pattern. It must match whole parts of a name, as lmexp or the file spells it."""
     matches: set[str] = set()
     for pattern in listed(patterns):
         found = {
@@ -262,18 +263,3 @@ def layers_named(model: LanguageModel, names: list[str], patterns: Sequence[str]
 def supervised_rows(hidden: Tensor, batch: Batch) -> Tensor:
     assert batch.supervised is not None
     return hidden if len(batch.supervised) == len(hidden) else hidden.index_select(0, batch.supervised)
-
-
-def check_sizes(dim: int, num_heads: int, **counts: int) -> None:
-    for name, value in {"dim": dim, "num_heads": num_heads, **counts}.items():
-        if value < 1:
-            raise UserError(f"model.{name} must be at least 1, not {value}.")
-        check_limit(
-            f"model.{name}",
-            value,
-            {"vocab_size": MAX_VOCAB_SIZE, "num_layers": MAX_LAYERS}.get(name, MAX_WIDTH),
-        )
-    if dim % num_heads:
-        raise UserError(
-            f"model.dim ({dim}) must be a multiple of model.num_heads ({num_heads}). Change either."
-        )

@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
+from lmexp.checks import MAX_LAYERS, MAX_VOCAB_SIZE, MAX_WIDTH, UserError, check_limit
 from lmexp.kernels.matmul import Linear
 from lmexp.kernels.norm import rms_norm
 
@@ -39,8 +40,8 @@ class SwiGLU(nn.Module):
 class Block(nn.Module):
     """Pre-norm attention, then SwiGLU, on (tokens, dim).
 
-    The attention module has `project` and `output`, which treat each token alone, and `attend`, which
-    knows of documents and caches. Only the former are compiled, so ragged batches share one graph.
+    The attention module has `project` and `output`, which treat each token alone, and `attend`, which handles
+    documents and caches. `attend` is not compiled, so batches with any document lengths share the same graphs.
     """
 
     def __init__(self, attention: nn.Module, mlp: SwiGLU, dim: int, norm_eps: float, dropout: float) -> None:
@@ -63,7 +64,7 @@ class Block(nn.Module):
         self.compiled = _for_any_length(Block._before_attention), _for_any_length(Block._after_attention)
 
     def _forward(self, x: Tensor, rotation: Tensor | None, *context: Any) -> tuple[Tensor, Any]:
-        # torch compiles a length of 1 apart, and evaluation too. Neither is worth a graph.
+        # torch would compile extra graphs for a single token and for evaluation, which is not worth the time.
         if self.compiled and self.training and len(x) > 1:
             before_attention, after_attention = self.compiled
         else:
@@ -85,7 +86,7 @@ class Block(nn.Module):
 
 
 def _for_any_length(half: Callable[..., Any]) -> Callable[..., Any]:
-    """Compiled with the number of tokens left open, and every other size fixed."""
+    """Compiles with a dynamic number of tokens. Every other size is fixed."""
     compiled = torch.compile(half, dynamic=False)
 
     def call(block: Block, *tensors: Tensor | None) -> Any:
@@ -97,8 +98,20 @@ def _for_any_length(half: Callable[..., Any]) -> Callable[..., Any]:
     return call
 
 
+def check_sizes(dim: int, num_heads: int, **counts: int) -> None:
+    limits = {"vocab_size": MAX_VOCAB_SIZE, "num_layers": MAX_LAYERS}
+    for name, value in {"dim": dim, "num_heads": num_heads, **counts}.items():
+        if value < 1:
+            raise UserError(f"model.{name} must be at least 1, not {value}.")
+        check_limit(f"model.{name}", value, limits.get(name, MAX_WIDTH))
+    if dim % num_heads:
+        raise UserError(
+            f"model.dim ({dim}) must be a multiple of model.num_heads ({num_heads}). Change either."
+        )
+
+
 def initialize(model: nn.Module, num_layers: int) -> None:
-    """Normal weights; those that write to the residual stream shrink with depth."""
+    """Draws normal weights. Those that write to the residual stream are scaled down with depth, as in GPT-2."""
     for name, module in model.named_modules():
         if isinstance(module, nn.Linear | nn.Embedding):
             depth = math.sqrt(2 * num_layers) if name.endswith((".o_proj", ".down_proj")) else 1

@@ -1,4 +1,4 @@
-"""Documents of like length as rectangles, so that attention needs neither a dense mask nor many calls."""
+"""Pads documents of similar length into rectangles, so that attention needs neither a dense mask nor many calls."""
 
 import itertools
 from collections.abc import Sequence
@@ -9,22 +9,23 @@ from torch import Tensor
 
 from lmexp.runtime.hardware import upload
 
-# Each call has a fixed cost, so a document this close to its group's longest is filled up to it.
+# Each call has a fixed cost, so a document this close to its group's longest is padded to that length.
 SLACK_TOKENS = 64
 GPU_SLACK_SHARE = 0.25
-# Scores of a head, filler included, that a GPU does in about the time of one more call.
+# Up to this many attention scores for each head, padding everything costs a GPU less than a second call.
 GPU_ONE_CALL = 1 << 23
 
 
 class LengthGroups:
-    """Runs of consecutive documents. Filler follows a document's end, where causal attention ignores it."""
+    """Groups of consecutive documents. Padding follows a document's end, where causal attention ignores it."""
 
     def __init__(self, lengths: Sequence[int], device: torch.device) -> None:
         self.tokens = sum(lengths)
         share = 0.0 if device.type == "cpu" else GPU_SLACK_SHARE
         is_small = device.type != "cpu" and len(lengths) * max(lengths) ** 2 <= GPU_ONE_CALL
         self.shapes: list[tuple[int, int]] = []  # documents, length
-        for length in [max(lengths)] * len(lengths) if is_small else lengths:
+        padded_lengths = [max(lengths)] * len(lengths) if is_small else lengths
+        for length in padded_lengths:
             count, longest = self.shapes[-1] if self.shapes else (0, -1)
             if 0 <= longest - length <= max(SLACK_TOKENS, share * longest):
                 self.shapes[-1] = count + 1, longest
@@ -39,7 +40,7 @@ class LengthGroups:
             sizes = np.array(lengths)
             place = np.arange(widths.sum()) - np.repeat(widths.cumsum() - widths, widths)
             real = place < sizes.repeat(widths)
-            self._fill = upload(torch.from_numpy(real.cumsum() - 1), device)  # filler repeats the last token
+            self._fill = upload(torch.from_numpy(real.cumsum() - 1), device)  # padding repeats the last token
             self._real = upload(torch.from_numpy(np.flatnonzero(real)), device)
 
     def split(self, x: Tensor) -> list[Tensor]:

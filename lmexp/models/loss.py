@@ -1,4 +1,4 @@
-"""The one loss. Logits exist for a slice of the supervised positions at a time, and are never stored."""
+"""The head and the loss, fused. Logits are computed for a slice of positions at a time, and never stored."""
 
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
@@ -12,9 +12,9 @@ from lmexp.kernels.softmax import cross_entropy_
 SLICE_LOGITS = {"cpu": 1 << 25, "gpu": 1 << 27}  # fp32 entries at once
 TEACHER_SLICES = 4  # with a teacher, this many tensors of a slice's size exist at once
 
-# Another model's (rows, ids) log-probabilities, for a run of the supervised positions.
+# Another model's (rows, ids) log-probabilities, for a slice of the supervised positions.
 Teacher = Callable[[slice], Tensor]
-# From the gradient of some logits to those of their hidden states and of the head's parameters.
+# Takes the gradient of some logits, and returns those of their hidden states and of the head's parameters.
 Backward = Callable[[Tensor], Sequence[Tensor]]
 
 
@@ -25,7 +25,7 @@ class LossWeights(NamedTuple):
 
 
 def logit_slices(hidden: Tensor, vocab_size: int) -> Iterator[slice]:
-    """Runs of rows whose logits fit the budget."""
+    """Slices of the rows, each small enough for its logits to fit in SLICE_LOGITS."""
     most_rows = max(SLICE_LOGITS["cpu" if hidden.is_cpu else "gpu"] // vocab_size, 1)
     rows = 1 << (most_rows.bit_length() - 1)  # a power of two
     return (slice(start, start + rows) for start in range(0, len(hidden), rows))
@@ -38,12 +38,13 @@ def summed_kl_(log_p: Tensor, log_q: Tensor) -> tuple[Tensor, Tensor]:
 
 
 class LinearHead:
-    """A weight and nothing else. Its matmuls need no autograd."""
+    """A head that is just a weight matrix, so its gradients can be computed without autograd."""
 
     def __init__(self, weight: Tensor) -> None:
         device = weight.device.type
         dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else weight.dtype
-        self.params, self.row_size = [weight] * weight.requires_grad, len(weight)
+        self.params = [weight] if weight.requires_grad else []
+        self.row_size = len(weight)
         self.weight = weight.detach().to(dtype)
 
     def project(self, hidden: Tensor) -> tuple[Tensor, Backward]:
@@ -85,9 +86,10 @@ def _sums_and_gradients(
             kl_to_logits, p = summed_kl_(teacher(rows), logits)
         # With q = softmax(logits), the gradients are q − one_hot(target) for the cross-entropy,
         # 2·logsumexp·q for z, and q − p for the KL.
-        weights = loss_weights.cross_entropy + loss_weights.kl, loss_weights.z, loss_weights.cross_entropy
-        losses, logsumexp = cross_entropy_(logits, targets[rows], *weights)
-        grad = logits
+        target_weight = loss_weights.cross_entropy
+        q_weight = target_weight + loss_weights.kl
+        losses, logsumexp = cross_entropy_(logits, targets[rows], q_weight, loss_weights.z, target_weight)
+        grad = logits  # cross_entropy_ has overwritten them with their gradient
         cross_entropy = cross_entropy + losses.sum()
         z = z + logsumexp.square().sum()
         if teacher:
@@ -100,7 +102,9 @@ def _sums_and_gradients(
                 total.add_(part)
         else:
             head_grads = [part.float() for part in parts]
-    return (cross_entropy, z, kl), [hidden_grad, *(head_grads or map(torch.zeros_like, head.params))]
+    if not head_grads:  # there were no rows
+        head_grads = [torch.zeros_like(param) for param in head.params]
+    return (cross_entropy, z, kl), [hidden_grad, *head_grads]
 
 
 class HeadLoss(torch.autograd.Function):
@@ -125,11 +129,8 @@ class HeadLoss(torch.autograd.Function):
         ctx.save_for_backward(hidden, targets, *gradients)
         ctx.set_materialize_grads(False)
         ctx.mark_non_differentiable(cross_entropy)
-        return (
-            loss_weights.cross_entropy * cross_entropy + loss_weights.z * z + loss_weights.kl * kl,
-            cross_entropy,
-            z,
-        )
+        total = loss_weights.cross_entropy * cross_entropy + loss_weights.z * z + loss_weights.kl * kl
+        return total, cross_entropy, z
 
     @staticmethod
     def backward(
@@ -157,7 +158,8 @@ class FrozenHeadLogProbs(torch.autograd.Function):
             logits, backward = head.project(hidden[rows])
             # The logits become one_hot(target) − softmax(logits).
             losses, _ = cross_entropy_(logits, targets[rows], softmax_weight=-1, target_weight=-1)
-            log_probs[rows], [hidden_grad[rows]] = -losses, backward(logits)
+            log_probs[rows] = -losses
+            hidden_grad[rows] = backward(logits)[0]
         ctx.save_for_backward(hidden_grad)
         return log_probs
 

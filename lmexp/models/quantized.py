@@ -103,7 +103,7 @@ class QuantizedLinear(nn.Module):
 
 
 class _FrozenMatmul(torch.autograd.Function):
-    """The backward pass unpacks the weights again, so none are kept. A rounding of inputs lets the gradient pass."""
+    """Unpacks the weights again in backward instead of keeping them. Gradients pass straight through rounding."""
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, layer: QuantizedLinear) -> Tensor:
@@ -132,19 +132,19 @@ class Int8Linear(QuantizedLinear):
     ) -> None:
         super().__init__(weight, bias, compute_dtype)
         self.dynamic = dynamic
+        if input_scale is not None:
+            input_scale = input_scale.float().view(1).clone()
         self.input_scale: Tensor | None
-        self.register_buffer(
-            "input_scale", None if input_scale is None else input_scale.float().view(1).clone()
-        )
+        self.register_buffer("input_scale", input_scale)
 
     def _hold(self, weight: QuantizedWeight) -> None:
         super()._hold(weight)
         self._integer_matmul = packed.int8_matmul(self.values)
-        self._mixed = packed.has_int8_weight_kernel(self.values) and self._suits_bf16(self.scales)
-        self.has_kernel = self._mixed or self._integer_matmul is not None
+        self._has_mixed_kernel = packed.has_int8_weight_kernel(self.values) and self._suits_bf16(self.scales)
+        self.has_kernel = self._has_mixed_kernel or self._integer_matmul is not None
 
     def _multiply(self, x: Tensor) -> Tensor:
-        few = self._mixed and len(x) <= INT8_KERNEL_TOKENS
+        few = self._has_mixed_kernel and len(x) <= INT8_KERNEL_TOKENS
         step = self.input_scale
         if self.dynamic:
             step = x.abs().amax(1, keepdim=True).float().clamp_(min=1e-30).div_(INPUT_LEVELS)
@@ -156,9 +156,8 @@ class Int8Linear(QuantizedLinear):
         if few:  # bf16 holds these integers exactly
             return self._mixed_matmul(levels) * step
         with torch.autocast(x.device.type, enabled=False):  # the sums would overflow fp16
-            return (
-                self._by_slices(levels, lambda rows: self.values[rows].float()).mul_(self.scales).mul_(step)
-            )
+            sums = self._by_slices(levels, lambda rows: self.values[rows].float())
+            return sums.mul_(self.scales).mul_(step)
 
     def _mixed_matmul(self, x: Tensor) -> Tensor:
         return torch._weight_int8pack_mm(x.bfloat16().contiguous(), self.values, self.scales.bfloat16())
@@ -213,12 +212,11 @@ class Int4Linear(QuantizedLinear):
     def _multiply(self, x: Tensor) -> Tensor:
         if isinstance(self.layout, packed.Nibbles) or not 0 < len(x) <= self._kernel_tokens:
             return super()._multiply(x)
-        product = self.layout.multiply(
-            x.bfloat16().contiguous(), self.values, self.grid.group_size, self.ranges
-        )
-        return (
-            product[:, : self.out_features].contiguous() if self.out_features % packed.TILE_ROWS else product
-        )
+        x = x.bfloat16().contiguous()
+        product = self.layout.multiply(x, self.values, self.grid.group_size, self.ranges)
+        if self.out_features % packed.TILE_ROWS:  # drop the rows that padded the last tile
+            return product[:, : self.out_features].contiguous()
+        return product
 
     def _gather(self, rows: Tensor) -> Tensor:
         if not isinstance(self.layout, packed.CudaTiles):

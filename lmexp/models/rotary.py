@@ -25,11 +25,8 @@ def rotary_frequencies(head_dim: int, theta: float, scaling: dict[str, Any] | No
     kind, factor = scaling["rope_type"], scaling.get("factor", 1.0)
     if kind not in SCALING_KEYS:
         raise UserError(f"rope_scaling {kind!r} is not supported; lmexp has {', '.join(SCALING_KEYS)}.")
-    if (
-        unknown := {key for key, value in scaling.items() if value is not None}
-        - SCALING_KEYS[kind]
-        - INERT_KEYS
-    ):
+    given = {key for key, value in scaling.items() if value is not None}
+    if unknown := given - SCALING_KEYS[kind] - INERT_KEYS:
         raise UserError(f"rope_scaling {kind!r} with {min(unknown)} is not supported.")
     context = scaling.get("original_max_position_embeddings", 0)
     amplitude = 1.0

@@ -1,4 +1,4 @@
-"""One model's predictions as the yardstick for another's: for distillation, and to judge quantization."""
+"""Compares a model's predictions with a teacher's, for distillation and to measure quantization error."""
 
 from typing import NamedTuple
 

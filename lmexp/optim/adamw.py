@@ -20,15 +20,18 @@ class AdamW(torch.optim.AdamW):
     ) -> None:
         given: list[Any] = list(params)
         groups = [each | {"params": _listed(each["params"])} for each in given if isinstance(each, dict)]
-        first: Any = next((param for group in groups for param in group["params"]), next(iter(given), None))
-        first = first[1] if isinstance(first, tuple) else first  # of named_parameters()
-        fused = torch.is_tensor(first) and FUSED_ADAMW.works(first.device)
-        super().__init__(
-            groups or given, lr, (float(betas[0]), float(betas[1])), eps, weight_decay, fused=fused or None
-        )
+        first = next(iter(given), None)
+        if groups:
+            first = next((param for group in groups for param in group["params"]), None)
+        if isinstance(first, tuple):  # a (name, parameter) pair from named_parameters()
+            first = first[1]
+        # None, unlike False, leaves torch free to choose its foreach kernel.
+        fused = True if torch.is_tensor(first) and FUSED_ADAMW.works(first.device) else None
+        betas = float(betas[0]), float(betas[1])
+        super().__init__(groups or given, lr, betas, eps, weight_decay, fused=fused)
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        """The kernel is this machine's choice, whatever the one that saved the state took."""
+        """Keeps this machine's choice of kernel, since the state may come from a machine that chose another."""
         groups = [group | {"fused": self.defaults["fused"]} for group in state_dict["param_groups"]]
         super().load_state_dict(state_dict | {"param_groups": groups})
 

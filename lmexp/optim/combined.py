@@ -35,10 +35,9 @@ class Combined(torch.optim.Optimizer):
 
     def _link(self) -> None:
         self.param_groups = [group for part in self.parts for group in part.param_groups]
-        self.state = defaultdict(
-            dict, {param: entry for part in self.parts for param, entry in part.state.items()}
-        )
+        self.state = defaultdict(dict)
         for part in self.parts:
+            self.state.update(part.state)
             part.state = self.state
 
 

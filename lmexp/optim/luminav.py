@@ -1,4 +1,4 @@
-"""LuminaV as a torch optimizer. `luminav_rule.py` states the rule that its kernels compute."""
+"""LuminaV as a torch optimizer. The update rule itself is in `kernels/luminav_rule.py`."""
 
 import inspect
 from collections.abc import Callable
@@ -26,7 +26,7 @@ class LuminaV(torch.optim.Optimizer):
     """
 
     rounds_stochastically = True
-    # Without torch's wrappers, which only hide these from its compiler and take a second to import it.
+    # torch wraps these only to hide them from its compiler, and the wrappers take a second to import it.
     add_param_group = inspect.unwrap(torch.optim.Optimizer.add_param_group)
     zero_grad = inspect.unwrap(torch.optim.Optimizer.zero_grad)
 
@@ -153,7 +153,7 @@ def _mask_scales(params: list[Tensor], agreeing: list[Tensor]) -> Tensor:
 
 @lru_cache(maxsize=256)
 def _sizes(sizes: tuple[int, ...], device: torch.device) -> Tensor:
-    """Kept, since sending them to the device on each step would make the host wait."""
+    """Cached, since sending them to the device on each step would make the host wait."""
     return torch.tensor(sizes).to(device)
 
 

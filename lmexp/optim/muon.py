@@ -37,18 +37,21 @@ class Muon(Combined):
         eps: Positive = 1e-8,
     ) -> None:
         given: list[Any] = list(params)
-        matrices: list[dict[str, Any]] = []
-        others: list[dict[str, Any]] = []
-        for group in given if given and isinstance(given[0], dict) else [{"params": given}]:
+        groups = given if given and isinstance(given[0], dict) else [{"params": given}]
+        matrix_groups, other_groups = [], []
+        for group in groups:
             members = list(group["params"])
-            is_matrix = [param.ndim == 2 and group.get("role", "matrix") == "matrix" for param in members]
-            for chosen, wanted in (matrices, True), (others, False):
-                if own := [param for param, kind in zip(members, is_matrix, strict=True) if kind == wanted]:
-                    chosen.append(group | {"params": own})
-        parts: list[torch.optim.Optimizer] = (
-            [_Orthogonalized(matrices, lr, weight_decay, momentum)] if matrices else []
-        )
-        super().__init__(parts + ([AdamW(others, lr, betas, eps, weight_decay)] if others else []))
+            holds_matrices = group.get("role", "matrix") == "matrix"
+            if matrices := [param for param in members if holds_matrices and param.ndim == 2]:
+                matrix_groups.append(group | {"params": matrices})
+            if others := [param for param in members if not holds_matrices or param.ndim != 2]:
+                other_groups.append(group | {"params": others})
+        parts: list[torch.optim.Optimizer] = []
+        if matrix_groups:
+            parts.append(_Orthogonalized(matrix_groups, lr, weight_decay, momentum))
+        if other_groups:
+            parts.append(AdamW(other_groups, lr, betas, eps, weight_decay))
+        super().__init__(parts)
 
 
 class _Orthogonalized(torch.optim.Optimizer):
@@ -59,15 +62,16 @@ class _Orthogonalized(torch.optim.Optimizer):
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         for group in self.param_groups:
             by_shape = defaultdict(list)
-            for param in (param for param in group["params"] if param.grad is not None):
-                by_shape[tuple(sorted(param.shape)), param.device].append(param)
+            for param in group["params"]:
+                if param.grad is not None:
+                    by_shape[tuple(sorted(param.shape)), param.device].append(param)
             for params in by_shape.values():
                 count = max(BATCH_ELEMENTS // params[0].numel(), 1)
                 for start in range(0, len(params), count):
                     self._update(params[start : start + count], group)
 
     def _update(self, params: list[Tensor], group: dict[str, Any]) -> None:
-        """Matrices of one shape, or its transpose, share each matmul."""
+        """Orthogonalizes matrices of one shape, or its transpose, as one batch."""
         directions = [_wide(_whole(self._nesterov(param, group["momentum"]))) for param in params]
         updates = orthogonalize(torch.stack(directions))
         rate = group["lr"] * UPDATE_RMS * math.sqrt(max(params[0].shape))

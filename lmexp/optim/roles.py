@@ -17,7 +17,7 @@ OptimizerFactory = Callable[[list[Group]], torch.optim.Optimizer]
 
 
 def parameter_roles(model: nn.Module) -> dict[nn.Parameter, Role]:
-    """Of each trained parameter, in the model's order. A head that is tied to the embedding is an embedding.
+    """The role of each trained parameter, in the model's order. A tied head counts as an embedding.
 
     A module can name the role of its own matrices in a `parameter_role` attribute.
     """
@@ -76,7 +76,9 @@ class ForRoles:
         own = [group for group in groups if group["role"] in self.roles]
         others = [group for group in groups if group["role"] not in self.roles]
         parts = [self.factory(own)] if own else []
-        return Combined(parts + ([AdamW(others, self.lr, weight_decay=self.weight_decay)] if others else []))
+        if others:
+            parts.append(AdamW(others, self.lr, weight_decay=self.weight_decay))
+        return Combined(parts)
 
 
 def relative_rates(optimizer: torch.optim.Optimizer, lr: float) -> list[float]:

@@ -43,9 +43,8 @@ def quantize_model(
     if calibration_data is None and quant_type == "int4_distill":
         count, length = OWN_TEXT
         check_request(model, scheme, count * length)
+        length = min(length, model.max_positions or length)
         with evaluating(model):
-            calibration_data = own_text(
-                model, count, min(length, model.max_positions or length), 0, Journal()
-            )
+            calibration_data = own_text(model, count, length, 0, Journal())
     batches = [] if calibration_data is None else batches_of(calibration_data, model, LAPTOP_TOKENS)
     return Quantizer(model, scheme, batches).run()

@@ -26,7 +26,6 @@ from lmexp.tracking import console
 
 STEP_TOKENS = 512
 SCALE_RATE, NORM_RATE = 3e-3, 3e-4  # Adam's, at the first step; they fall linearly to 0
-PASSES = 1
 SAVE_SECONDS = 60
 KL_ALONE = LossWeights(cross_entropy=0.0, kl=1.0)
 
@@ -91,7 +90,7 @@ def distill(source: LanguageModel, model: LanguageModel, batches: Sequence[Batch
     documents = [ids for batch in batches for ids in batch.tokens.split(batch.lengths)]
     windows = batches_of(documents, model, STEP_TOKENS)
     generator = torch.Generator().manual_seed(0)
-    order = torch.cat([torch.randperm(len(windows), generator=generator) for _ in range(PASSES)]).tolist()
+    order = torch.randperm(len(windows), generator=generator).tolist()
     first = _restore(journal, optimizer, params) if journal.has("tuning") else 0
     saved_at = time.monotonic()
     for step in console.track(range(first, len(order)), "Distilling step", len(order) - first):
@@ -113,9 +112,8 @@ def distill(source: LanguageModel, model: LanguageModel, batches: Sequence[Batch
 
 def _backward(source: LanguageModel, model: LanguageModel, window: Batch) -> None:
     # Every position counts. The KL reads no target, so any will do.
-    batch = replace(window, supervised=torch.arange(len(window.tokens)), targets=window.tokens).to(
-        model.device
-    )
+    batch = replace(window, supervised=torch.arange(len(window.tokens)), targets=window.tokens)
+    batch = batch.to(model.device)
     teacher = teacher_for(source, batch)
     kl, _, _ = head_loss(model, model.hidden_states(batch), batch, KL_ALONE, teacher)
     if not kl.isfinite():
@@ -126,15 +124,14 @@ def _backward(source: LanguageModel, model: LanguageModel, window: Batch) -> Non
 def _save(journal: Journal, optimizer: torch.optim.Optimizer, params: Sequence[Tensor], steps: int) -> None:
     tensors = {"steps": torch.tensor(steps)}
     for index, param in enumerate(params):
-        tensors |= {
-            f"{index}.{name}": each for name, each in (optimizer.state[param] | {"value": param}).items()
-        }
+        state = optimizer.state[param] | {"value": param}
+        tensors |= {f"{index}.{name}": tensor for name, tensor in state.items()}
     journal.write("tuning", tensors)
 
 
 @torch.no_grad()
 def _restore(journal: Journal, optimizer: torch.optim.Optimizer, params: Sequence[Tensor]) -> int:
-    """Gives the number of steps done."""
+    """Returns the number of steps done."""
     tensors = journal.read("tuning", torch.device("cpu"))
     steps = int(tensors.pop("steps"))
     state: dict[int, dict[str, Tensor]] = {index: {} for index in range(len(params))}
@@ -143,7 +140,6 @@ def _restore(journal: Journal, optimizer: torch.optim.Optimizer, params: Sequenc
         state[int(index)][name] = tensor
     for param, own in zip(params, state.values(), strict=True):
         param.copy_(own.pop("value"))
-    optimizer.load_state_dict(
-        optimizer.state_dict() | {"state": {key: own for key, own in state.items() if own}}
-    )
+    state = {index: own for index, own in state.items() if own}
+    optimizer.load_state_dict(optimizer.state_dict() | {"state": state})
     return steps

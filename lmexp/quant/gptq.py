@@ -30,9 +30,8 @@ def gptq(weight: Tensor, hessian: Tensor, grid: Int4Grid) -> QuantizedWeight:
         for done, index in enumerate(range(start, end)):
             group = groups[index]
             wanted = torch.addmv(columns[index], errors[:done].T, carry[index, start:index], alpha=-1)
-            level = (
-                torch.div(wanted, steps[group], out=columns[index]).round_().clamp_(lows[group], highs[group])
-            )
+            level = torch.div(wanted, steps[group], out=columns[index])
+            level.round_().clamp_(lows[group], highs[group])
             torch.addcmul(wanted, level, steps[group], value=-1, out=errors[done])
         if end < len(columns):
             columns[end:] -= linear(carry[end:, start:end], errors.T)

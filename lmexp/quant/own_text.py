@@ -16,7 +16,7 @@ AT_ONCE = 16  # sequences
 
 
 def own_text(model: LanguageModel, count: int, length: int, seed: int, journal: Journal) -> Tensor:
-    """(count, length) ids. Each row starts with a random token, and goes on by the model's own chances."""
+    """(count, length) ids. Each row starts with a random token, and goes on by the model's own distribution."""
     parts = []
     starts = range(0, count, AT_ONCE)
     for start in console.track(starts, "Writing calibration text, part", len(starts)):
@@ -38,6 +38,6 @@ def _write(model: LanguageModel, count: int, length: int, generator: torch.Gener
     for _ in range(length - 1):
         batch = Batch.from_documents([row[-1:] for row in rows])
         logits = logits_at(range(count), model, fast_step, batch, caches)
-        for row, chances in zip(rows, logits.float().softmax(1).cpu(), strict=True):
-            row.append(min(draw(chances, generator), model.vocab_size - 1))
+        for row, probs in zip(rows, logits.float().softmax(1).cpu(), strict=True):
+            row.append(min(draw(probs, generator), model.vocab_size - 1))
     return rows

@@ -4,6 +4,7 @@ import copy
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
+from operator import itemgetter
 from typing import Any
 
 import torch
@@ -71,9 +72,8 @@ class Quantizer:
             return self._cast()
         self._warn_of_little_data()
         # The blocks' weights are shared with the source until each block's turn comes.
-        model = copy.deepcopy(
-            self.source, {id(param): param for param in self.source.blocks.parameters()}
-        ).eval()
+        shared = {id(param): param for param in self.source.blocks.parameters()}
+        model = copy.deepcopy(self.source, shared).eval()
         is_solved = journal.has(f"block-{len(model.blocks) - 1}")
         inputs = BlockInputs(model, () if is_solved else self.batches)
         held_out = BlockInputs(model, () if is_solved else self.held_out)
@@ -171,13 +171,13 @@ class Quantizer:
         quantized = {}
         groups: list[tuple[list[str], InputStatistics | None]] = [(each.layers, each) for each in statistics]
         for names, inputs in groups or [([name], None) for name in layers]:
-            weight, start = self._round(_stacked(layers, names), self.plan.grids[names[0]], inputs), 0
+            weight = self._round(_stacked(layers, names), self.plan.grids[names[0]], inputs)
+            rounding, start = self._rounding(inputs), 0
             for name in names:
-                rows = slice(start, start := start + layers[name].out_features)
-                own = weight.map(lambda tensor: tensor[rows])  # noqa: B023  (called at once)
-                quantized[name] = build_layer(
-                    own, layers[name].bias, self.scheme.dtype, **self._rounding(inputs)
-                )
+                end = start + layers[name].out_features
+                own = weight.map(itemgetter(slice(start, end)))
+                quantized[name] = build_layer(own, layers[name].bias, self.scheme.dtype, **rounding)
+                start = end
         return quantized
 
     def _round(self, weight: Tensor, grid: Grid, inputs: InputStatistics | None) -> QuantizedWeight:
@@ -215,9 +215,8 @@ class Quantizer:
                 for batch in console.track(self.batches, "Calibrating the head", len(self.batches)):
                     inputs.add(model.hidden_states(batch.to(model.device)))
             bias = model.head.bias if name == head else None
-            install_layer(
-                model, name, build_layer(self._round(weight, grid, inputs), bias, self.scheme.dtype)
-            )
+            layer = build_layer(self._round(weight, grid, inputs), bias, self.scheme.dtype)
+            install_layer(model, name, layer)
 
 
 @contextmanager

@@ -29,9 +29,8 @@ def awq_scales(weight: Tensor, inputs: InputStatistics, fold: Fold, grid: Int4Gr
 
 def smoothing_scales(weight: Tensor, inputs: InputStatistics, fold: Fold, strength: float) -> Tensor:
     """SmoothQuant (Xiao et al. 2023): max|x|^α / max|W|^(1 − α) moves the inputs' outliers into the weights."""
-    input_peak, weight_peak = (
-        _floored(fold.shared(each, "amax")) for each in (inputs.peak, weight.abs().amax(0))
-    )
+    input_peak = _floored(fold.shared(inputs.peak, "amax"))
+    weight_peak = _floored(fold.shared(weight.abs().amax(0), "amax"))
     return _centred(input_peak**strength / weight_peak ** (1 - strength))
 
 

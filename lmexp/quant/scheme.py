@@ -80,7 +80,8 @@ class Scheme:
         }
         skipped = layers_named(model, list(layers), self.skip, "quant.skip")
         if model.head.weight is model.embedding.weight:
-            skipped |= {"embedding"} if "head" in skipped else set()
+            if "head" in skipped:
+                skipped.add("embedding")
             del layers["head"]
         plan = Plan({}, {})
         for name, layer in layers.items():
@@ -108,8 +109,6 @@ class Scheme:
         if not self.is_int4:
             return Fp8Grid() if self.type == "fp8" else Int8Grid()
         size = fitting_group(width, self.group_size)
-        return (
-            Int4Grid(size, self.symmetric, self.double_quant)
-            if size
-            else f"no group divides its width, {width}"
-        )
+        if size is None:
+            return f"no group divides its width, {width}"
+        return Int4Grid(size, self.symmetric, self.double_quant)

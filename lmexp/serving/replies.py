@@ -50,11 +50,9 @@ class Reply:
         choices = []
         for index, parts in enumerate(self.parts):
             scored = [part["logprobs"] for part in parts if part["logprobs"]]
-            logprobs = (
-                {key: [entry for each in scored for entry in each[key]] for key in scored[0]}
-                if scored
-                else None
-            )
+            logprobs = None
+            if scored:
+                logprobs = {key: [entry for each in scored for entry in each[key]] for key in scored[0]}
             ending = {"logprobs": logprobs, "finish_reason": parts[-1]["finish_reason"]}
             choices.append({"index": index, **self._joined(parts), **ending})
         return self.head | {"object": self.kind, "choices": choices, "usage": self._usage()}
@@ -122,9 +120,8 @@ class ChatReply(Reply):
                 "bytes": list(text.encode()) if is_whole else None,
             }
 
-        return entry(score.token, score.log_prob) | {
-            "top_logprobs": [entry(*each) for each in score.likeliest.items()]
-        }
+        likeliest = [entry(*each) for each in score.likeliest.items()]
+        return entry(score.token, score.log_prob) | {"top_logprobs": likeliest}
 
     def _joined(self, parts: list[Json]) -> Json:
         text = "".join(part["delta"]["content"] for part in parts)
@@ -144,10 +141,8 @@ class CompletionReply(Reply):
 
     def _part(self, token: Token) -> Json | None:
         text, reason = token.piece, FINISH_REASONS.get(token.finish_reason or "")
-        scored = [
-            (score, self._token_before(token))
-            for score in token.generation.scores[token.place : token.place + 1]
-        ]
+        scores = token.generation.scores[token.place : token.place + 1]
+        scored = [(score, self._token_before(token)) for score in scores]
         if self.body.max_tokens == 0:
             text, reason, scored = "", "length", []
             self.new_tokens -= 1
@@ -161,29 +156,26 @@ class CompletionReply(Reply):
         return {"text": text, "logprobs": logprobs, "finish_reason": reason}
 
     def _log_probs(self, token: Token, scored: list[tuple[TokenScore, list[int]]], is_echo: bool) -> Json:
-        prompt, rows = self.requests[token.choice].prompt, list[tuple[str, float | None, Json | None]]()
+        prompt = self.requests[token.choice].prompt
+        rows: list[tuple[str, float | None, Json | None]] = []
         if is_echo:
             was_text = isinstance(self.body.prompts[token.choice // self.n], str)
-            has_added_start = was_text and self.tokenizer.encode("")  # which is no part of the text
-            if not has_added_start:
+            # A start token that the tokenizer added is not part of the text, so it gets no row.
+            if not (was_text and self.tokenizer.encode("")):
                 rows.append((self._spelling(prompt[0], []), None, None))
-            scored = [
-                *zip(token.generation.prompt_scores, ([each] for each in prompt), strict=False),
-                *scored,
-            ]
+            preceding = ([each] for each in prompt)
+            scored = [*zip(token.generation.prompt_scores, preceding, strict=False), *scored]
         for score, before in scored:
             top: Json = {}
             for each, log_prob in [*score.likeliest.items(), (score.token, score.log_prob)]:
                 top.setdefault(self._spelling(each, before), _finite(log_prob))  # of two alike, the likelier
             rows.append((self._spelling(score.token, before), _finite(score.log_prob), top))
-        *offsets, end = itertools.accumulate(
-            (len(row[0]) for row in rows), initial=self.offsets[token.choice]
-        )
+        lengths = (len(text) for text, _, _ in rows)
+        *offsets, end = itertools.accumulate(lengths, initial=self.offsets[token.choice])
         self.offsets[token.choice] = end
-        columns = ("tokens", "token_logprobs", "top_logprobs")
-        return {name: [row[index] for row in rows] for index, name in enumerate(columns)} | {
-            "text_offset": offsets
-        }
+        names = ("tokens", "token_logprobs", "top_logprobs")
+        columns = {name: [row[index] for row in rows] for index, name in enumerate(names)}
+        return columns | {"text_offset": offsets}
 
     def _joined(self, parts: list[Json]) -> Json:
         return {"text": "".join(part["text"] for part in parts)}

@@ -49,7 +49,8 @@ class Ticket:
             event = await self._events.get()
             if isinstance(event, ApiError):
                 raise event
-            unfinished -= event.finish_reason is not None
+            if event.finish_reason is not None:
+                unfinished -= 1
             yield event
 
 
@@ -68,14 +69,15 @@ class _Worker:
         try:
             self._drop_cancelled()
             self._admit()
-            for sequence, piece in self.batch.step(self._fail_one) if self.running else ():
+            if not self.running:
+                return
+            for sequence, piece in self.batch.step(self._fail_one):
                 generation = sequence.generation
-                ticket, choice = (
-                    self.running.pop(sequence) if generation.finish_reason else self.running[sequence]
-                )
-                ticket.put(
-                    Token(choice, len(generation.token_ids) - 1, piece, generation.finish_reason, generation)
-                )
+                ticket, choice = self.running[sequence]
+                if generation.finish_reason:
+                    del self.running[sequence]
+                place = len(generation.token_ids) - 1
+                ticket.put(Token(choice, place, piece, generation.finish_reason, generation))
         except Exception as error:  # the caches are in doubt, but the server goes on
             for ticket in {ticket for ticket, _ in self.running.values()}:
                 _fail(ticket, error)
@@ -86,7 +88,7 @@ class _Worker:
         _fail(self.running.pop(sequence)[0], error)
 
     def _drop_cancelled(self) -> None:
-        self.waiting = deque(each for each in self.waiting if not each[0].is_cancelled)
+        self.waiting = deque((ticket, choice) for ticket, choice in self.waiting if not ticket.is_cancelled)
         for sequence, (ticket, _) in list(self.running.items()):
             if ticket.is_cancelled:
                 del self.running[sequence]
@@ -136,8 +138,9 @@ class Scheduler:
         """Until `stop`. The models take turns, a round each."""
         while not self._stopped.is_set():
             self._take_arrivals()
-            for worker in filter(len, self._workers.values()):
-                worker.step()
+            for worker in self._workers.values():
+                if len(worker) > 0:
+                    worker.step()
 
     def stop(self) -> None:
         self._stopped.set()
@@ -150,6 +153,5 @@ class Scheduler:
         with suppress(queue.Empty):
             while True:
                 ticket = self._arrived.get(block=not any(self._workers.values()), timeout=IDLE_SECONDS)
-                self._workers[ticket.served].waiting += [
-                    (ticket, choice) for choice in range(len(ticket.requests))
-                ]
+                for choice in range(len(ticket.requests)):
+                    self._workers[ticket.served].waiting.append((ticket, choice))

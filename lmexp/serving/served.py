@@ -23,16 +23,13 @@ class Served:
     system: str | None = None
 
     def chat_requests(self, body: ChatBody) -> list[Request]:
+        tools = body.tools if body.tool_names else None
         try:
-            prompt = self.engine.encode_chat(
-                body.messages, body.tools if body.tool_names else None, self.system
-            )
-            ignores_tools = body.tool_names and prompt == self.engine.encode_chat(
-                body.messages, None, self.system
-            )
+            prompt = self.engine.encode_chat(body.messages, tools, self.system)
+            without_tools = self.engine.encode_chat(body.messages, None, self.system) if tools else None
         except UserError as error:
             raise ApiError(400, str(error), "messages") from None
-        if ignores_tools:
+        if prompt == without_tools:
             raise ApiError(
                 400, f"The chat template of {self.name} has no place for tools. Leave them out.", "tools"
             )

@@ -22,7 +22,7 @@ from lmexp.models.llama.model import Llama
 from lmexp.models.quantized import INPUT_LEVELS, Int4Linear, Int8Linear
 from lmexp.models.rotary import rotation_at
 
-MOST_TOKENS = 16  # beyond this, torch's matmuls win
+MAX_TOKENS = 16  # beyond this, torch's matmuls win
 BUFFERS = RESIDUAL, NORMED, QUERY, KEY, VALUE, GATE, UP = range(7)
 LOGITS = len(BUFFERS)
 Operation = dict[str, Any]  # fields of decode.OPERATION
@@ -31,12 +31,11 @@ Operation = dict[str, Any]  # fields of decode.OPERATION
 class CpuStep:
     def __init__(self, model: Llama) -> None:
         self.model = model
-        self._held: list[Tensor] = []  # whose addresses the operations have
+        self._held: list[Tensor] = []  # keeps alive the tensors that the operations point to
         self._rotations = np.empty((0, 2, model.head_dim), np.float32)
         self._blocks = _table(op for layer in range(len(model.blocks)) for op in self._block(layer))
-        self._head = _table(
-            [self._norm(model.norm, RESIDUAL, NORMED), self._matmul(model.head, NORMED, LOGITS)]
-        )
+        head = [self._norm(model.norm, RESIDUAL, NORMED), self._matmul(model.head, NORMED, LOGITS)]
+        self._head = _table(head)
         self._widest = int(self._blocks["rows"].max())
 
     @staticmethod
@@ -49,7 +48,7 @@ class CpuStep:
         )
 
     def takes(self, batch: Batch) -> bool:
-        return len(batch.tokens) <= MOST_TOKENS
+        return len(batch.tokens) <= MAX_TOKENS
 
     def __call__(self, batch: Batch, caches: Sequence[KVCache], rows: Sequence[int]) -> Tensor:
         """The logits after the tokens at `rows`."""

@@ -16,7 +16,7 @@ intrinsic: Any = extending.intrinsic  # whose annotations take the first argumen
 
 
 def use_torch_threads() -> int:
-    """Give the kernels that this thread calls as many threads as torch has. Gives their number."""
+    """Give the kernels that this thread calls as many threads as torch has. Returns their number."""
     threads = torch.get_num_threads()
     numba.set_num_threads(min(threads, numba.config.NUMBA_NUM_THREADS))  # type: ignore[attr-defined]
     if torch.get_num_threads() != threads:  # numba's start resets OpenMP's count, which is torch's too
@@ -36,7 +36,7 @@ def pointer(typing: Any, address: Any) -> Any:
 
 @intrinsic
 def add_atomically(typing: Any, address: Any, amount: Any) -> Any:
-    """To the int64 at `address`. Gives the value that it had."""
+    """To the int64 at `address`. Returns the value that it had."""
 
     def build(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
         target = builder.inttoptr(arguments[0], arguments[1].type.as_pointer())
@@ -58,7 +58,7 @@ def load_atomically(typing: Any, address: Any) -> Any:
 
 @numba.njit(**HELPER)
 def floats(address: int, shape: Any) -> Any:
-    """The fp32 array at `address`. Nothing counts references to it, so threads do not meet there."""
+    """The fp32 array at `address`. It has no reference count for threads to contend over."""
     return carray(pointer(address), shape, np.float32)
 
 

@@ -42,9 +42,10 @@ def broadcast(builder: Any, value: Any) -> Any:
 
 @intrinsic
 def spread(typing: Any, value: Any) -> Any:
-    return floats(types.float32), lambda context, builder, signature, arguments: broadcast(
-        builder, arguments[0]
-    )
+    def build(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        return broadcast(builder, arguments[0])
+
+    return floats(types.float32), build
 
 
 @intrinsic

@@ -10,7 +10,8 @@ from torch import nn
 
 from lmexp.checks import Count, Positive, Rate, UserError
 from lmexp.data.tokenizer import Tokenizer
-from lmexp.models.adapters.layers import LoraLinear, float_weight, is_tied, lora_layers, train_rows, unwrapped
+from lmexp.kernels.matmul import Linear
+from lmexp.models.adapters.layers import LoraLinear, float_weight, is_tied, lora_layers, train_rows
 from lmexp.models.base import AdapterBase, LanguageModel, layers_named
 from lmexp.models.quantized import QuantizedLinear
 from lmexp.models.transforms import Transform
@@ -89,9 +90,8 @@ def train_token_rows(
         ids |= set((before != after[: len(before)]).any(1).nonzero()[:, 0].tolist())  # type: ignore[index]
         ids |= set(getattr(layer, "token_ids", ()))
     if chosen := sorted(ids):
-        train_rows(
-            model, {name: (chosen, started.get_parameter(f"{name}.weight")[chosen]) for name in tables}
-        )
+        rows = {name: (chosen, started.get_parameter(f"{name}.weight")[chosen]) for name in tables}
+        train_rows(model, rows)
     return model
 
 
@@ -100,8 +100,6 @@ def _with_copied_tables(model: LanguageModel) -> LanguageModel:
     tables = LanguageModel()
     tables.config = copy.copy(model.config)
     tables.embedding = nn.Embedding.from_pretrained(float_weight(model.embedding).clone())
-    tables.head = nn.Linear(unwrapped(model.head).in_features, model.vocab_size, bias=False, device="meta")
-    tables.head.weight = (
-        tables.embedding.weight if is_tied(model) else nn.Parameter(float_weight(model.head).clone())
-    )
+    head = tables.embedding.weight if is_tied(model) else nn.Parameter(float_weight(model.head).clone())
+    tables.head = Linear.from_weights(head)
     return tables

@@ -15,7 +15,7 @@ Read = Callable[[Tensor, int, Any], tuple[Tensor, Any]]
 
 
 class TransformersCache:
-    """It keeps the tokens too. Convolutions, recurrences and windows cannot forget, so a crop has them read again."""
+    """Keeps the tokens too, to read them again after a crop: convolutions, recurrences and windows cannot rewind."""
 
     def __init__(self, is_usable: bool) -> None:
         self.is_usable = is_usable  # whether transformers' cache gives the results of a whole pass
@@ -48,7 +48,8 @@ class TransformersCache:
             hidden, self.state = read(self.tokens, 0, None)
             return hidden[start:]
         parts = []
-        for part in [tokens] if at_once else tokens.split(1):
+        pieces = [tokens] if at_once else tokens.split(1)
+        for part in pieces:
             hidden, self.state = read(part, start, self.state)
             parts.append(hidden)
             start += len(part)

@@ -1,4 +1,4 @@
-"""Whether the bridge takes a config.json. transformers is imported only here and now, since that takes seconds."""
+"""Finds out whether transformers can run a config.json. Importing it takes seconds, so that happens only now."""
 
 from importlib.util import find_spec
 from typing import Any

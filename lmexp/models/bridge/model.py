@@ -42,7 +42,7 @@ class TransformersModel(LanguageModel):
 
     @classmethod
     def around(cls, whole: Any, arguments: dict[str, Any]) -> Self:
-        """Of a model that has its weights. It is refused unless it gives transformers' logits."""
+        """Wraps a model that transformers has loaded. It is refused unless lmexp reproduces its logits."""
         model = cls.__new__(cls, **arguments)
         nn.Module.__init__(model)
         tokens = _probe(arguments["vocab_size"]).tokens
@@ -76,9 +76,8 @@ class TransformersModel(LanguageModel):
 
         self.max_positions = self.config["max_positions"]
         self.embedding_scale = float(getattr(embedding, "embed_scale", 1))
-        self.logit_scale = (getattr(text, "logit_scale", None) or 1) / (
-            getattr(text, "logits_scaling", None) or 1
-        )
+        self.logit_scale = getattr(text, "logit_scale", None) or 1
+        self.logit_scale /= getattr(text, "logits_scaling", None) or 1
         self.soft_cap = next(filter(None, (getattr(text, key, None) for key in SOFT_CAPS)), None)
         self.can_pack = self.can_cache = False  # until `verify_after_load` has found that they are exact
 
@@ -196,10 +195,7 @@ class TransformersModel(LanguageModel):
 def _own_linear(layer: Any) -> Linear:
     """With the same weights. GPT-2's Conv1D is a linear layer whose weight is transposed."""
     is_transposed = isinstance(layer, Conv1D)
-    weight = nn.Parameter(layer.weight.data.T.contiguous()) if is_transposed else layer.weight
-    with torch.device("meta"):
-        own = Linear(weight.shape[1], len(weight))
-    own.weight, own.bias = weight, layer.bias
+    own = Linear.from_weights(layer.weight.data.T if is_transposed else layer.weight, layer.bias)
     vars(own)["is_stored_transposed"] = is_transposed
     return own
 
@@ -235,6 +231,6 @@ def _probe(vocab_size: int) -> Batch:
 
 
 def _agree(found: Tensor, expected: Tensor, tolerance: float = TOLERANCE) -> bool:
-    return found.shape == expected.shape and bool(
-        (found - expected).abs().max() <= tolerance * expected.abs().max()
-    )
+    if found.shape != expected.shape:
+        return False
+    return bool((found - expected).abs().max() <= tolerance * expected.abs().max())

@@ -1,4 +1,4 @@
-"""Between quantized layers and the compressed-tensors format, which transformers and vLLM read."""
+"""Reads and writes quantized layers in the compressed-tensors format, which transformers and vLLM load."""
 
 import json
 import re
@@ -13,15 +13,7 @@ from lmexp.checks import UserError
 from lmexp.kernels.packed import pack_nibbles, unpack_nibbles
 from lmexp.models.base import LanguageModel
 from lmexp.models.formats.weights import distinct_weights
-from lmexp.models.grids import (
-    GROUP_SIZES,
-    Fp8Grid,
-    Grid,
-    Int4Grid,
-    Int8Grid,
-    QuantizedWeight,
-    scale_unit,
-)
+from lmexp.models.grids import GROUP_SIZES, Fp8Grid, Grid, Int4Grid, Int8Grid, QuantizedWeight, scale_unit
 from lmexp.models.quantized import (
     COMPUTE_DTYPES,
     Int8Linear,
@@ -74,7 +66,9 @@ def stored_weights(model: LanguageModel) -> dict[str, Tensor]:
 
 def narrowed(tensor: Tensor) -> Tensor:
     """In 16 bits if that loses nothing, as with a matrix that came from a 16-bit checkpoint."""
-    for dtype in (torch.bfloat16, torch.float16) if tensor.dtype == torch.float32 and tensor.ndim > 1 else ():
+    if tensor.dtype != torch.float32 or tensor.ndim < 2:
+        return tensor
+    for dtype in torch.bfloat16, torch.float16:
         if torch.equal(tensor.to(dtype).float(), tensor):
             return tensor.to(dtype)
     return tensor
@@ -122,9 +116,8 @@ def restore_layers(
             raise UserError(
                 f"{source} {error}. Its weights and config.json must describe one model."
             ) from None
-        install_layer(
-            model, name, build_layer(weight, getattr(module, "bias", None), compute_dtype, **options)
-        )
+        layer = build_layer(weight, getattr(module, "bias", None), compute_dtype, **options)
+        install_layer(model, name, layer)
     for name, module in model.named_modules():
         if isinstance(module, QuantizedLinear):
             weights |= dict(module.named_buffers(name))
@@ -173,7 +166,9 @@ def _read_scheme(group: dict[str, Any], default_format: str | None) -> tuple[Gri
     _require("weights.symmetric", weights["symmetric"], True)
     _require("format", stored_as, *FORMATS[1:4])
     grid = Int8Grid() if weights["type"] == "int" else Fp8Grid()
-    return grid, ("dynamic" if inputs["dynamic"] else "static") if inputs else None
+    if not inputs:
+        return grid, None
+    return grid, "dynamic" if inputs["dynamic"] else "static"
 
 
 def _require(key: str, value: Any, *supported: Any) -> None:
@@ -193,9 +188,7 @@ def _encode(layer: QuantizedLinear) -> dict[str, Tensor]:
     weight, grid = layer.unpack().map(Tensor.cpu), layer.grid
     tensors = {"weight_scale": narrowed(weight.scales)}
     if not isinstance(grid, Int4Grid):
-        tensors["weight"] = weight.values.view(
-            torch.float8_e4m3fn if isinstance(grid, Fp8Grid) else torch.int8
-        )
+        tensors["weight"] = weight.values.view(_byte_dtype(grid))
         if isinstance(layer, Int8Linear) and layer.input_scale is not None:
             tensors["input_scale"] = layer.input_scale
         return tensors
@@ -214,9 +207,7 @@ def _decode(grid: Grid, weights: dict[str, Tensor], prefix: str, rows: int, widt
         return _take(weights, f"{prefix}.{key}", shape, dtype)
 
     if not isinstance(grid, Int4Grid):
-        values = take(
-            "weight", (rows, width), torch.float8_e4m3fn if isinstance(grid, Fp8Grid) else torch.int8
-        )
+        values = take("weight", (rows, width), _byte_dtype(grid))
         return QuantizedWeight(grid, values.view(torch.int8), take("weight_scale", (rows, 1)).float())
     groups = width // grid.group_size
     take("weight_shape", (2,))
@@ -241,6 +232,10 @@ def _take(
             f"has {name} as {tensor.dtype} {tuple(tensor.shape)}, not {dtype or 'shaped'} {shape}"
         )
     return tensor
+
+
+def _byte_dtype(grid: Grid) -> torch.dtype:
+    return torch.float8_e4m3fn if isinstance(grid, Fp8Grid) else torch.int8
 
 
 def _to_words(values: Tensor) -> Tensor:

@@ -51,9 +51,9 @@ def load_for_training(folder: Path) -> LanguageModel:
     model_class, arguments = read_config(folder)
     weights = read_weights(folder)
     dtype = main_dtype(weights)
-    model = (
-        None if is_quantized(folder) else model_class.architecture.load_float(model_class, arguments, folder)
-    )
+    model = None
+    if not is_quantized(folder):
+        model = model_class.architecture.load_float(model_class, arguments, folder)
     if model is None:
         model = build_empty(model_class, arguments)
         if is_quantized(folder):
@@ -99,9 +99,9 @@ def load_tokenizer(path: str | Path) -> Tokenizer:
     if file.is_file():
         return Tokenizer.load(file)
     folder = locate(path, weights=False)
-    return Tokenizer.load(
-        folder if (folder / "tokenizer.json").exists() else base_folder(folder, weights=False)
-    )
+    if not (folder / "tokenizer.json").exists():
+        folder = base_folder(folder, weights=False)
+    return Tokenizer.load(folder)
 
 
 def save_model(model: LanguageModel, tokenizer: Tokenizer, path: str | Path) -> None:

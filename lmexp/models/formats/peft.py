@@ -1,4 +1,4 @@
-"""Between an adapter and PEFT's two files."""
+"""Reads and writes an adapter in PEFT's format."""
 
 import math
 import re
@@ -31,9 +31,12 @@ def read_adapter_config(folder: Path) -> dict[str, Any]:
     """Refuses, by name, what lmexp's layers do not compute."""
     config = read_json(folder / ADAPTER_CONFIG)
     faults = [key for key in UNSUPPORTED if config.get(key)]
-    faults += ["peft_type"] * (config.get("peft_type") != "LORA")
-    faults += ["bias"] * (config.get("bias", "none") != "none")
-    faults += ["init_lora_weights"] * (config.get("init_lora_weights", True) not in PLAIN_STARTS)
+    if config.get("peft_type") != "LORA":
+        faults.append("peft_type")
+    if config.get("bias", "none") != "none":
+        faults.append("bias")
+    if config.get("init_lora_weights", True) not in PLAIN_STARTS:
+        faults.append("init_lora_weights")
     if faults:
         raise UserError(
             f"{folder / ADAPTER_CONFIG}: {faults[0]}={config.get(faults[0])} is not supported. {FIX}"
@@ -49,7 +52,8 @@ def write_adapter(model: LanguageModel, folder: Path) -> None:
     for name, layer in layers.items():
         weights |= {f"{name}.lora_A.weight": layer.lora_A, f"{name}.lora_B.weight": layer.lora_B}
     token_ids = {}
-    for name in ["embedding"] if is_tied(model) else ["embedding", "head"]:
+    table_names = ["embedding"] if is_tied(model) else ["embedding", "head"]
+    for name in table_names:
         if isinstance(table := model.get_submodule(name), TrainedRows):
             weights[f"{stored_name(name)}.{ROWS}"] = table.rows
             token_ids[stored_name(name).rpartition(".")[2]] = table.token_ids
@@ -97,13 +101,11 @@ def read_adapter(model: LanguageModel, folder: Path) -> None:
         raise UserError(
             f"{folder} does not fit its base model, or is damaged ({error}). Check {ADAPTER_CONFIG}."
         ) from None
-    if weights or not lora_layers(model):
-        problem = (
-            f"has {next(iter(weights))}, which is no LoRA weight of a block's linear layer"
-            if weights
-            else "is empty"
-        )
-        raise UserError(f"{file} {problem}. {FIX}")
+    if weights:
+        name = next(iter(weights))
+        raise UserError(f"{file} has {name}, which is no LoRA weight of a block's linear layer. {FIX}")
+    if not lora_layers(model):
+        raise UserError(f"{file} is empty. {FIX}")
 
 
 def _lora_layer(base: Any, name: str, weights: dict[str, Tensor], config: dict[str, Any]) -> LoraLinear:

@@ -73,7 +73,7 @@ def main_dtype(weights: dict[str, Tensor]) -> torch.dtype:
 
 
 def rounded(weight: Tensor, dtype: torch.dtype, name: str) -> Tensor:
-    """To 16 bits stochastically, since an update below half a step would otherwise vanish. A rerun rounds alike."""
+    """Rounds to 16 bits stochastically, so that small updates survive on average. `name` seeds the noise."""
     if weight.dtype != torch.float32 or dtype == torch.float32:
         return weight
     key = derive_seed("saving", name) % 2**32
@@ -125,10 +125,8 @@ def copy_weights(model: LanguageModel, weights: dict[str, Tensor], source: Path)
     missing = [
         model.architecture.stored_name(name) for name, target in state.items() if id(target) not in filled
     ]
-    if missing or left:
-        problem = (
-            f"lacks {missing[0]}" if missing else f"has {next(iter(left))}, which the model has no place for"
-        )
-        raise UserError(
-            f"{source} {problem}. The weights and the model's settings must describe one architecture."
-        )
+    fix = "The weights and the model's settings must describe one architecture."
+    if missing:
+        raise UserError(f"{source} lacks {missing[0]}. {fix}")
+    if left:
+        raise UserError(f"{source} has {next(iter(left))}, which the model has no place for. {fix}")

@@ -21,7 +21,7 @@ class KVCache:
         self.capacity, self.length = capacity, 0
 
     def reserve(self, count: int) -> int:
-        """Make room for `count` more tokens. Gives the place of the first."""
+        """Make room for `count` more tokens. Returns the position of the first."""
         if self.length + count > self.capacity:
             raise ValueError(f"A cache for {self.capacity} tokens cannot take {self.length + count}.")
         self.length += count

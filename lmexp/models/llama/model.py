@@ -10,8 +10,8 @@ from lmexp.checks import Count, Positive, Rate, UserError
 from lmexp.data.batch import Batch
 from lmexp.kernels.matmul import Linear
 from lmexp.models.attention import DocumentAttention
-from lmexp.models.base import LanguageModel, check_sizes
-from lmexp.models.layers import Block, RMSNorm, SwiGLU, initialize
+from lmexp.models.base import LanguageModel
+from lmexp.models.layers import Block, RMSNorm, SwiGLU, check_sizes, initialize
 from lmexp.models.llama.architecture import StandardLlama
 from lmexp.models.llama.attention import Attention, KVCache, attend_cached
 from lmexp.models.rotary import rotary_frequencies, rotation_at
@@ -47,9 +47,8 @@ class Llama(LanguageModel):
     ) -> None:
         super().__init__()
         kv_heads, mlp_dim = num_kv_heads or num_heads, mlp_dim or 3 * dim
-        check_sizes(
-            head_dim * num_heads if head_dim else dim, num_heads, vocab_size=vocab_size, num_layers=num_layers
-        )
+        attention_dim = head_dim * num_heads if head_dim else dim
+        check_sizes(attention_dim, num_heads, vocab_size=vocab_size, num_layers=num_layers)
         head_dim = head_dim or dim // num_heads
         if num_heads % kv_heads:
             raise UserError(
@@ -58,7 +57,9 @@ class Llama(LanguageModel):
         if head_dim % 2:
             raise UserError(f"Rotary positions need an even model.dim / model.num_heads, not {head_dim}.")
         derived = {"num_kv_heads": kv_heads, "mlp_dim": mlp_dim, "head_dim": head_dim}
-        self.config |= {name: derived[name] for name in derived if self.config.get(name, 0) is None}
+        for name, value in derived.items():
+            if name in self.config and self.config[name] is None:  # a subclass may not have this argument
+                self.config[name] = value
         self.kv_heads, self.head_dim = kv_heads, head_dim
         self.max_positions: int = max_positions
         self.windows = windows or [None] * num_layers
@@ -96,7 +97,7 @@ class Llama(LanguageModel):
         return self.norm(x)
 
     def _with_shared_starts(self, x: Tensor, rotation: Tensor, batch: Batch) -> Tensor:
-        """What documents have in common goes through the linear layers once. Only attention sees each whole."""
+        """Runs a prefix that documents share through the linear layers once. Only attention sees whole documents."""
         distinct, places = batch.distinct_rows()
         documents = DocumentAttention(batch.lengths, x.device)
 

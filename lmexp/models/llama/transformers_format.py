@@ -1,4 +1,4 @@
-"""Between lmexp's Llama and the config and weight names of transformers."""
+"""Converts Llama's arguments and weight names to and from those of transformers."""
 
 from typing import Any
 
@@ -24,19 +24,19 @@ CONFIG_NAMES = {
     "attention_bias": "attention_bias",
     "mlp_bias": "mlp_bias",
 }
-# What transformers assumes where a config is silent. lmexp's own defaults must not fill those gaps.
-SILENT = {"tie_word_embeddings": False, "rms_norm_eps": 1e-6, "rope_theta": 10000.0}
-QWEN_SILENT = {
+# The values that transformers assumes for keys missing from config.json. lmexp's own defaults differ.
+DEFAULTS = {"tie_word_embeddings": False, "rms_norm_eps": 1e-6, "rope_theta": 10000.0}
+QWEN_DEFAULTS = {
     "max_position_embeddings": 32768,
     "num_key_value_heads": 32,
     "sliding_window": 4096,
     "max_window_layers": 28,
 }
-SILENT_BY_FAMILY: dict[str, dict[str, Any]] = {
+DEFAULTS_BY_FAMILY: dict[str, dict[str, Any]] = {
     "llama": {"max_position_embeddings": 2048},
     "mistral": {"max_position_embeddings": 131072, "num_key_value_heads": 8, "sliding_window": 4096},
-    "qwen2": QWEN_SILENT,
-    "qwen3": QWEN_SILENT | {"head_dim": 128},
+    "qwen2": QWEN_DEFAULTS,
+    "qwen3": QWEN_DEFAULTS | {"head_dim": 128},
 }
 REQUIRED = ("vocab_size", "hidden_size", "num_hidden_layers", "num_attention_heads", "intermediate_size")
 LIMITS = {"vocab_size": MAX_VOCAB_SIZE, "num_hidden_layers": MAX_LAYERS}
@@ -59,7 +59,7 @@ def stored_name(name: str) -> str:
 def from_transformers(stored: dict[str, Any]) -> dict[str, Any]:
     """Llama's arguments, from config.json."""
     family = stored["model_type"]
-    config: dict[str, Any] = SILENT | SILENT_BY_FAMILY[family] | stored
+    config: dict[str, Any] = DEFAULTS | DEFAULTS_BY_FAMILY[family] | stored
     if missing := [name for name in REQUIRED if not isinstance(config.get(name), int)]:
         raise UserError(f"{missing[0]} is missing or not a whole number.")
     for name in REQUIRED:
@@ -70,14 +70,14 @@ def from_transformers(stored: dict[str, Any]) -> dict[str, Any]:
     }
     if by_layer := [name for name, value in rope.items() if isinstance(value, dict)]:
         raise UserError(f"rope_parameters for each kind of layer, such as {by_layer[0]}, are not supported.")
-    only = {
+    supported_values = {
         "hidden_act": "silu",
         "rope_interleaved": False,
         "partial_rotary_factor": 1,
         "llama_4_scaling_beta": 0,
         "architectures": [FAMILIES[family]],
     }
-    for name, supported in only.items():
+    for name, supported in supported_values.items():
         if (value := rope.get(name, config.get(name))) not in (None, supported):
             raise UserError(f"{name}={value} is not supported; lmexp has {supported} only.")
 
@@ -92,16 +92,14 @@ def from_transformers(stored: dict[str, Any]) -> dict[str, Any]:
     rope.pop("type", None)
     arguments |= {"family": family, "rope_theta": rope.pop("rope_theta"), "windows": _windows(config)}
     if kind != "default":
-        context = (
-            {}
-            if kind == "linear"
-            else {"original_max_position_embeddings": config["max_position_embeddings"]}
-        )
-        scaling = arguments["rope_scaling"] = {"rope_type": kind, **context, **rope}
+        context = config["max_position_embeddings"]
+        scaling: dict[str, Any] = {"rope_type": kind}
+        if kind != "linear":
+            scaling["original_max_position_embeddings"] = context
+        scaling |= rope
         if kind == "yarn" and scaling.get("factor") is None:
-            scaling["factor"] = (
-                config["max_position_embeddings"] / scaling["original_max_position_embeddings"]
-            )
+            scaling["factor"] = context / scaling["original_max_position_embeddings"]
+        arguments["rope_scaling"] = scaling
     return arguments
 
 

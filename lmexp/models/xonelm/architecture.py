@@ -1,4 +1,4 @@
-"""What lmexp's tools know of XoneLM."""
+"""Where quantization can fold scales in XoneLM's blocks."""
 
 from torch import nn
 

@@ -32,9 +32,8 @@ class Window(NamedTuple):
         """(1, heads, queries, hub + earlier + queries), for queries that follow `earlier` keys."""
         # A short block is a corner of the full one's table, so ragged batches share a few tables.
         rows = queries if queries <= DECODE_QUERIES else min(QUERY_BLOCK, self.reach or QUERY_BLOCK)
-        return _bias(self, rows, earlier, like.device, like.dtype)[
-            :, :, :queries, : self.hub_size + earlier + queries
-        ]
+        table = _bias(self, rows, earlier, like.device, like.dtype)
+        return table[:, :, :queries, : self.hub_size + earlier + queries]
 
 
 @lru_cache(maxsize=64)
@@ -105,7 +104,8 @@ class LatentAttention(nn.Module):
             before = context.past.shape[1]
             seen = torch.cat([context.past[documents], own], dim=1) if before else own
             blocks = []
-            for block in queries.split(QUERY_BLOCK, dim=1) if queries.shape[1] > QUERY_BLOCK else [queries]:
+            query_blocks = queries.split(QUERY_BLOCK, dim=1) if queries.shape[1] > QUERY_BLOCK else [queries]
+            for block in query_blocks:
                 earlier, count = window.earlier(before), block.shape[1]
                 keys = torch.cat([hub, seen[:, before - earlier : before + count]], dim=1).to(query.dtype)
                 bias = window.bias(count, earlier, query)

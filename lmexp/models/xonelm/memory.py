@@ -39,9 +39,8 @@ class Memory(nn.Module):
         queries = (self.terminals[:, None] + self.slots).flatten(0, 1).to(keys.dtype)
         slots = self.norm(attention(queries.expand(len(hidden), 1, -1, -1), keys, values)[:, 0])
 
-        distance = poincare_distance(
-            _into_ball(self.to_ball(slots).float()), _into_ball(self.centroids.float())
-        )
+        points = _into_ball(self.to_ball(slots).float())
+        distance = poincare_distance(points, _into_ball(self.centroids.float()))
         owners = torch.arange(len(base), device=base.device) % len(self.centroids)
         routing = (-distance).log_softmax(-1).mT.index_select(1, owners)
         candidate = (base @ slots.mT + routing).softmax(-1).to(slots.dtype) @ slots

@@ -12,8 +12,8 @@ from torch import Tensor, nn
 from lmexp.checks import Count, Rate, UserError
 from lmexp.data.batch import Batch
 from lmexp.kernels.matmul import Linear
-from lmexp.models.base import LanguageModel, check_sizes
-from lmexp.models.layers import Block, RMSNorm, SwiGLU, initialize
+from lmexp.models.base import LanguageModel
+from lmexp.models.layers import Block, RMSNorm, SwiGLU, check_sizes, initialize
 from lmexp.models.length_groups import LengthGroups
 from lmexp.models.xonelm.architecture import XoneLMArchitecture
 from lmexp.models.xonelm.attention import Context, LatentAttention, Window
@@ -76,13 +76,11 @@ class XoneLM(LanguageModel):
         self.norm = RMSNorm(dim)
         self.head = Linear(dim, vocab_size)
         self.head.weight = self.embedding.weight
-        # The static half, then the dynamic rows' bases. The memory acts only through those.
+        # The first half of the hub's rows is static. The memory is added to the second half, and acts only there.
         self.hub = nn.Parameter(_orthonormal_rows(hub_size, dim)) if use_hub else None
-        self.memory = (
-            Memory(dim, num_terminals, slots_per_terminal, num_specialized_hubs)
-            if use_hub and use_memory
-            else None
-        )
+        self.memory: Memory | None = None
+        if use_hub and use_memory:
+            self.memory = Memory(dim, num_terminals, slots_per_terminal, num_specialized_hubs)
         initialize(self, num_layers)
         if self.positions:
             nn.init.zeros_(self.positions.weight)
@@ -95,17 +93,15 @@ class XoneLM(LanguageModel):
         if self.positions:
             places = batch.positions([each.length for each in cache or ()]) % self.chunk_size
             basis = _chebyshev_basis(self.chunk_size, x.device).to(x.dtype)
-            # Whichever is fewer rows: the tokens, or the places in a chunk.
-            x = x + (
-                self.positions(basis[places])
-                if len(x) < len(basis)
-                else self.positions(basis).index_select(0, places)
-            )
+            if len(x) < len(basis):  # project the tokens' rows or the whole table, whichever is smaller
+                x = x + self.positions(basis[places])
+            else:
+                x = x + self.positions(basis).index_select(0, places)
         if cache is not None:
             return self._continue(x.split(batch.lengths), cache)
         hidden = self._all_chunks(x, batch.lengths)
         if self.memory and torch.is_grad_enabled():
-            # An idle memory gets zero gradients, not none, so that every process and step decays it alike.
+            # Give an unused memory zero gradients rather than None, so that weight decay always applies to it.
             hidden = hidden + 0 * sum(param.flatten()[0] for param in self.memory.parameters())
         return hidden
 
@@ -116,7 +112,7 @@ class XoneLM(LanguageModel):
         return LatentCache(len(self.blocks), capacity, self.kv_latent_dim, self.chunk_size, self.norm.weight)
 
     def revocable_tokens(self, length: int) -> int:
-        """Up to the chunk's edge: one more token would update the memory, which cannot be undone."""
+        """Only up to the end of the chunk. One more token would update the memory, which cannot be undone."""
         return self.chunk_size - length % self.chunk_size
 
     def describe_use(self, lengths: Sequence[int]) -> dict[str, float]:
@@ -140,19 +136,18 @@ class XoneLM(LanguageModel):
             hidden, latents = self._layers(chunk, [contexts])
             outputs.append(hidden)
             if index + 1 < len(rounds):
-                going_on = len(rounds[index + 1])
-                fresh = [each[: going_on * size].view(going_on, size, -1) for each in latents]
-                past = (
-                    fresh
-                    if self.window.reach
-                    else [torch.cat([old[:going_on], new], 1) for old, new in zip(past, fresh, strict=True)]
-                )
-                hidden = hidden[: going_on * size].view(going_on, size, -1)
-                memory = self._remember(hidden, None if memory is None else memory[:going_on])
+                continuing = len(rounds[index + 1])  # documents that have another chunk
+                fresh = [each[: continuing * size].view(continuing, size, -1) for each in latents]
+                if not self.window.reach:  # without a window, all earlier chunks stay visible
+                    pairs = zip(past, fresh, strict=True)
+                    fresh = [torch.cat([old[:continuing], new], 1) for old, new in pairs]
+                past = fresh
+                hidden = hidden[: continuing * size].view(continuing, size, -1)
+                memory = self._remember(hidden, None if memory is None else memory[:continuing])
         return torch.cat(outputs).index_select(0, order.argsort())
 
     def _continue(self, documents: Sequence[Tensor], caches: Sequence[LatentCache]) -> Tensor:
-        """More tokens of each document. In a round, all go through the layers together, each to its chunk's end."""
+        """Continues each document's cache. In each round, all advance together, at most to the end of their chunk."""
         unread = dict(zip(caches, documents, strict=True))
         outputs: dict[LatentCache, list[Tensor]] = {cache: [] for cache in caches}
         while unread:
@@ -171,7 +166,7 @@ class XoneLM(LanguageModel):
         return torch.cat([part for own in outputs.values() for part in own])
 
     def _open_chunk(self, cache: LatentCache, like: Tensor) -> int:
-        """How many tokens the cache's chunk can take. A full one enters the memory only now that a token follows."""
+        """Returns the room left in the cache's chunk. A full chunk is first written to the memory and replaced."""
         size = self.chunk_size
         if cache.length == cache.chunk_start + size:
             cache.memory, cache.hubs = self._remember(cache.hidden, cache.memory), []
@@ -183,7 +178,7 @@ class XoneLM(LanguageModel):
         return cache.chunk_start + size - cache.length
 
     def _contexts(self, lengths: Sequence[int], hubs: list[Tensor], past: list[Tensor]) -> list[Context]:
-        """For each layer, of one chunk of each document."""
+        """Each layer's context for one chunk of each document."""
         groups = LengthGroups(lengths, hubs[0].device)
         return [Context(groups, hub, earlier, self.window) for hub, earlier in zip(hubs, past, strict=True)]
 
@@ -237,8 +232,8 @@ def _chunk_order(lengths: Sequence[int], size: int) -> tuple[Tensor, list[list[i
 def _chebyshev_basis(chunk_size: int, device: torch.device) -> Tensor:
     """(chunk_size, degree + 1): T_0 … T_180 at each place of a chunk, spread over [−1, 1].
 
-    Divided by their number, an Adam-like step moves a position's vector as far as it moves an embedding.
-    Divided by its square root, positions soon drown the tokens, and the memory has little to recall.
+    The values are divided by their number, so that an Adam step moves a position's vector as far as it moves an
+    embedding. With only its square root, positions soon outweigh the tokens, and the memory has little to recall.
     """
     values = np.polynomial.chebyshev.chebvander(np.linspace(-1, 1, chunk_size), CHEBYSHEV_DEGREE)
     with torch.inference_mode(False):  # training may use it after generation has cached it
@@ -246,7 +241,7 @@ def _chebyshev_basis(chunk_size: int, device: torch.device) -> Tensor:
 
 
 def _orthonormal_rows(count: int, dim: int) -> Tensor:
-    """From QR; in blocks of `dim` where there are more rows than that."""
+    """Random rows from a QR decomposition. With more than `dim` rows, each block of `dim` is orthonormal."""
     blocks = [
         torch.linalg.qr(torch.randn(dim, min(dim, count - start)))[0].T for start in range(0, count, dim)
     ]

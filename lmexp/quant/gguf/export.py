@@ -55,7 +55,9 @@ def write_gguf(
     for name, param in model.named_parameters():
         tensor = param.to(dtype) if dtype and param.ndim > 1 else narrowed(param.float())
         add(name, tensor, FLOAT_TYPES[tensor.dtype])
-    kinds = [_type_of(layer.grid) for layer in layers.values()] + ([FLOAT_TYPES[dtype]] if dtype else [])
+    kinds = [_type_of(layer.grid) for layer in layers.values()]
+    if dtype:
+        kinds.append(FLOAT_TYPES[dtype])
     writer.add_file_type(gguf.LlamaFileType[f"MOSTLY_{max(kinds, key=kinds.count)}" if kinds else "GUESSED"])
     writer.add_quantization_version(gguf.GGML_QUANT_VERSION)
     _add_sizes(writer, config)
@@ -91,7 +93,9 @@ def _obstacle(model: LanguageModel, grids: dict[str, Grid]) -> str | None:
 
 
 def _type_of(grid: Grid) -> str:
-    return ("Q4_0" if grid.symmetric else "Q4_1") if isinstance(grid, Int4Grid) else "Q8_0"
+    if isinstance(grid, Int4Grid):
+        return "Q4_0" if grid.symmetric else "Q4_1"
+    return "Q8_0"
 
 
 def _blocks(weight: QuantizedWeight) -> Tensor:

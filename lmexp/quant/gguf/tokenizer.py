@@ -42,8 +42,9 @@ def add_tokenizer(writer: Any, tokenizer: Tokenizer, vocab_size: int) -> None:
     # A padded vocabulary's spare rows need names too.
     tokens, types = [f"[PAD{index}]" for index in range(vocab_size)], [TokenType.UNUSED] * vocab_size
     for token, index in backend.get_vocab().items():
-        is_byte = sentencepiece and BYTE_TOKEN.fullmatch(token)
-        tokens[index], types[index] = token, TokenType.BYTE if is_byte else TokenType.NORMAL
+        is_byte = sentencepiece and BYTE_TOKEN.fullmatch(token) is not None
+        tokens[index] = token
+        types[index] = TokenType.BYTE if is_byte else TokenType.NORMAL
     for index, added in backend.get_added_tokens_decoder().items():
         types[index] = TokenType.CONTROL if added.special else TokenType.USER_DEFINED
     writer.add_token_list(tokens)
