@@ -42,7 +42,7 @@ class Server:
     def wait_for_answers(self, count):
         """Until so many run or wait."""
         deadline = time.monotonic() + 30
-        while sum(map(len, self.scheduler._lanes.values())) != count:
+        while sum(map(len, self.scheduler._workers.values())) != count:
             assert time.monotonic() < deadline
             time.sleep(0.005)
 

@@ -17,7 +17,7 @@ from lmexp.data.tokenizer import Tokenizer
 from lmexp.models.base import LanguageModel, Readout
 from lmexp.runtime import processes
 from lmexp.runtime.hardware import Hardware
-from lmexp.runtime.threads import LANES, side_by_side
+from lmexp.runtime.threads import POOL_THREADS, side_by_side
 
 
 @dataclass(frozen=True)
@@ -42,7 +42,7 @@ class Validation:
 
     def batches(self) -> Iterator[Batch]:
         """This process's share."""
-        tokens, parts = self.micro_batch_tokens, LANES if self.in_halves else 1
+        tokens, parts = self.micro_batch_tokens, POOL_THREADS if self.in_halves else 1
         return rank_micro_batches(self.corpus.val, self.spans, tokens, self.hardware.sharded, parts)
 
 

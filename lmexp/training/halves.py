@@ -11,7 +11,7 @@ from lmexp.models.llama import Llama
 from lmexp.models.xonelm import XoneLM
 from lmexp.runtime import processes
 from lmexp.runtime.hardware import Hardware
-from lmexp.runtime.threads import LANES, side_by_side
+from lmexp.runtime.threads import POOL_THREADS, side_by_side
 from lmexp.training.objectives.base import NextToken, Objective
 from lmexp.training.settings import Settings
 
@@ -26,7 +26,7 @@ def suits_halves(model: LanguageModel, objective: Objective, settings: Settings,
     return (
         hardware.device.type == "cpu"
         and hardware.precision == "fp32"
-        and torch.get_num_threads() >= LANES
+        and torch.get_num_threads() >= POOL_THREADS
         and processes.count() == 1
         and type(model) in (Llama, XoneLM)
         and type(objective) is NextToken

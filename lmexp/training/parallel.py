@@ -143,5 +143,5 @@ class FullySharded:
             if processes.is_main():
                 target.detach().copy_(gathered.detach())
         if not self._adapted and processes.is_main():
-            whole.examine()
+            whole.verify_after_load()
         return whole

@@ -24,7 +24,7 @@ from lmexp.optim.roles import OptimizerFactory, build_optimizer, relative_rates
 from lmexp.runtime import processes
 from lmexp.runtime.hardware import Hardware, is_out_of_memory
 from lmexp.runtime.seeds import seeded
-from lmexp.runtime.threads import LANES
+from lmexp.runtime.threads import POOL_THREADS
 from lmexp.tracking import console
 from lmexp.training.feed import Feed, StepData
 from lmexp.training.halves import Forward, run_side_by_side, suits_halves
@@ -54,7 +54,7 @@ class Trainer:
         self.settings = settings
         self.hardware = hardware
         self.in_halves = suits_halves(model, objective, settings, hardware)
-        self.feed = Feed(sampler, hardware, objective.count, LANES if self.in_halves else 1)
+        self.feed = Feed(sampler, hardware, objective.count, POOL_THREADS if self.in_halves else 1)
 
         width, layers = model.embedding.embedding_dim, len(model.blocks)
         self.planned_micro_batch_tokens = micro_batch_tokens(model, hardware)

@@ -13,6 +13,7 @@ import torch
 
 from lmexp import __version__
 from lmexp.data.store.cache import cache_folder
+from lmexp.inference.fast_steps.choose import DECODING_STEP
 from lmexp.kernels.attention import FUSED_ATTENTION, PACKED_ATTENTION
 from lmexp.kernels.compiled import COMPILING
 from lmexp.kernels.luminav import FUSED_LUMINAV
@@ -21,7 +22,6 @@ from lmexp.kernels.norm import SHORT_NORM
 from lmexp.kernels.packed import INT4_KERNEL, INT8_KERNEL, INT8_WEIGHT_KERNEL
 from lmexp.kernels.softmax import FUSED_LOSS
 from lmexp.models.llama import Llama
-from lmexp.models.llama.fast_steps import DECODING_STEP
 from lmexp.optim.adamw import FUSED_ADAMW
 from lmexp.runtime import gpus
 from lmexp.runtime.files import disk_usage
