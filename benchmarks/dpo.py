@@ -27,7 +27,7 @@ def run_lmexp(args, turn: Turn) -> None:
     from lmexp.data import PreferenceData
     from lmexp.data.sampler import Sampler
     from lmexp.runtime.hardware import Hardware
-    from lmexp.training.objectives.dpo import DirectPreference, score_answers
+    from lmexp.training.objectives.dpo import DirectPreference, score_reference
     from lmexp.training.settings import Settings
     from lmexp.training.trainer import Trainer
 
@@ -38,12 +38,13 @@ def run_lmexp(args, turn: Turn) -> None:
     split = source.prepare(load_tokenizer(args.model), args.seq_len).val
     assert len(split) == 2 * args.rounds * BATCH_SIZE, "a pair was left out"
     sampler, objective = Sampler(split, "chat", BATCH_SIZE, args.seq_len, seed=0), DirectPreference(0.1)
+    sampler.reads_ahead = False  # a batch needs its reference, which is scored just before its step
     hardware = Hardware("cpu" if args.device.type == "cpu" else "auto", precision="fp32")
     trainer = Trainer(our_model(args), AdamW, objective, sampler, Settings(), hardware)
     for step in range(1, args.rounds + 1):
         turn()
         # A run does this for all steps beforehand. Here it is part of each turn, as it is of TRL's.
-        objective.reference["train"] |= score_answers(trainer, split, sampler.spans(step))
+        score_reference(trainer, split, sampler.spans(step))
         trainer.step(step, LR)
 
 

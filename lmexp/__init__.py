@@ -15,6 +15,9 @@ if "OMP_WAIT_POLICY" not in os.environ:
 # Imported on first use, so that a mistyped command fails before torch is loaded.
 _HOMES = {
     "AdamW": "lmexp.optim.adamw",
+    "Batch": "lmexp.data.batch",
+    "BatchSource": "lmexp.data.batch_source",
+    "Contest": "lmexp.experiments.contest",
     "InferenceEngine": "lmexp.inference.engine",
     "Int4Linear": "lmexp.models.quantized",
     "LanguageModel": "lmexp.models.base",
@@ -24,6 +27,7 @@ _HOMES = {
     "Muon": "lmexp.optim.muon",
     "Objective": "lmexp.training.objectives.base",
     "Pretrained": "lmexp.models.sources",
+    "Search": "lmexp.experiments.search",
     "UserError": "lmexp.checks",
     "XoneLM": "lmexp.models.xonelm",
     "estimate_model_size": "lmexp.quant.size",

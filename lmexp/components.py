@@ -25,11 +25,20 @@ def section(config: dict[str, Any], key: str) -> dict[str, Any]:
     return node
 
 
-def targets_in(node: Any) -> Iterator[str]:
-    if isinstance(node, dict) and "_target_" in node:
-        yield str(node["_target_"])
-    for child in node.values() if isinstance(node, dict) else node if isinstance(node, list) else ():
-        yield from targets_in(child)
+def components_in(node: Any, prefix: str = "") -> Iterator[tuple[str, str]]:
+    """Each `_target_` in a config, after the prefix that its keys have, such as "data."."""
+    if isinstance(node, list):
+        node = dict(enumerate(node))
+    if not isinstance(node, dict):
+        return
+    if "_target_" in node:
+        yield prefix, str(node["_target_"])
+    for name, child in node.items():
+        yield from components_in(child, f"{prefix}{name}.")
+
+
+def targets_in(node: Any) -> list[str]:
+    return [target for _, target in components_in(node)]
 
 
 def build(node: Any, key: str) -> Any:
@@ -51,13 +60,10 @@ def factory(node: Any, key: str) -> partial[Any]:
     try:
         # The values are bound apart, or Hydra would interpolate a user's text a second time.
         target = instantiate({"_target_": node["_target_"], "_partial_": True}).func
-        values = {
-            name: instantiate(value, _convert_="all")
-            if isinstance(value, dict) and "_target_" in value
-            else value
-            for name, value in node.items()
-            if not name.startswith("_")
-        }
+        values = {name: value for name, value in node.items() if not name.startswith("_")}
+        for name, value in values.items():
+            if isinstance(value, dict) and "_target_" in value:
+                values[name] = instantiate(value, _convert_="all")
     except InstantiationException as error:
         cause = str(error.__cause__ or error).strip().splitlines()
         raise UserError(

@@ -1,6 +1,7 @@
 # @package _global_
 # Tunes each entrant alike, then judges them on fresh seeds. The entrants are the swept values. See docs/contests.md.
 search:
+  _target_: lmexp.Contest
   tune: [lr, warmup_ratio] # the keys that each entrant gets its own best values of
   max_seeds: 9 # fresh ones; the pairs are judged after every third
   margin: 0.01 # two entrants are equal if the interval of their difference lies within this

@@ -11,7 +11,7 @@ from pathlib import Path
 from omegaconf import OmegaConf
 
 from lmexp.runtime.files import legal_name
-from lmexp.tracking.experiment import override_key
+from lmexp.tracking.keys import override_key
 from lmexp.tracking.sweeps import swept_keys
 
 UNNAMED = ("search", "wandb", "hub", "log_interval", "save_interval", "keep_checkpoints", "plugins")

@@ -1,4 +1,4 @@
-"""One job that Hydra has composed: settle its config, run it, and show the user if it fails."""
+"""One job that Hydra has composed: resolve its config, run it, and show the user if it fails."""
 
 import errno
 import gc
@@ -17,15 +17,16 @@ from omegaconf import DictConfig
 
 from lmexp.checks import Interrupted, ProcessError, UserError
 from lmexp.cli.messages import JobFailed
-from lmexp.cli.settle import settle
+from lmexp.cli.resolve import resolve_config
 from lmexp.cli.sweep import restore_visible_gpus
+from lmexp.experiments.inputs import settings_of
 from lmexp.experiments.run import run, working_folder_importable
 from lmexp.runtime import processes
 from lmexp.runtime.files import to_json
 from lmexp.runtime.hardware import is_out_of_memory
 from lmexp.tracking import console, runs, sweeps
 from lmexp.tracking.commands import command, short_path
-from lmexp.tracking.experiment import flatten
+from lmexp.tracking.keys import flatten
 from lmexp.tracking.launch import Launch
 from lmexp.tracking.metric import Metric
 from lmexp.tracking.run import write_failure
@@ -67,10 +68,10 @@ def run_composed(script: str, composed: DictConfig) -> dict[str, Any]:
     sweep = folder.parent.name if hydra.mode == RunMode.MULTIRUN else None
     launch = Launch(script, list(hydra.overrides.task), choices, sweep)
 
-    config: dict[str, Any] = {"task": {"name": choices.get("task")}}  # all that is known if settling fails
+    config: dict[str, Any] = {"task": {"name": choices.get("task")}}  # all that is known if resolving fails
     try:
         with working_folder_importable():
-            config = settle(composed, launch)
+            config = resolve_config(composed, launch)
         if config.get("resume"):
             folder = Path(config["resume"])
             if is_named and folder.resolve() != hydra_dir.resolve():
@@ -78,11 +79,15 @@ def run_composed(script: str, composed: DictConfig) -> dict[str, Any]:
                     "resume= continues a run in its own folder. Drop hydra.run.dir, or copy the run there."
                 )
         if sweep:
-            folder = processes.on_main(lambda: sweeps.folder_for(folder, config))
+            with working_folder_importable():
+                folder = processes.on_main(lambda: sweeps.folder_for(folder, settings_of(config)))
         return json.loads(to_json(run(config, folder, launch)))  # as result.json has it
-    except Interrupted:
-        again = "" if sweep else f" Continue with: {command('train', {'resume': short_path(folder)})}"
-        console.say(f"\nStopped and saved.{again}")
+    except KeyboardInterrupt as stop:
+        if script == "train" and runs.is_run(folder):
+            again = "" if sweep else f" Continue with: {command('train', {'resume': short_path(folder)})}"
+            console.say(
+                f"\nStopped and saved.{again}" if isinstance(stop, Interrupted) else f"\nStopped.{again}"
+            )
         raise
     except Exception as error:
         if sweep and processes.is_main() and folder.parent == hydra_dir.parent:
@@ -125,11 +130,9 @@ def _show_failure(error: Exception, job: str | None) -> None:
     if isinstance(error, UserError):
         console.error(f"{prefix}{error}")
     elif isinstance(error, OSError):
-        full = error.errno == errno.ENOSPC or os.strerror(errno.ENOSPC) in str(error)
-        console.error(
-            f"{prefix}{error}"
-            + (". Free some space and repeat the job; what it saved is intact." if full else "")
-        )
+        is_full = error.errno == errno.ENOSPC or os.strerror(errno.ENOSPC) in str(error)
+        fix = ". Free some space and repeat the job; what it saved is intact." if is_full else ""
+        console.error(f"{prefix}{error}{fix}")
     elif is_out_of_memory(error):
         console.error(
             f"{prefix}Out of memory. Lower hardware.micro_batch_tokens or seq_len, or use a smaller model."

@@ -10,7 +10,7 @@ from hydra.errors import HydraException
 from omegaconf.errors import OmegaConfBaseException
 
 from lmexp.checks import how_to_install, suggestion
-from lmexp.tracking.experiment import flatten, override_key
+from lmexp.tracking.keys import flatten, override_key
 
 QUOTING = (
     """Quote a value that holds spaces, commas, = or non-ASCII letters twice: 'data.path="my file.txt"'."""

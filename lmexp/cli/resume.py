@@ -6,7 +6,7 @@ from typing import Any
 
 from lmexp.checks import UserError, suggestion
 from lmexp.tracking import runs
-from lmexp.tracking.experiment import LENGTH_KEYS, flatten, override_key
+from lmexp.tracking.keys import LENGTH_KEYS, flatten, override_key
 from lmexp.tracking.launch import Launch
 from lmexp.tracking.older_runs import as_first_read
 
@@ -44,6 +44,9 @@ def resumed_config(composed: dict[str, Any], launch: Launch) -> dict[str, Any]:
     if record["sweep"]:
         config["hub"]["repo_id"] = None  # that was for the sweep's winner
 
+    _find_replaced_model(config["model"], "path", record["fingerprints"].get("source model"))
+    _find_replaced_model(config["task"], "target", record["fingerprints"].get("target model"))
+
     for key in sorted(typed, key=lambda key: key not in launch.choices):  # a group before the keys in it
         if key == "hardware":
             config[key] = composed[key]
@@ -54,6 +57,17 @@ def resumed_config(composed: dict[str, Any], launch: Launch) -> dict[str, Any]:
                 f"{key} cannot change on resume: {folder} has {key}={record['choices'].get(key)}."
             )
     return config
+
+
+def _find_replaced_model(node: dict[str, Any], key: str, fingerprint: str | None) -> None:
+    """The run that made a source may have been extended since. It then keeps the model under another name."""
+    from lmexp.models.formats.adapter_base import find_model  # and with it torch
+
+    if fingerprint and node.get(key):
+        place = Path(node[key])
+        found = find_model([place], fingerprint)
+        if found and found != (runs.model_of(place) or place).resolve():
+            node[key] = str(found)
 
 
 def _copy_value(key: str, source: dict[str, Any], config: dict[str, Any]) -> None:

@@ -10,14 +10,14 @@ from lmexp.tasks import Task
 from lmexp.tasks.history import run_of, saved_data
 from lmexp.tracking import console, runs
 from lmexp.tracking.commands import short_path
-from lmexp.tracking.experiment import override_key
+from lmexp.tracking.keys import override_key
 from lmexp.tracking.launch import Launch
 
 OUTPUTS = Path("outputs")
 DEFAULT_SOURCES = {"text": "lmexp.data.StdlibText", "chat": "lmexp.data.StdlibChat"}
 
 
-def settle_saved_model(config: dict[str, Any], launch: Launch, task: Task) -> None:
+def resolve_saved_model(config: dict[str, Any], launch: Launch, task: Task) -> None:
     model = section(config, "model")
     if model.get("_target_") != "lmexp.Pretrained":
         raise UserError(

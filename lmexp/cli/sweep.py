@@ -3,7 +3,7 @@
 import math
 import os
 import shutil
-from collections.abc import Callable
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
@@ -18,32 +18,44 @@ from lmexp.checks import UserError, first_line
 from lmexp.cli.app import CommandLine
 from lmexp.cli.messages import JobFailed
 from lmexp.cli.values import spell
-from lmexp.cli.workers import Workers, workers_for
+from lmexp.cli.workers import Job, Workers, workers_for
 from lmexp.experiments.sweep import Ending, Sweep
 from lmexp.runtime.signals import handled_by, interrupt
 from lmexp.tracking import sweeps
-from lmexp.tracking.experiment import override_key
+from lmexp.tracking.keys import override_key
 
 VISIBLE_GPUS = "LMEXP_VISIBLE_GPUS"
 SweepWatcher = Callback  # does nothing; a copy of the first release's conf/common.yaml names it
 
 
-def run_sweep(app: Hydra, line: CommandLine, config: DictConfig, job: Callable[[DictConfig], Any]) -> None:
+def run_sweep(app: Hydra, line: CommandLine, config: DictConfig, job: Job) -> None:
     parsed = _parse_overrides(config)
-    sweep = _begin(line, config, parsed)
-    is_contest = bool(config.get("search"))
-    overrides = [*line.overrides, "hydra.mode=MULTIRUN", f"hydra.sweep.dir={spell(sweep.folder)}"]
+    with ExitStack() as lock:
+        folder = _begin(config, parsed, lock)
+        try:
+            _launch(app, line, config, job, folder)
+        finally:
+            if os.environ.get("RANK", "0") == "0" and not _has_jobs(folder):
+                # No job began, as after a mistyped key. This must not pass for the newest sweep.
+                lock.close()
+                shutil.rmtree(folder, ignore_errors=True)
+
+
+def _launch(app: Hydra, line: CommandLine, config: DictConfig, job: Job, folder: Path) -> None:
+    parsed, is_search = _parse_overrides(config), bool(config.get("search"))
+    overrides = [*line.overrides, "hydra.mode=MULTIRUN", f"hydra.sweep.dir={spell(folder)}"]
+    sweep = _describe(line, config, folder)
     os.environ[VISIBLE_GPUS] = os.environ.get("CUDA_VISIBLE_DEVICES", "all")
     ending: Ending = "stopped"
     try:
         with handled_by(interrupt), workers_for(job, config, _count_jobs(parsed)) as workers:
-            if is_contest:
-                from lmexp.cli.contest import run_contest  # and with it torch
+            if is_search:
+                from lmexp.cli.search import run_search  # and with it torch
 
                 named = app.compose_config(
                     line.config_name, overrides, RunMode.MULTIRUN, line.configures_logging
                 )
-                run_contest(app, line, named, parsed, sweep, workers)
+                run_search(app, named, parsed, sweep, workers)
             else:
                 _run_all(app, line, overrides, workers)
         ending = "finished"
@@ -58,8 +70,10 @@ def run_sweep(app: Hydra, line: CommandLine, config: DictConfig, job: Callable[[
             ) from None
         raise
     finally:
-        if os.environ.get("RANK", "0") == "0":
-            _end(sweep, ending, is_contest)
+        if os.environ.get("RANK", "0") == "0" and _has_jobs(folder) and not is_search:
+            from lmexp.experiments.sweep_summary import summarize  # and with it torch and matplotlib
+
+            summarize(sweep, ending)
 
 
 def _run_all(app: Hydra, line: CommandLine, overrides: list[str], workers: Workers) -> None:
@@ -73,7 +87,7 @@ def _run_all(app: Hydra, line: CommandLine, overrides: list[str], workers: Worke
 
 
 def _count_jobs(parsed: dict[str, Override]) -> int:
-    """Of a contest, its entrants. An interval, which only a sweeper of another kind takes, counts as one."""
+    """Of a search, its entrants. An interval, which only a sweeper of another kind takes, counts as one."""
     lists = (each for each in parsed.values() if each.is_choice_sweep() or each.is_range_sweep())
     return math.prod(len(list(each.sweep_string_iterator())) for each in lists)
 
@@ -95,11 +109,9 @@ def _parse_overrides(config: DictConfig) -> dict[str, Override]:
     }
 
 
-def _begin(line: CommandLine, config: DictConfig, parsed: dict[str, Override]) -> Sweep:
-    typed: Any = OmegaConf.to_container(config.hydra.overrides, resolve=False)
+def _begin(config: DictConfig, parsed: dict[str, Override], lock: ExitStack) -> Path:
     swept = [key for key, override in parsed.items() if override.is_sweep_override()]
-
-    hub = config.get("hub") if OmegaConf.is_dict(config.get("hub")) else OmegaConf.create()
+    hub = _hub_of(config)
     if any(key.startswith("hub.") for key in swept) or OmegaConf.is_interpolation(hub, "repo_id"):
         raise UserError("A sweep pushes only its winner, so give hub.repo_id one plain value.")
 
@@ -107,20 +119,27 @@ def _begin(line: CommandLine, config: DictConfig, parsed: dict[str, Override]) -
         if hub.get("repo_id"):
             _check_publishing(config)
         folder = Path(config.hydra.sweep.dir).absolute()
+        lock.callback(sweeps.claim(folder).release)
         sweeps.begin(folder, swept)
         return folder
 
-    if int(os.environ.get("WORLD_SIZE", 1)) > 1:
-        from lmexp.runtime import processes
+    if int(os.environ.get("WORLD_SIZE", 1)) == 1:
+        return prepare()
+    from lmexp.runtime import processes
 
-        processes.join()
-        folder = processes.on_main(prepare)  # each process has named its own
-    else:
-        folder = prepare()
-    launch_words = [
-        word for word in line.words if word not in typed["task"] and override_key(word) != "hydra.sweep.dir"
-    ]
-    return Sweep(folder, line.script, typed["task"], launch_words, dict(hub))
+    processes.join()
+    return processes.on_main(prepare)  # each process has named its own
+
+
+def _hub_of(config: DictConfig) -> DictConfig:
+    return config.hub if OmegaConf.is_dict(config.get("hub")) else OmegaConf.create()
+
+
+def _describe(line: CommandLine, config: DictConfig, folder: Path) -> Sweep:
+    typed: Any = OmegaConf.to_container(config.hydra.overrides.task, resolve=False)
+    others = [word for word in line.words if word not in typed and override_key(word) != "hydra.sweep.dir"]
+    is_grid = config.hydra.sweeper._target_.endswith(".BasicSweeper")
+    return Sweep(folder, line.script, typed, others, is_grid, dict(_hub_of(config)))
 
 
 def _check_publishing(config: DictConfig) -> None:
@@ -134,18 +153,6 @@ def _check_publishing(config: DictConfig) -> None:
     check_publishing(build_settings(HubSettings, {"hub": dict(config.hub)}, "hub"), task_class)
 
 
-def _end(sweep: Sweep, ending: Ending, is_contest: bool) -> None:
-    if {file.name for file in sweep.folder.iterdir()} <= {
-        "sweep.json",
-        "multirun.yaml",
-        ".gpus",
-        sweeps.INDEX,
-    }:
-        # No job began, as after a mistyped key. This must not pass for the newest sweep.
-        shutil.rmtree(sweep.folder, ignore_errors=True)
-        return
-    if is_contest:
-        return  # it has summed itself up
-    from lmexp.experiments.sweep_summary import summarize  # and with it torch and matplotlib
-
-    summarize(sweep, ending)
+def _has_jobs(folder: Path) -> bool:
+    own_files = {"sweep.json", "multirun.yaml", ".gpus", ".lock", sweeps.INDEX}
+    return any(file.name not in own_files for file in folder.iterdir())

@@ -7,10 +7,9 @@ from dataclasses import dataclass
 from typing import Any
 
 from lmexp.checks import UserError
-from lmexp.comparison.groups import Group, best_of, is_setting, lead_over, shown_value, spelled, varying
+from lmexp.comparison.groups import Group, best_of, lead_over, shown_value, spelled, varying
 from lmexp.comparison.statistics import Gap
 from lmexp.evaluation.intervals import spread, t_critical
-from lmexp.tracking.experiment import LOCATIONS
 
 NOISE_COVERAGE = 0.99  # a setting this clearly behind the best one could not have been picked in its place
 
@@ -110,12 +109,8 @@ def _other_defaults(chosen: Sequence[Group]) -> dict[str, list[Any]]:
         echo = any(
             known.rpartition(".")[2] == name and same == values for known, same in (swept | found).items()
         )
-        own = (
-            is_setting(key)
-            and not LOCATIONS.fullmatch(key)
-            and key != "experiment"
-            and not name.startswith("_")
-        )
+        is_plain = runs[0].is_setting(key) and not runs[0].roles.is_location(key)
+        own = is_plain and key != "experiment" and not name.startswith("_")
         if own and not echo and all(key in run.values for run in runs):
             found[key] = values
     return found

@@ -8,13 +8,23 @@ from typing import Any
 
 from lmexp.checks import UserError
 from lmexp.comparison.by_key import ByKey, compare_by
-from lmexp.comparison.groups import Group, best_of, group_runs, is_setting, lead_over, name_groups, spelled
-from lmexp.comparison.metric import choose_metric, comparability_warnings, known_direction, tokenizers_differ
-from lmexp.comparison.saved_runs import SavedRun, is_number, tell_versions_apart
+from lmexp.comparison.groups import (
+    Group,
+    best_of,
+    differing_fingerprints,
+    experiments_of,
+    group_runs,
+    lead_over,
+    name_groups,
+    spelled,
+)
+from lmexp.comparison.metric import choose_metric, comparability_warnings, known_direction, why_not_comparable
+from lmexp.comparison.saved_runs import SavedRun, is_number
 from lmexp.comparison.statistics import MARGIN, Gap
 from lmexp.evaluation.intervals import mean_interval, spread
 from lmexp.tracking.commands import short_path
-from lmexp.tracking.experiment import LENGTH_KEYS
+from lmexp.tracking.comparability import tokenizers_differ
+from lmexp.tracking.keys import LENGTH_KEYS
 from lmexp.tracking.metric import Metric
 
 
@@ -37,10 +47,11 @@ class Comparison:
     left_out: list[LeftOut]
     warnings: list[str]
     margin: float = MARGIN  # two settings that differ by less are equal
+    obstacle: str | None = None  # why the groups cannot be ranked; their order then means nothing
 
     @property
-    def winner(self) -> SavedRun:
-        return self.groups[0].runs[0]
+    def winner(self) -> SavedRun | None:
+        return self.groups[0].runs[0] if self.groups and not self.obstacle else None
 
     def result(self) -> dict[str, Any]:
         """The keys of result.json."""
@@ -50,11 +61,11 @@ class Comparison:
             "higher_is_better": self.metric.higher_is_better,
             "confidence": self.confidence,
             "margin": self.margin,
-            "best_mean": self.groups[0].mean,
-            "winner": str(self.winner.folder),
+            "best_mean": self.groups[0].mean if self.winner else None,
+            "winner": str(self.winner.folder) if self.winner else None,
             "groups": [self._group(group) for group in self.groups],
             "lead": self._gap(self.lead),
-            "by": self.by and self._by(self.by),
+            "by": self._by(self.by) if self.by else None,
             "left_out": [{"run": str(each.folder), "reason": each.reason} for each in self.left_out],
             "warnings": self.warnings,
         }
@@ -117,20 +128,36 @@ def compare_runs(
     ranked = [run for run in finished if metric.name in run.numbers]
     reasons |= {run: f"its result has no {metric.name}" for run in finished if metric.name not in run.numbers}
 
-    edited = tell_versions_apart(ranked)
-    groups, repeats = group_runs(ranked, metric, apart=[key for key in by if is_setting(key)])
-    reasons |= dict.fromkeys(repeats, "it repeats the settings and the seed of another run")
     failed = [run for run in runs if run.problem]
+    unstable = _unstable_runs(ranked, [run for run in failed if run.diverged])
+    if len(unstable) < len(ranked):
+        reasons |= unstable
+        ranked = [run for run in ranked if run not in unstable]
+        failed += unstable
+
+    groups, repeats = group_runs(ranked, metric, apart=[key for key in by if ranked[0].is_setting(key)])
+    reasons |= dict.fromkeys(repeats, "it repeats the settings and the seed of another run")
     for key in by:
-        if not is_setting(key) or not any(key in run.values for run in ranked):
+        if not any(run.is_setting(key) and key in run.values for run in ranked):
             choices = ", ".join(name_groups(groups, [])) or "none"
             raise UserError(f"task.by: {key} is not a setting to compare by. Those that vary: {choices}.")
     varied = name_groups(groups, failed, by)
-    curve = "val_bits_per_byte" if tokenizers_differ(ranked) or "bits_per_byte" in metric.name else "val_loss"
+    is_per_byte = tokenizers_differ([run.inputs for run in ranked]) or "bits_per_byte" in metric.name
+    curve = "val_bits_per_byte" if is_per_byte else "val_loss"
+    left_out = _left_out(reasons, runs)
+    if obstacle := why_not_comparable(ranked, metric):
+        groups.sort(key=lambda group: group.label)
+        return Comparison(
+            metric, confidence, groups, varied, None, None, curve, left_out, [obstacle], margin, obstacle
+        )
     by_key = compare_by(groups, list(by), confidence, curve) if by else None
 
     warnings = comparability_warnings(ranked, metric, varied)
-    warnings += [f"The runs were made with different versions of {file}." for file in edited]
+    for name in differing_fingerprints(ranked):
+        if any(name in run.inputs.code for run in ranked):
+            warnings.append(f"The runs were made with different versions of {name}.")
+    if ranked[0] in unstable:
+        warnings.append("Every setting diverged with some seed. The means are of the other seeds only.")
     if higher_is_better is None and known_direction(ranked, metric.name) is None:
         warnings.append(
             f"Nothing says which way {metric.name} is better, so higher is taken. "
@@ -145,8 +172,18 @@ def compare_runs(
             "The settings ran different seeds. The first is the best on the seeds that they share."
         )
     lead = lead_over(groups[0], groups[1], confidence, finalists) if len(groups) > 1 else None
-    left_out = _left_out(reasons, runs)
     return Comparison(metric, confidence, groups, varied, lead, by_key, curve, left_out, warnings, margin)
+
+
+def _unstable_runs(finished: list[SavedRun], diverged: list[SavedRun]) -> dict[SavedRun, str]:
+    """Those whose setting diverged with another seed, with the reason. A mean of the survivors would flatter it."""
+    experiments = experiments_of([*finished, *diverged]) if diverged else {}
+    seeds = {experiments[run]: run.seed for run in diverged}
+    return {
+        run: f"its setting diverged with seed {seeds[experiments[run]]}"
+        for run in finished
+        if experiments.get(run) in seeds
+    }
 
 
 def _best_of_each_kind(groups: Sequence[Group]) -> list[Group]:

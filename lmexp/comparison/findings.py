@@ -25,14 +25,20 @@ class Table:
 
 def ranking(comparison: Comparison) -> Table:
     groups, keys = comparison.groups, comparison.varied
-    repeated = any(len(group.runs) > 1 for group in groups)
-    columns = ["rank", *keys, "seeds", "mean", *(["std", f"{_level(comparison)} interval"] * repeated)]
-    rows: list[list[Any]] = [
-        [rank, *(spelled(group.settings.get(key, "-")) for key in keys), len(group.runs), group.mean]
-        + [spread(group.scores), span(mean_interval(group.scores, comparison.confidence))] * repeated
-        for rank, group in enumerate(groups, start=1)
-    ]
-    return Table(f"Ranked by {comparison.metric}", columns, rows)
+    is_repeated = any(len(group.runs) > 1 for group in groups)
+    columns = [*keys, "seeds", "mean"]
+    if is_repeated:
+        columns += ["std", f"{_level(comparison)} interval"]
+    rows = []
+    for group in groups:
+        row = [*(spelled(group.settings.get(key, "-")) for key in keys), len(group.runs), group.mean]
+        if is_repeated:
+            row += [spread(group.scores), span(mean_interval(group.scores, comparison.confidence))]
+        rows.append(row)
+    if comparison.obstacle:
+        return Table(f"Each setting's own {comparison.metric}, which cannot be compared", columns, rows)
+    rows = [[rank, *row] for rank, row in enumerate(rows, start=1)]
+    return Table(f"Ranked by {comparison.metric}", ["rank", *columns], rows)
 
 
 def left_out(comparison: Comparison) -> Table:
@@ -49,8 +55,8 @@ def by_key_tables(comparison: Comparison, by_key: ByKey) -> dict[str, Table]:
             len(entrant.tried),
             len(entrant.group.runs),
             entrant.group.mean,
-            entrant.behind and entrant.behind.mean,
-            entrant.behind and span(entrant.behind.interval),
+            entrant.behind.mean if entrant.behind else None,
+            span(entrant.behind.interval) if entrant.behind else None,
         ]
         for entrant in entrants
     ]
@@ -102,10 +108,10 @@ def resources(groups: Sequence[Group]) -> Table:
     known: dict[str, Any] = {
         key: how for key, how in formats.items() if any(group.average(key) for group in groups)
     }
-    rows = [
-        [group.label, *((value := group.average(key)) and show(value) for key, (_, show) in known.items())]
-        for group in groups
-    ]
+    rows = []
+    for group in groups:
+        averages = [(group.average(key), show) for key, (_, show) in known.items()]
+        rows.append([group.label, *(show(value) if value else value for value, show in averages)])
     return Table(
         "Speed and memory", ["setting", *(name for name, _ in known.values())], rows if known else []
     )
@@ -115,6 +121,8 @@ def verdicts(comparison: Comparison) -> list[str]:
     groups, by_key = comparison.groups, comparison.by
     if not groups:
         return ["No job has a result to rank."]
+    if comparison.obstacle:
+        return ["These runs cannot be compared, so there is no winner."]
     if by_key:
         winner, *others = by_key.entrants
         lines = [_verdict(comparison, winner.name, each.name, each.behind) for each in others if each.behind]
@@ -135,14 +143,20 @@ def show(comparison: Comparison) -> None:
     if hidden > 0:
         title = f"{tables[0].title}; the report has {hidden} more"
         tables[0] = Table(title, tables[0].columns, tables[0].rows[:SHOWN_GROUPS])
-    for table in [*tables, *(by_key_tables(comparison, comparison.by).values() if comparison.by else ())]:
-        if table.rows:
-            console.table(table.title, table.columns, table.rows)
+    if comparison.by:
+        tables += by_key_tables(comparison, comparison.by).values()
+    for table in tables:
+        show_table(table)
     console.say()
     for verdict in verdicts(comparison):
         console.say(verdict, "bold")
     for warning in comparison.warnings:
         console.warn(warning)
+
+
+def show_table(table: Table) -> None:
+    if table.rows:
+        console.table(table.title, table.columns, table.rows)
 
 
 def _verdict(comparison: Comparison, best: str, other: str, lead: Gap) -> str:
@@ -151,7 +165,7 @@ def _verdict(comparison: Comparison, best: str, other: str, lead: Gap) -> str:
             f"{other} is ahead of {best} on the seeds that they share, by {cell(-lead.mean)}. "
             "Run both on the same seeds."
         )
-    if lead.interval is None and (lead.seeds > 1 or comparison.winner.task == "loss"):
+    if lead.interval is None and (lead.seeds > 1 or comparison.groups[0].runs[0].task == "loss"):
         return (
             f"{best} leads {other} by {cell(lead.mean)}. The seed changes nothing here, so there is no interval: "
             "the lead holds for these very models and this data."

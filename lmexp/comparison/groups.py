@@ -1,20 +1,18 @@
 """Runs that differ only in their seed, and the shortest way to tell such groups apart."""
 
 import json
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from statistics import fmean
 from typing import Any
 
-from lmexp.comparison.saved_runs import SavedRun
+from lmexp.comparison.saved_runs import MACHINE, SavedRun
 from lmexp.comparison.statistics import Gap, gap
 from lmexp.tracking.commands import short_path
-from lmexp.tracking.experiment import LOCATIONS, RUNTIME_KEYS, experiment_of
+from lmexp.tracking.keys import ROUNDING_KEYS, matches
 from lmexp.tracking.metric import Metric
-
-MACHINE = ("hardware", "compile")  # no part of an experiment, but people do compare them
 
 
 @dataclass(eq=False)
@@ -57,19 +55,14 @@ def spelled(value: Any) -> str:
     return value if isinstance(value, str) else json.dumps(value, separators=(",", ":"), default=str)
 
 
-def is_setting(key: str) -> bool:
-    root = key.split(".")[0]
-    return key != "seed" and (root in MACHINE or root not in RUNTIME_KEYS)
-
-
 def group_runs(
     runs: Sequence[SavedRun], metric: Metric, apart: Collection[str] = ()
 ) -> tuple[list[Group], list[SavedRun]]:
     """The groups, best first, and the runs that only repeat another. Keys in `apart` always part groups."""
-    experiments = {run: _experiment(run) for run in runs}
+    experiments = experiments_of(runs)
     # Where one experiment was run twice with one seed, it is the machine that is being compared.
     twins = _collect(runs, [(experiments[run], run.seed) for run in runs])
-    keys = {key for same in twins for key in varying(same) if key.split(".")[0] in MACHINE} | set(apart)
+    keys = {key for same in twins for key in varying(same) if matches(key, MACHINE)} | set(apart)
     identities = [(experiments[run], *(spelled(run.values.get(key)) for key in keys)) for run in runs]
 
     groups, repeats = [], []
@@ -80,7 +73,7 @@ def group_runs(
         groups.append(Group(firsts, metric))
     ranked = sorted(groups, key=lambda group: metric.cost(group.mean))
     first = best_of(ranked)
-    return sorted(ranked, key=lambda group: group is not first), repeats
+    return [first, *(group for group in ranked if group is not first)], repeats
 
 
 def best_of(groups: Sequence[Group]) -> Group:
@@ -108,8 +101,9 @@ def name_groups(groups: Sequence[Group], others: Sequence[SavedRun], by: Sequenc
     firsts = [group.runs[0] for group in groups]
     unsteady = {key for group in groups for key in varying(group.runs)}
     differing = varying([*firsts, *(run for run in others if run.config)])
-    if len({spelled(run.fingerprints) for run in ranked}) == 1 and ranked[0].fingerprints:
-        unsteady |= set(filter(LOCATIONS.fullmatch, differing))  # the same files in another place
+    versions = differing_fingerprints(ranked)
+    if not versions and ranked[0].fingerprints:
+        unsteady |= set(filter(ranked[0].roles.is_location, differing))  # the same files in another place
     differing += [
         key
         for run in others
@@ -117,7 +111,7 @@ def name_groups(groups: Sequence[Group], others: Sequence[SavedRun], by: Sequenc
         if not run.config and word != firsts[0].typed.get(key)
     ]
     typed = dict.fromkeys(key for run in (*ranked, *others) for key in run.typed)
-    usable = [key for key in differing if is_setting(key) and key not in unsteady]
+    usable = [key for key in differing if ranked[0].is_setting(key) and key not in unsteady]
     keys = list(dict.fromkeys([*by, *(key for key in typed if key in usable)]))
 
     def distinct(keys: Iterable[str]) -> int:
@@ -129,8 +123,9 @@ def name_groups(groups: Sequence[Group], others: Sequence[SavedRun], by: Sequenc
     ):
         if distinct([*keys, key]) > distinct(keys):
             keys.append(key)
-    inputs = [] if distinct(keys) == len(groups) else list(firsts[0].fingerprints)
-    inputs = [name for name in inputs if len({run.fingerprints.get(name) for run in firsts}) > 1]
+    # An edited file is always named, since it may be the real cause of a lead.
+    edited = [name for name in versions if any(name in run.inputs.code for run in firsts)]
+    inputs = edited if distinct(keys) == len(groups) else versions
     for group, run in zip(groups, firsts, strict=True):
         group.settings = {key: shown_value(run, key) for key in keys if key in run.values}
         group.settings |= {f"{name} fingerprint": run.fingerprints.get(name, "")[:8] for name in inputs}
@@ -139,7 +134,7 @@ def name_groups(groups: Sequence[Group], others: Sequence[SavedRun], by: Sequenc
 
 def shown_value(run: SavedRun, key: str) -> Any:
     value = run.values.get(key)
-    is_path = LOCATIONS.fullmatch(key) and isinstance(value, str) and Path(value).is_absolute()
+    is_path = run.roles.is_location(key) and isinstance(value, str) and Path(value).is_absolute()
     return short_path(Path(str(value))) if is_path else value
 
 
@@ -149,12 +144,28 @@ def varying(runs: Sequence[SavedRun]) -> list[str]:
     return [key for key in keys if any(run.values.get(key) != runs[0].values.get(key) for run in runs[1:])]
 
 
-def _experiment(run: SavedRun) -> str:
-    settings = {key: value for key, value in experiment_of(run.config).items() if key != "seed"}
-    inputs = run.fingerprints or {
-        key: value for key, value in run.values.items() if value and LOCATIONS.fullmatch(key)
-    }
-    return json.dumps([settings, inputs], sort_keys=True, default=str)
+def differing_fingerprints(runs: Sequence[SavedRun]) -> list[str]:
+    """The inputs and files of which these runs had several versions."""
+    versions = {version for run in runs for version in run.fingerprints.items()}
+    return sorted(name for name, count in Counter(name for name, _ in versions).items() if count > 1)
+
+
+def experiments_of(runs: Sequence[SavedRun]) -> dict[SavedRun, str]:
+    """For each run a text, which is equal for runs that differ only in their seed."""
+    versions = differing_fingerprints(runs)
+    rounding = [key for key in ROUNDING_KEYS if len({spelled(run.values.get(key)) for run in runs}) > 1]
+    experiments = {}
+    for run in runs:
+        inputs = run.inputs
+        identity = inputs.settings() | {"seed": None}
+        identity |= {key: inputs.rounding(key) for key in rounding}
+        identity |= {f"{name} fingerprint": run.fingerprints.get(name) for name in versions}
+        if not inputs.fingerprints:  # then only the paths tell what it read
+            identity |= {
+                key: value for key, value in run.values.items() if value and run.roles.is_location(key)
+            }
+        experiments[run] = json.dumps(identity, sort_keys=True, default=str)
+    return experiments
 
 
 def _collect(runs: Sequence[SavedRun], identities: Sequence[Any]) -> list[list[SavedRun]]:

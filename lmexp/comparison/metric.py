@@ -2,16 +2,17 @@
 
 import difflib
 from collections import Counter
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Sequence
+from pathlib import Path
 
 from lmexp.checks import UserError
 from lmexp.comparison.saved_runs import SavedRun
-from lmexp.tracking.experiment import LENGTH_KEYS
+from lmexp.tracking.commands import command, for_hydra, override, quoted, short_path
+from lmexp.tracking.comparability import PER_TOKEN, find_obstacle, measure_of, scorer_names, tokenizers_differ
+from lmexp.tracking.keys import LENGTH_KEYS
 from lmexp.tracking.metric import Metric
 
 # Numbers of lmexp's own results. A key counts with or without "best_" and "val_".
-PER_TOKEN = ("loss", "train_loss", "domain_loss", "perplexity", "before.perplexity", "after.perplexity")
 LOWER_IS_BETTER = (
     *PER_TOKEN, "bits_per_byte", "kl", "repetition", "word_error_rate", "seconds", "parameters",
     "peak_memory_bytes", "before.bytes", "after.bytes", "skipped_steps", "dropped", "truncated",
@@ -23,16 +24,19 @@ HIGHER_IS_BETTER = (
 )  # fmt: skip
 PER_BYTE = {"best_val_loss": ("best_val_bits_per_byte", "val_bits_per_byte"), "loss": ("bits_per_byte",)}
 SAME_LENGTH = 1.02
+MOST_NAMED_MODELS = 8
 
 
-def choose_metric(runs: Sequence[SavedRun], name: str | None, higher_is_better: bool | None) -> Metric:
+def choose_metric(
+    runs: Sequence[SavedRun], name: str | None, higher_is_better: bool | None, key: str = "task.metric"
+) -> Metric:
     """`name`, or else the most common headline; per byte if the tokenizers differ."""
-    known = sorted({key for run in runs for key in run.numbers})
+    known = sorted({number for run in runs for number in run.numbers})
     if name is None:
         name = _usual_name(runs, known)
     if name not in known:
         close = difflib.get_close_matches(name, known, n=12, cutoff=0)
-        raise UserError(f"task.metric: no result has a number named {name}. Choose from: {', '.join(close)}.")
+        raise UserError(f"{key}: no result has a number named {name}. Choose from: {', '.join(close)}.")
     if higher_is_better is None:
         higher_is_better = known_direction(runs, name) is not False
     return Metric(name, higher_is_better)
@@ -40,23 +44,15 @@ def choose_metric(runs: Sequence[SavedRun], name: str | None, higher_is_better: 
 
 def known_direction(runs: Sequence[SavedRun], name: str) -> bool | None:
     """Whether higher is better, if a run or lmexp says. A scorer's score is better when higher."""
-    measure = _measure(name)
+    measure = measure_of(name)
     for run in runs:
-        if run.headline and _measure(run.headline.name) == measure:
+        if run.headline and measure_of(run.headline.name) == measure:
             return run.headline.higher_is_better
-        if measure in run.scorer_names:
+        if measure in scorer_names(run.inputs):
             return True
-    return False if measure in LOWER_IS_BETTER else True if measure in HIGHER_IS_BETTER else None
-
-
-def _measure(name: str) -> str:
-    """What a key measures, whatever the step or the domain."""
-    name = name.removeprefix("baseline.")
-    if name.startswith("domain_loss."):
-        return "domain_loss"
-    if name.startswith(("domain_scores.", "benchmarks.")):
-        return name.rpartition(".")[2]
-    return name.removeprefix("best_").removeprefix("val_")
+    if measure in LOWER_IS_BETTER:
+        return False
+    return True if measure in HIGHER_IS_BETTER else None
 
 
 def _usual_name(runs: Sequence[SavedRun], known: list[str]) -> str:
@@ -66,37 +62,54 @@ def _usual_name(runs: Sequence[SavedRun], known: list[str]) -> str:
     name = headlines.most_common(1)[0][0] if headlines else known[0]
     if name == "kl" and "after.perplexity" in known:  # unlike KL, it compares models from different sources
         return "after.perplexity"
-    if tokenizers_differ([run for run in runs if name in run.numbers]):
+    if tokenizers_differ([run.inputs for run in runs if name in run.numbers]):
         return next((key for key in PER_BYTE.get(name, ()) if key in known), name)
     return name
 
 
-def tokenizers_differ(runs: Sequence[SavedRun]) -> bool:
-    return _differ(runs, lambda run: run.fingerprints.get("tokenizer"))
+def why_not_comparable(runs: Sequence[SavedRun], metric: Metric) -> str | None:
+    """What differs between the runs, and the command that would settle it. None if they can be ranked."""
+    obstacle = find_obstacle([run.inputs for run in runs], metric.name)
+    if obstacle is None:
+        return None
+    reason = f"{obstacle.reason}, so their {metric.name} is not comparable and none is the winner."
+    per_byte = [key for key in ("best_val_bits_per_byte", "bits_per_byte") if key in runs[0].numbers]
+    if obstacle.remedy == "per byte" and per_byte:
+        places = dict.fromkeys(run.folder.parent if run.record.get("sweep") else run.folder for run in runs)
+        listing = quoted([f"task.runs=[{','.join(for_hydra(short_path(place)) for place in places)}]"])
+        again = command("evaluate", {"task": "compare", "task.metric": per_byte[0]})
+        return f"{reason} Rank them by bits per byte: {again} {listing}"
+    words = {"task": "loss", "data.path": "held_out.txt"}
+    if obstacle.remedy == "benchmark":
+        words = {"task": "benchmark", "data.path": "questions.jsonl"}
+    elif obstacle.remedy == "score":
+        words = {"task": "score", "data.path": "held_out.jsonl"}
+    measure = f"{command('evaluate', words)} -m {override('model.path', *_models_to_measure(runs, metric))}"
+    if obstacle.remedy == "score" and (scorers := runs[0].config.get("scorers")):
+        measure += " " + quoted([f"scorers=[{','.join(scorers)}]"])
+    return f"{reason} Measure the models on one file that none was trained on, as in: {measure}"
+
+
+def _models_to_measure(runs: Sequence[SavedRun], metric: Metric) -> list[str]:
+    """The best model of each set of inputs first, and then the others."""
+    ranked = sorted(runs, key=lambda run: metric.cost(run.numbers.get(metric.name, 0)))
+    best_of_inputs = {str(run.fingerprints): run for run in reversed(ranked)}
+    paths = []
+    for run in *best_of_inputs.values(), *ranked:
+        measured = run.values.get("model.path") if run.record.get("script") == "evaluate" else None
+        paths.append(short_path(Path(measured or run.folder)))
+    return list(dict.fromkeys(paths))[:MOST_NAMED_MODELS]
 
 
 def comparability_warnings(runs: Sequence[SavedRun], metric: Metric, varied: Sequence[str]) -> list[str]:
+    """Of differences that leave the runs comparable, but that a reader should know of."""
     warnings = []
-    if _differ(runs, lambda run: run.task):
-        warnings.append(f"The runs are of different tasks ({', '.join(sorted({run.task for run in runs}))}).")
-    # A token store's fingerprint changes with the tokenizer too, so across tokenizers only the source tells.
-    other_tokenizer = tokenizers_differ(runs)
-    if _differ(
-        runs, lambda run: run.record.get("data_source") if other_tokenizer else run.fingerprints.get("data")
-    ):
-        warnings.append(
-            "The runs used different data, so their numbers are not comparable. "
-            "Measure their models on one file with task=loss, and compare those runs."
-        )
-    if other_tokenizer and "bits_per_byte" in metric.name:
+    if len(tasks := {run.task for run in runs}) > 1:
+        warnings.append(f"The runs are of different tasks ({', '.join(sorted(tasks))}).")
+    if "bits_per_byte" in metric.name and tokenizers_differ([run.inputs for run in runs]):
         warnings.append("The runs have different tokenizers, so they are ranked by bits per byte.")
-    elif other_tokenizer and _measure(metric.name) in PER_TOKEN:
-        warnings.append(
-            f"The runs have different tokenizers, so {metric.name}, which is per token, is not comparable. "
-            "Rank by bits per byte."
-        )
-    for key in ("seq_len", "eval_max_tokens"):
-        if len({str(run.config.get(key)) for run in runs}) > 1:
+    for key in dict.fromkeys(key for run in runs for key in run.roles.measuring_keys):
+        if len({str(run.values[key]) for run in runs if key in run.values}) > 1:
             warnings.append(f"The runs differ in {key}, which changes what is measured as well.")
     lengths = [
         run.numbers["tokens"]
@@ -108,7 +121,3 @@ def comparability_warnings(runs: Sequence[SavedRun], metric: Metric, varied: Seq
             f"The runs trained on different numbers of tokens, from {min(lengths):,} to {max(lengths):,}."
         )
     return warnings
-
-
-def _differ(runs: Sequence[SavedRun], feature: Callable[[SavedRun], Any]) -> bool:
-    return len({feature(run) for run in runs} - {None}) > 1

@@ -8,7 +8,7 @@ from typing import Any
 from matplotlib.figure import Figure
 
 from lmexp.comparison.findings import Table
-from lmexp.runtime.files import staged
+from lmexp.runtime.files import discard, staged
 from lmexp.tracking.console import cell, printable
 
 FORMULA = re.compile(r"\s*[=+@-]")  # how a spreadsheet knows one
@@ -30,6 +30,12 @@ def write_paper(folder: Path, figures: dict[str, Figure], tables: dict[str, Tabl
             if table.rows:
                 _write_csv(table, stage / f"{name}.csv")
                 (stage / f"{name}.tex").write_text(_latex(table), encoding="utf-8")
+
+
+def remove_paper(folder: Path) -> None:
+    """Those files of an earlier launch would show a verdict that no longer holds."""
+    if folder.exists():
+        discard(folder)
 
 
 def _write_csv(table: Table, path: Path) -> None:

@@ -17,7 +17,7 @@ from lmexp import __version__
 from lmexp.comparison import charts, findings
 from lmexp.comparison.comparison import Comparison
 from lmexp.comparison.findings import Table
-from lmexp.comparison.paper import write_paper
+from lmexp.comparison.paper import remove_paper, write_paper
 from lmexp.runtime.files import write_text
 from lmexp.tracking.commands import short_path
 from lmexp.tracking.console import cell, printable
@@ -58,13 +58,16 @@ def write_report(
         "speed": partial(charts.speed_and_memory, drawn),
         "size": partial(charts.quality_against_size, groups),
     }
+    drawings |= headlines.charts
     tables = {"ranking": findings.ranking(comparison), "resources": findings.resources(groups)}
     with matplotlib.rc_context(charts.STYLE), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph .* missing")  # from matplotlib's font, not the browser's
-        figures = {name: figure for name, draw in (drawings | headlines.charts).items() if (figure := draw())}
+        figures = {name: figure for name, draw in drawings.items() if (figure := draw())}
         images = {name: _image(figure) for name, figure in figures.items()}
         if for_paper:
             write_paper(folder / "paper", figures, tables | headlines.tables)
+        else:
+            remove_paper(folder / "paper")
 
     environment = jinja2.Environment(
         autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True, lstrip_blocks=True
@@ -77,7 +80,7 @@ def write_report(
         runs=sum(len(group.runs) for group in groups),
         settings=len(groups),
         drawn=len(drawn),
-        winner=short_path(comparison.winner.folder) if groups else None,
+        winner=short_path(comparison.winner.folder) if comparison.winner else None,
         verdicts=headlines.verdicts,
         warnings=headlines.warnings,
         tables=list(headlines.tables.values()),

@@ -3,8 +3,6 @@
 import glob
 import json
 import math
-import re
-from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -14,10 +12,12 @@ from typing import Any
 
 from lmexp.checks import UserError
 from lmexp.tracking import older_runs, runs
-from lmexp.tracking.experiment import flatten, override_key
+from lmexp.tracking.inputs import Inputs
+from lmexp.tracking.keys import KeyRoles, flatten, matches, override_key
 from lmexp.tracking.metric import Metric
 
 DEEPEST = 2  # outputs/ holds sweeps, and they hold runs
+MACHINE = ("hardware", "compile")  # no part of an experiment, but people do compare them
 
 
 @dataclass(eq=False)
@@ -27,7 +27,6 @@ class SavedRun:
     result: dict[str, Any] = field(default_factory=dict)
     record: dict[str, Any] = field(default_factory=dict)
     problem: str | None = None  # why it has no result to rank
-    versions: dict[str, str] = field(default_factory=dict)  # of the user's files that differ among the runs
 
     @classmethod
     def read(cls, folder: Path) -> "SavedRun":
@@ -61,16 +60,29 @@ class SavedRun:
         return older_runs.diverged(self.result)
 
     @property
+    def crashed(self) -> bool:
+        return bool(self.problem) and not self.diverged
+
+    @property
     def seed(self) -> int:
         return self.config.get("seed", 0)
 
     @property
-    def fingerprints(self) -> dict[str, str]:
-        return self.record.get("fingerprints", {}) | self.versions
+    def inputs(self) -> Inputs:
+        return Inputs.from_record(self.config, self.record)
+
+    @cached_property
+    def roles(self) -> KeyRoles:
+        return self.inputs.roles
 
     @property
-    def code(self) -> dict[str, str]:
-        return self.record.get("code", {})
+    def fingerprints(self) -> dict[str, str]:
+        """Of the content that it read, and of the user's code."""
+        return self.record.get("fingerprints", {}) | self.record.get("code", {})
+
+    def is_setting(self, key: str) -> bool:
+        """Whether runs can be compared by this key."""
+        return key != "seed" and (matches(key, MACHINE) or not self.roles.is_runtime(key))
 
     @property
     def headline(self) -> Metric | None:
@@ -79,10 +91,6 @@ class SavedRun:
     @property
     def is_ranked(self) -> bool:
         return self.record.get("ranked", self.task not in older_runs.UNRANKED_TASKS)
-
-    @property
-    def scorer_names(self) -> list[str]:
-        return [re.split("[.:]", str(name))[-1] for name in self.config.get("scorers") or []]
 
     @cached_property
     def typed(self) -> dict[str, str]:
@@ -129,24 +137,15 @@ def is_number(value: Any) -> bool:
     return isinstance(value, int | float) and not isinstance(value, bool) and math.isfinite(value)
 
 
-def tell_versions_apart(found: Sequence[SavedRun]) -> list[str]:
-    """The user's files of which these runs had several versions. Each then counts as one of a run's inputs."""
-    versions = {(file, version) for run in found for file, version in run.code.items()}
-    edited = sorted(file for file, count in Counter(file for file, _ in versions).items() if count > 1)
-    for run in found:
-        run.versions = {file: run.code[file] for file in edited if file in run.code}
-    return edited
-
-
 def find_runs(places: Sequence[str]) -> list[SavedRun]:
     """The runs of each place: a run, a sweep, a folder of them, or a glob."""
     folders: dict[Path, Path] = {}
     for place in places:
         path = Path(place).expanduser()
-        matches = [path] if path.exists() else sorted(map(Path, glob.glob(str(path))))  # noqa: PTH207
-        if not matches:
+        paths = [path] if path.exists() else sorted(map(Path, glob.glob(str(path))))  # noqa: PTH207
+        if not paths:
             raise UserError(f"task.runs: there is no folder {place}. Check the path.")
-        found = [folder for match in matches for folder in run_folders(match)]
+        found = [folder for each in paths for folder in run_folders(each)]
         if not found:
             raise UserError(f"task.runs: {place} holds no run. Give the folder of a run or a sweep.")
         folders |= {folder.resolve(): folder.absolute() for folder in found}

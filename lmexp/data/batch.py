@@ -1,8 +1,8 @@
 """The one batch type: documents laid end to end, with no padding."""
 
 import itertools
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -11,7 +11,6 @@ from torch import Tensor
 
 from lmexp.data.spans import Spans
 from lmexp.data.store.corpus import UNSUPERVISED, Split, is_supervised
-from lmexp.runtime import processes
 from lmexp.runtime.hardware import upload
 
 
@@ -26,6 +25,9 @@ class Batch:
     examples: tuple[int, ...] = ()  # of each document; those of one example are adjacent
     is_filler: bool = False
     shared: tuple[int, ...] = ()  # of each document: how many first tokens the one before it has too
+    # For the objective, by name. They follow their tokens or documents into the micro-batches.
+    token_values: dict[str, Tensor] = field(default_factory=dict)  # each (tokens, …)
+    document_values: dict[str, Tensor] = field(default_factory=dict)  # each (documents, …)
 
     @classmethod
     def from_documents(cls, documents: Sequence[Sequence[int]]) -> "Batch":
@@ -34,11 +36,32 @@ class Batch:
         return cls(tokens, tuple(map(len, documents)))
 
     @classmethod
+    def from_sequences(
+        cls, sequences: Sequence[Sequence[int]], prompt_lengths: Sequence[int] | None = None, **more: Any
+    ) -> "Batch":
+        """For training: each token after a sequence's prompt is a target. `more` sets other fields, such as values."""
+        supervised: list[int] = []
+        targets: list[int] = []
+        start = 0
+        for sequence, prompt_length in zip(sequences, prompt_lengths or [1] * len(sequences), strict=True):
+            first_target = max(prompt_length, 1)
+            supervised += range(start + first_target - 1, start + len(sequence) - 1)
+            targets += sequence[first_target:]
+            start += len(sequence) - 1
+        return replace(
+            cls.from_documents([sequence[:-1] for sequence in sequences]),
+            supervised=torch.tensor(supervised, dtype=torch.long),
+            targets=torch.tensor(targets, dtype=torch.long),
+            **more,
+        )
+
+    @classmethod
     def from_spans(cls, split: Split, spans: Spans) -> "Batch":
         """Each span becomes a document of the batch."""
         positions = spans.positions()
         supervised = np.flatnonzero(is_supervised(split.labels[positions + 1]))
         tokens = split.tokens[positions].astype(np.int64)
+        documents = split.offsets.searchsorted(spans.starts, side="right") - 1
         return cls(
             tokens=torch.from_numpy(tokens),
             lengths=tuple(spans.lengths.tolist()),
@@ -48,13 +71,8 @@ class Batch:
             origins=tuple(spans.starts.tolist()),
             examples=tuple(spans.examples.tolist()),
             shared=_shared_starts(tokens, spans) if split.documents_per_example > 1 else (),
+            document_values={name: torch.from_numpy(each[documents]) for name, each in split.values.items()},
         )
-
-    @classmethod
-    def filler(cls) -> "Batch":
-        """One token that predicts nothing, for a process that must run the model but has no data left."""
-        nothing = torch.zeros(0, dtype=torch.long)
-        return cls(torch.zeros(1, dtype=torch.long), (1,), nothing, nothing, (0,), (0,), (0,), is_filler=True)
 
     @classmethod
     def from_rows(
@@ -106,6 +124,8 @@ class Batch:
         moved: dict[str, Any] = {
             name: move(value) for name, value in vars(self).items() if isinstance(value, Tensor)
         }
+        for kind in "token_values", "document_values":
+            moved[kind] = {name: move(values) for name, values in getattr(self, kind).items()}
         return replace(self, **moved)
 
 
@@ -120,22 +140,5 @@ def _shared_starts(tokens: np.ndarray, spans: Spans) -> tuple[int, ...]:
 def shared_length(first: Sequence[int] | np.ndarray, second: Sequence[int] | np.ndarray) -> int:
     """How many tokens both start with."""
     length = min(len(first), len(second))
-    return int(np.append(np.not_equal(first[:length], second[:length]), True).argmax())
-
-
-def rank_micro_batches(
-    split: Split, spans: Spans, max_tokens: int, in_lockstep: bool = False, parts: int = 1
-) -> Iterator[Batch]:
-    """This process's share of `spans`, in micro-batches.
-
-    `in_lockstep` gives every process as many, as FSDP needs, by adding fillers. With `parts`, each
-    micro-batch is cut into up to that many of like size.
-    """
-    shares = [shard.pack(max_tokens) for shard in spans.shard(processes.count())]
-    own = shares[processes.rank()]
-    for micro_batch in own:
-        for part in filter(len, micro_batch.shard(parts)) if parts > 1 else [micro_batch]:
-            yield Batch.from_spans(split, part)
-    if in_lockstep:
-        for _ in range(max(map(len, shares)) - len(own)):
-            yield Batch.filler()
+    mismatches = np.flatnonzero(np.not_equal(first[:length], second[:length]))
+    return int(mismatches[0]) if len(mismatches) else length

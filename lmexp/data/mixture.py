@@ -5,6 +5,7 @@ import math
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -27,6 +28,8 @@ class Mixture(DataSource):
 
     The other arguments are for every source that does not have its own.
     """
+
+    location_keys = ("sources.*.path", "sources.*.val_path")
 
     def __init__(
         self,
@@ -52,6 +55,10 @@ class Mixture(DataSource):
 
     def content_fingerprint(self) -> str:
         return digest([(name, source.fingerprint) for name, source in self.sources.items()])
+
+    @cached_property
+    def _cache_key(self) -> str:
+        return digest([(name, source._cache_key) for name, source in self.sources.items()])
 
     def expect(self, kind: Kind) -> None:
         for source in self.sources.values():

@@ -4,9 +4,12 @@ import itertools
 import math
 from collections.abc import Iterator, Sequence
 from fractions import Fraction
+from typing import Any
 
 import numpy as np
 
+from lmexp.data.batch import Batch
+from lmexp.data.batch_source import BatchSource
 from lmexp.data.spans import Spans, ranges
 from lmexp.data.store.corpus import Corpus, Split
 from lmexp.runtime.seeds import derive_seed
@@ -41,40 +44,35 @@ def _lengths(split: Split, examples: np.ndarray) -> np.ndarray:
     return np.sum([np.maximum(size - 1, 0) for size in sizes], axis=0)
 
 
-class _Epochs:
-    """A range of a split's examples, in a new order for each epoch. It holds 4 bytes for each example."""
+class _Examples:
+    """A range of a split's examples, in a new order for each epoch. A draw from it is one whole example.
 
-    def __init__(self, split: Split, examples: range, *seed: int | str) -> None:
-        self.split, self.seed, self.first = split, seed, examples.start
-        self.tokens, empty = 0, []
+    It holds 4 bytes for each example.
+    """
+
+    def __init__(self, split: Split, examples: range, seq_len: int, *seed: int | str) -> None:
+        self.split, self.seq_len, self.seed, self.first = split, seq_len, seed, examples.start
+        self.tokens, self.longest, empty = 0, 0, []
         for start in range(examples.start, examples.stop, CHUNK):
             lengths = _lengths(split, np.arange(start, min(start + CHUNK, examples.stop)))
             self.tokens += int(lengths.sum())
+            self.longest = max(self.longest, int(lengths.max()))
             empty += (np.flatnonzero(lengths == 0) + start - examples.start).tolist()
         self.count = len(examples) - len(empty)
+        self.size, self.draw_size = (
+            self.count,
+            1,
+        )  # of an epoch and of a draw, in the units that `take` counts
         self._gaps = np.array(empty, dtype=np.int64) - np.arange(len(empty))  # the filled ones before each
         self._latest: tuple[int, np.ndarray, np.ndarray] | None = None
 
-    def examples(self, epoch: int, first: int, last: int) -> Spans:
-        return _documents(self.split, self._indices(self._order(epoch)[0][first:last]))
+    def take(self, epoch: int, first: int, last: int, begun: int = 0) -> Spans:
+        """From `first` to `last` of the epoch. `begun` is how much of the first draw the epoch before supplied."""
+        order, _ = self._order(epoch)
+        return _documents(self.split, self._indices(order[first:last]))
 
-    def stretch(self, epoch: int, first: int, last: int, cuts: np.ndarray) -> Spans:
-        """The epoch's stream from position `first` to `last`, cut at `cuts` and where a document ends."""
-        edges = self._order(epoch)[1]
-        block = int(edges.searchsorted(first, side="right")) - 1
-        end_block = int(edges.searchsorted(last))
-        documents = self.examples(epoch, block * BLOCK, end_block * BLOCK)
-        ends = edges[block] + documents.lengths.cumsum()
-        cuts = np.union1d(np.append(cuts, first), ends[(ends > first) & (ends < last)])
-        owners = ends.searchsorted(cuts, side="right")
-        into_document = cuts - (ends - documents.lengths)[owners]
-        lengths = np.diff(cuts, append=last)
-        return Spans(
-            documents.starts[owners] + into_document, lengths, documents.domains[owners], np.arange(len(cuts))
-        )
-
-    def examples_for(self, epoch: int, tokens: int) -> int:
-        """The fewest of the epoch's first examples that hold `tokens`."""
+    def draws_for(self, epoch: int, tokens: int) -> int:
+        """The fewest of the epoch's first draws that hold `tokens`."""
         order, edges = self._order(epoch)
         block = int(edges.searchsorted(tokens)) - 1
         ends = edges[block] + _lengths(self.split, self._indices(order[block * BLOCK :][:BLOCK])).cumsum()
@@ -85,7 +83,7 @@ class _Epochs:
         return self.first + places + self._gaps.searchsorted(places, side="right")
 
     def _order(self, epoch: int) -> tuple[np.ndarray, np.ndarray]:
-        """The shuffled places, and the stream's position at the start of each block and at its end."""
+        """The shuffled places, and the count of tokens before each block and after the last."""
         if self._latest is None or self._latest[0] != epoch:
             self._latest = None  # so that two orders are never in memory together
             order = _shuffle(self.count, *self.seed, "epoch", epoch)
@@ -97,37 +95,60 @@ class _Epochs:
         return self._latest[1:]
 
 
-class Sampler:
-    """Text gives the next batch_size × seq_len positions of the shuffled stream, cut every seq_len.
+class _Stream(_Examples):
+    """The shuffled documents laid end to end. A draw is seq_len tokens, cut again where a document ends."""
 
-    Chat gives the next batch_size examples, whole. An epoch's last batch may be short.
-    """
+    def __init__(self, split: Split, examples: range, seq_len: int, *seed: int | str) -> None:
+        super().__init__(split, examples, seq_len, *seed)
+        self.size, self.draw_size, self.longest = self.tokens, seq_len, seq_len
+
+    def take(self, epoch: int, first: int, last: int, begun: int = 0) -> Spans:
+        _, edges = self._order(epoch)
+        block = int(edges.searchsorted(first, side="right")) - 1
+        end_block = int(edges.searchsorted(last))
+        documents = super().take(epoch, block * BLOCK, end_block * BLOCK)
+        ends = edges[block] + documents.lengths.cumsum()
+        draws = np.arange(first - begun + self.seq_len, last, self.seq_len)
+        cuts = np.union1d(np.append(draws, first), ends[(ends > first) & (ends < last)])
+        owners = ends.searchsorted(cuts, side="right")
+        into_document = cuts - (ends - documents.lengths)[owners]
+        lengths = np.diff(cuts, append=last)
+        return Spans(
+            documents.starts[owners] + into_document, lengths, documents.domains[owners], np.arange(len(cuts))
+        )
+
+    def draws_for(self, epoch: int, tokens: int) -> int:
+        return math.ceil(tokens / self.seq_len)
+
+
+class Sampler(BatchSource):
+    """The batch source on a token store. A step is batch_size draws, and an epoch's last step may be short."""
+
+    reads_ahead = True
 
     def __init__(self, split: Split, kind: str, batch_size: int, seq_len: int, seed: int) -> None:
         self.split, self.batch_size, self.seq_len, self.seed = split, batch_size, seq_len, seed
         self.is_stream = kind == "text"
-        self._epochs = _Epochs(split, range(len(split) // split.documents_per_example), seed)
-        self.tokens_per_epoch = self._epochs.tokens
-        sequences = math.ceil(self.tokens_per_epoch / seq_len) if self.is_stream else self._epochs.count
-        self.steps_per_epoch = math.ceil(sequences / batch_size)
+        self._all = self._examples_in(range(len(split) // split.documents_per_example), seed)
+        self.tokens_per_epoch = self._all.tokens
+        self.longest_example = self._all.longest
+        self.steps_per_epoch = math.ceil(self._all.size / (self._all.draw_size * batch_size))
+
+    def batch(self, step: int, model: Any = None) -> Batch:
+        return Batch.from_spans(self.split, self.spans(step))
 
     def spans(self, step: int) -> Spans:
         """The spans of `step`, which counts from 1."""
         epoch, index = divmod(step - 1, self.steps_per_epoch)
-        if not self.is_stream:
-            return self._epochs.examples(epoch, index * self.batch_size, (index + 1) * self.batch_size)
-        first = index * self.batch_size * self.seq_len
-        last = min(first + self.batch_size * self.seq_len, self.tokens_per_epoch)
-        return self._epochs.stretch(epoch, first, last, np.arange(first, last, self.seq_len))
+        step_size = self.batch_size * self._all.draw_size
+        first = index * step_size
+        return self._all.take(epoch, first, min(first + step_size, self._all.size))
 
     def steps_for(self, tokens: int) -> int:
         """The fewest steps that see `tokens` tokens."""
         epochs, rest = divmod(tokens, self.tokens_per_epoch)
-        if self.is_stream or not rest:
-            sequences = math.ceil(rest / self.seq_len)
-        else:
-            sequences = self._epochs.examples_for(epochs, rest)
-        return epochs * self.steps_per_epoch + math.ceil(sequences / self.batch_size)
+        draws = self._all.draws_for(epochs, rest) if rest else 0
+        return epochs * self.steps_per_epoch + math.ceil(draws / self.batch_size)
 
     def steps_to_see_all(self, steps: int) -> int:
         """How many of the first `steps` it takes to meet every example that they all do."""
@@ -135,11 +156,16 @@ class Sampler:
 
     def passes(self, steps: int) -> list[float]:
         """How many times each domain of a mixture is seen in so many steps."""
-        return [steps / self.steps_per_epoch] * (int(self.split.domains[len(self.split) - 1]) + 1)
+        domains = int(self.split.domains[len(self.split) - 1]) + 1
+        return [steps / self.steps_per_epoch] * domains
+
+    def _examples_in(self, indices: range, *seed: int | str) -> _Examples:
+        kind = _Stream if self.is_stream else _Examples
+        return kind(self.split, indices, self.seq_len, *seed)
 
 
 class MixtureSampler(Sampler):
-    """Each source goes through epochs of its own, and has its weight's share of the sequences or examples.
+    """Each source goes through epochs of its own, and has its weight's share of the draws.
 
     The sources are the split's domains, in their order. An epoch is as long as all of them together.
     """
@@ -149,12 +175,11 @@ class MixtureSampler(Sampler):
     ) -> None:
         super().__init__(split, kind, batch_size, seq_len, seed)
         self.shares = [Fraction(weight) / sum(map(Fraction, weights)) for weight in weights]
-        first_documents = split.domains[: len(split)].searchsorted(
-            np.arange(len(weights) + 1, dtype=np.int32)
-        )
+        domains = np.arange(len(weights) + 1, dtype=np.int32)
+        first_documents = split.domains[: len(split)].searchsorted(domains)
         edges = (first_documents // split.documents_per_example).tolist()
         self.sources = [
-            _Epochs(split, range(*pair), seed, "source", index)
+            self._examples_in(range(*pair), seed, "source", index)
             for index, pair in enumerate(itertools.pairwise(edges))
         ]
 
@@ -164,10 +189,10 @@ class MixtureSampler(Sampler):
         return Spans.join([part for draw in draws for part in self._parts(*draw)])
 
     def steps_for(self, tokens: int) -> int:
-        """For conversations, by their mean length."""
-        lengths = (self.seq_len if self.is_stream else each.tokens / each.count for each in self.sources)
+        """By the mean length of a draw."""
         mean_length = sum(
-            share * Fraction(length) for share, length in zip(self.shares, lengths, strict=True)
+            share * Fraction(source.tokens * source.draw_size / source.size)
+            for share, source in zip(self.shares, self.sources, strict=True)
         )
         return math.ceil(tokens / (mean_length * self.batch_size))
 
@@ -176,30 +201,24 @@ class MixtureSampler(Sampler):
 
     def passes(self, steps: int) -> list[float]:
         draws = zip(self.sources, self._drawn(steps * self.batch_size), strict=True)
-        return [
-            count * self.seq_len / each.tokens if self.is_stream else count / each.count
-            for each, count in draws
-        ]
+        return [count * source.draw_size / source.size for source, count in draws]
 
     def _drawn(self, total: int) -> list[int]:
         """Each source's part of the first `total` draws, by Webster's method, under which no part ever shrinks."""
         counts = [max(math.floor((total - len(self.shares)) * share), 0) for share in self.shares]
         waiting = [index for index, share in enumerate(self.shares) if share]
         for _ in range(total - sum(counts)):
-            counts[min(waiting, key=lambda index: (2 * counts[index] + 1) / self.shares[index])] += 1
+            furthest_behind = min(waiting, key=lambda index: (2 * counts[index] + 1) / self.shares[index])
+            counts[furthest_behind] += 1
         return counts
 
-    def _parts(self, source: _Epochs, first_draw: int, last_draw: int) -> Iterator[Spans]:
+    def _parts(self, source: _Examples, first_draw: int, last_draw: int) -> Iterator[Spans]:
         """A source's draws, which may reach over the ends of its epochs."""
-        unit, size = (self.seq_len, source.tokens) if self.is_stream else (1, source.count)
-        position, end = first_draw * unit, last_draw * unit
+        position, end = first_draw * source.draw_size, last_draw * source.draw_size
         while position < end:
-            epoch, first = divmod(position, size)
-            last = min(first + end - position, size)
-            if self.is_stream:
-                yield source.stretch(epoch, first, last, np.arange(first + -position % unit, last, unit))
-            else:
-                yield source.examples(epoch, first, last)
+            epoch, first = divmod(position, source.size)
+            last = min(first + end - position, source.size)
+            yield source.take(epoch, first, last, begun=position % source.draw_size)
             position += last - first
 
 
@@ -212,7 +231,7 @@ def training_sampler(corpus: Corpus, kind: str, batch_size: int, seq_len: int, s
 def evaluation_spans(split: Split, seq_len: int, max_tokens: int | None = None) -> Spans:
     """Every document cut at multiples of `seq_len`, or a fixed sample of that with every domain in it."""
     documents = _documents(split, np.arange(len(split) // split.documents_per_example))
-    counts = -(-documents.lengths // seq_len)
+    counts = (documents.lengths + seq_len - 1) // seq_len
     skipped = ranges(np.zeros_like(counts), counts) * seq_len
     owners = documents[np.arange(len(documents)).repeat(counts)]
     examples = owners.examples if split.documents_per_example > 1 else np.arange(len(owners))

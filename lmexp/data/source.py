@@ -5,7 +5,7 @@ from array import array
 from collections.abc import Iterable, Iterator
 from functools import cached_property
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, Self
 
 import numpy as np
 
@@ -18,6 +18,7 @@ from lmexp.data.store.writer import StoreWriter
 from lmexp.data.tokenizer import Tokenizer
 from lmexp.runtime.files import digest
 from lmexp.tracking import console
+from lmexp.tracking.user_code import component_fingerprint
 
 Kind = Literal["text", "chat"]
 VAL_FRACTION = 0.05
@@ -35,6 +36,15 @@ class DataSource:
     system: str | None = None  # for conversations that have no system turn
     special_tokens = False  # whether a text that spells one gets the token
     documents_per_example = 1
+
+    location_keys: tuple[str, ...] = ("path", "val_path", "splits")  # they choose the files that are read
+    _arguments: tuple[tuple[Any, ...], dict[str, Any]]
+
+    def __new__(cls, *args: Any, **kwargs: Any) -> Self:
+        """Remember the arguments, so that the cache can tell apart the settings of a user's subclass."""
+        source = super().__new__(cls)
+        source._arguments = args, kwargs
+        return source
 
     def __init__(
         self, val_fraction: Share | None = None, max_documents: Count | None = None, system: str | None = None
@@ -92,9 +102,7 @@ class DataSource:
             Tokenizer.train(self.tokenizer_sample(), vocab_size).save(folder)
             self.check_unchanged()
 
-        return Tokenizer.load(
-            cached("tokenizers", digest(CACHE_VERSION, self.fingerprint, vocab_size), build)
-        )
+        return Tokenizer.load(cached("tokenizers", digest(self._cache_key, vocab_size), build))
 
     def prepare(self, tokenizer: Tokenizer, seq_len: int) -> Corpus:
         """The token store, built on first use. Conversations are truncated to `seq_len`; text is not."""
@@ -104,22 +112,16 @@ class DataSource:
             writer = StoreWriter(folder, len(tokenizer), limit, self.documents_per_example)
             items = console.track(self._split(), "Tokenizing", total=len(self._survey[0]))
             self._encoder(writer, tokenizer).write(items)
+            writer.held_out_hash = sum(self._held_out_hashes().tolist())
             self.check_unchanged()
             for warning, where in self.notes.items():
                 writer.note(warning, where)
             writer.close()
             tokenizer.save(folder)
 
-        tokenizing = (
-            tokenizer.fingerprint,
-            limit,
-            self.system,
-            self.special_tokens,
-            self.documents_per_example,
-        )
-        return Corpus.open(
-            cached("stores", digest(CACHE_VERSION, self.fingerprint, tokenizing), build), self.kind
-        )
+        options = limit, self.system, self.special_tokens, self.documents_per_example
+        key = digest(self._cache_key, tokenizer.fingerprint, options)
+        return Corpus.open(cached("stores", key, build), self.kind)
 
     def _encoder(self, writer: StoreWriter, tokenizer: Tokenizer) -> Encoder:
         if self.kind == "chat":
@@ -133,6 +135,11 @@ class DataSource:
         """Of the records and their split, whatever the tokenizer."""
         settings = self.kind, self.val_fraction, self.max_documents, self.skip_bad_rows
         return digest(type(self).__name__, self.content_fingerprint(), settings)
+
+    @cached_property
+    def _cache_key(self) -> str:
+        """A user's subclass may make other records of the same files, so its code and its settings count too."""
+        return digest(CACHE_VERSION, self.fingerprint, component_fingerprint(self, *self._arguments))
 
     def _checked(self, items: Iterable[Record | Rejected], limit: int | None) -> Iterator[Record | Rejected]:
         kept = 0
@@ -148,8 +155,14 @@ class DataSource:
     def _survey(self) -> tuple[np.ndarray, int]:
         """Each record's hash, and their total length. This quick pass meets a broken row before long work."""
         if self.has_validation:
-            self._hashes(self.validation_records(), None, "data.val_path")
+            self._given_validation_hashes = self._hashes(self.validation_records(), None, "data.val_path")[0]
         return self._hashes(self.records(), self.max_documents, str(self))
+
+    def _held_out_hashes(self) -> np.ndarray:
+        hashes = self._survey[0]
+        if self.has_validation:
+            return self._given_validation_hashes
+        return hashes[hashes <= np.uint64(self._validation_ceiling)]
 
     def _hashes(
         self, items: Iterable[Record | Rejected], limit: int | None, name: str
@@ -171,13 +184,14 @@ class DataSource:
         if self.has_validation:
             return -1
         if self.val_fraction == 1:
-            return 2**64
+            return 2**64 - 1
         distinct = np.unique(self._survey[0])
         if len(distinct) < 2:
             raise UserError(
                 f"{self} holds one distinct document, too few to hold some out. Add more, or give data.val_path."
             )
-        return int(distinct[np.clip(round(self.val_fraction * len(distinct)), 1, len(distinct) - 1) - 1])
+        held_out = np.clip(round(self.val_fraction * len(distinct)), 1, len(distinct) - 1)
+        return int(distinct[held_out - 1])
 
     def _split(self) -> Iterator[tuple[str, Record | Rejected]]:
         ceiling = self._validation_ceiling

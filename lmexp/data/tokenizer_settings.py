@@ -16,6 +16,9 @@ class TokenizerSettings:
     chat_template: str | None = None
     template_args: dict[str, Any] | None = None
 
+    file_keys = ("chat_template",)
+    location_keys = ("path",)
+
     def apply(self, tokenizer: Tokenizer, needs_template: bool = False) -> Tokenizer:
         """With the template and its arguments. `needs_template` gives lmexp's own to one that has none."""
         if self.chat_template:

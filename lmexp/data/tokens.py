@@ -3,6 +3,7 @@
 import hashlib
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -70,7 +71,8 @@ class TokenData(DataSource):
             name: {"supervised_tokens": count, "dropped": 0, "truncated": 0}
             for name, (_, count) in scans.items()
         }
-        metadata = {"fingerprint": digest(scans), "counts": counts, "drop_reasons": {}}
+        metadata: dict[str, Any] = {"fingerprint": digest(scans), "counts": counts, "drop_reasons": {}}
+        metadata["held_out_hash"] = int(scans["val"][0], 16)  # of the tokens, since their text is not known
         corpus = replace(corpus, train=train, metadata=metadata)
         return _truncated(corpus, len(tokenizer), seq_len) if self.kind == "chat" else corpus
 
@@ -114,6 +116,7 @@ def _truncated(corpus: Corpus, vocab_size: int, seq_len: int) -> Corpus:
 
     def build(folder: Path) -> None:
         writer = StoreWriter(folder, vocab_size, seq_len)
+        writer.held_out_hash = corpus.metadata["held_out_hash"]
         for name, split in zip(SPLITS, (corpus.train, corpus.val), strict=True):
             for index in range(len(split)):
                 domain = corpus.domain_name(int(split.domains[index]))

@@ -10,7 +10,8 @@ import torch
 from torch import Tensor
 
 from lmexp.checks import UserError
-from lmexp.data.batch import Batch, rank_micro_batches
+from lmexp.data.batch import Batch
+from lmexp.data.micro_batches import rank_micro_batches
 from lmexp.data.spans import Spans
 from lmexp.data.store.corpus import Corpus
 from lmexp.data.tokenizer import Tokenizer

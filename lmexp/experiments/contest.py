@@ -1,159 +1,132 @@
-"""Holding a contest: round after round of jobs, until the procedure asks for no more."""
+"""`search=contest`: the procedure of comparison/contest/, as a search over the swept values."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
-from pathlib import Path
+import itertools
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Annotated, Any
 
 from pydantic import Field
 
 from lmexp.checks import Count, NonNegative, UserError, listed
-from lmexp.comparison.contest.outcome import Stage
+from lmexp.comparison.contest.outcome import Stage, at
 from lmexp.comparison.contest.procedure import standing_of
 from lmexp.comparison.contest.rules import Rules, Score, Trial, Values
 from lmexp.comparison.contest.tuning import GRIDS
-from lmexp.comparison.metric import choose_metric
+from lmexp.comparison.metric import choose_metric, why_not_comparable
 from lmexp.comparison.saved_runs import SavedRun, is_number
-from lmexp.data.mixture import build_data
-from lmexp.experiments.user_code import code_fingerprints
-from lmexp.runtime import processes
+from lmexp.experiments.contest_summary import summarize_contest
+from lmexp.experiments.search import Overrides, Results, Search
+from lmexp.experiments.sweep import SearchSweep
 from lmexp.runtime.files import to_json
-from lmexp.tracking import console, sweeps
-from lmexp.tracking.experiment import flatten
+from lmexp.tracking.keys import flatten
 from lmexp.tracking.metric import Metric
-from lmexp.tracking.run import edited_files
-
-Words = list[str]  # overrides
 
 
-@dataclass(frozen=True)
-class Search:
-    """The keys of conf/search/contest.yaml."""
+class Contest(Search):
+    """The entrants are all combinations of the swept values. Each value of an `across` key is a stage."""
 
-    tune: list[str] | str
-    max_seeds: Annotated[int, Field(ge=3)]
-    margin: NonNegative
-    max_runs: Count | None
-    across: list[str] | str | None
-    metric: str | None = None
+    def __init__(
+        self,
+        tune: list[str] | str,
+        max_seeds: Annotated[int, Field(ge=3)],
+        margin: NonNegative,
+        max_runs: Count | None,
+        across: list[str] | str | None,
+        metric: str | None = None,
+    ) -> None:
+        self.tune, self.across = list(dict.fromkeys(listed(tune))), listed(across)
+        self.max_seeds, self.margin, self.max_runs, self.metric = max_seeds, margin, max_runs, metric
+        self._trials: dict[Overrides, tuple[str, Trial]] = {}  # all that were asked for, each with its stage
 
-    @property
-    def tuned_keys(self) -> list[str]:
-        return list(dict.fromkeys(listed(self.tune)))
-
-    @property
-    def across_keys(self) -> list[str]:
-        return listed(self.across)
-
-
-@dataclass
-class Contest:
-    folder: Path
-    search: Search
-    common: Words
-    entrants: dict[str, Words]
-    stages: dict[str, Words]
-    settle: Callable[[Words], dict[str, Any]]  # the config that a job with these overrides has
-    launch: Callable[[Sequence[Words]], Sequence[str | None]]  # runs jobs, and gives the error of each
-    runs: dict[str, dict[Trial, SavedRun]] = field(default_factory=dict)  # by stage
-    rules: dict[str, Rules] = field(default_factory=dict)
-    is_out_of_runs: bool = False
-    _data_fingerprints: dict[str, str] = field(default_factory=dict)
-
-    def __post_init__(self) -> None:
-        for stage, words in self.stages.items():
-            configs = {name: self.settle([*self.common, *words, *own]) for name, own in self.entrants.items()}
-            starts = {name: self._start(name, config) for name, config in configs.items()}
-            seed = max(config["seed"] for config in configs.values())
-            self.rules[stage] = Rules(starts, seed, self.search.max_seeds, self.search.margin)
-            self.runs[stage] = {}
-
-    def hold(self) -> None:
-        """What the folder already has is read, not run. The budget counts it too."""
-        while wanted := [(stage.name, trial) for stage in self.state() for trial in stage.standing.needed]:
-            budget = self.search.max_runs
-            room = len(wanted) if budget is None else budget - sum(map(len, self.runs.values()))
-            if room < 1:
-                self.is_out_of_runs = True
-                return
-            missing = [job for job in wanted[:room] if not self._collect(*job)]
-            if not missing:
-                continue
-            self._announce(len(missing))
-            errors = self.launch([self._words(*job) for job in missing])
-            for (stage, trial), error in zip(missing, errors, strict=True):
-                if not self._collect(stage, trial):
-                    record = {"overrides": self._words(stage, trial)}
-                    self.runs[stage][trial] = SavedRun(self.folder, record=record, problem=f"failed: {error}")
-
-    def state(self) -> list[Stage]:
-        stages = []
-        for name, runs in self.runs.items():
-            metric = self._metric([run for run in runs.values() if not run.problem])
-            scores = {trial: _score(run, metric) for trial, run in runs.items()}
-            stages.append(Stage(name, standing_of(self.rules[name], scores), metric, runs))
-        return stages
-
-    def _start(self, entrant: str, config: dict[str, Any]) -> Values:
-        values = dict(flatten(config))
-        start: dict[str, Any] = {key: values.get(key) for key in self.search.tuned_keys}
-        for key, value in start.items():
-            if key == "seed" or not is_number(value) or (value <= 0 and key not in GRIDS):
-                raise UserError(
-                    f"search.tune: {key} is tuned by factors from its value, which for {entrant} is {to_json(value)}. "
-                    "Give it a positive value to start from, or take it out."
+    def next_runs(self, sweep: SearchSweep, results: Results) -> Iterator[Overrides]:
+        entrants, places = self._entrants(sweep), _combinations(sweep.swept, self.across)
+        for stage in self._stages(sweep, results):
+            for trial in stage.needed:
+                own = {**dict(trial.values), "seed": trial.seed}
+                overrides = (
+                    *places[stage.name],
+                    *entrants[trial.entrant],
+                    *(f"{k}={v}" for k, v in own.items()),
                 )
-        return tuple(start.items())
+                self._trials[overrides] = stage.name, trial
+                yield overrides
 
-    def _metric(self, finished: list[SavedRun]) -> Metric | None:
-        try:
-            return choose_metric(finished, self.search.metric, None) if finished else None
-        except UserError as error:
-            raise UserError(str(error).replace("task.metric", "search.metric")) from None
-
-    def _words(self, stage: str, trial: Trial) -> Words:
-        own = {**dict(trial.values), "seed": trial.seed}
-        others = [*self.common, *self.stages[stage], *self.entrants[trial.entrant]]
-        return [*others, *(f"{key}={value}" for key, value in own.items())]  # of two, Hydra takes the later
-
-    def _collect(self, stage: str, trial: Trial) -> bool:
-        """Take the trial's run from the folder, if it came to an end there with today's code and data."""
-        config = self.settle(self._words(stage, trial))
-        run = processes.on_main(lambda: self._current_run(config))
-        if run:
-            self.runs[stage][trial] = run
-        return bool(run)
-
-    def _current_run(self, config: dict[str, Any]) -> SavedRun | None:
-        folder = sweeps.find_job(self.folder, config)
-        run = SavedRun.read(folder) if folder else None
-        if run is None or (run.problem and not run.diverged):
-            return None
-        if edited_files(run.record, code_fingerprints(config, in_sweep=True)):
-            return None
-        data = to_json(config["data"])
-        if data not in self._data_fingerprints:
-            self._data_fingerprints[data] = build_data(config["data"]).fingerprint
-        return run if run.record["data_source"] in (None, self._data_fingerprints[data]) else None
-
-    def _announce(self, count: int) -> None:
-        stages, facts = self.state(), {}
+    def progress(self, sweep: SearchSweep, results: Results) -> dict[str, Any]:
+        stages, facts = self._stages(sweep, results), {}
         for stage in stages:
-            prefix, standing = f"{stage.name}: " * bool(stage.name), stage.standing
+            standing = stage.standing
             if tuning := [name for name, each in standing.tunings.items() if each.needed]:
-                facts[f"{prefix}tuning"] = ", ".join(tuning)
+                facts[at(stage, "tuning")] = ", ".join(tuning)
             elif standing.needed:
                 pairs = f"{len(standing.open_pairs)} of {len(standing.verdicts)} pair(s) open"
-                facts[f"{prefix}confirming"] = f"the look at {standing.next_look} seeds, with {pairs}"
-        left = sum(stage.standing.most_runs_left for stage in stages)
+                facts[at(stage, "confirming")] = f"the look at {standing.next_look} seeds, with {pairs}"
+        left = f"at most {sum(stage.standing.most_runs_left for stage in stages)} runs on fresh seeds"
         is_tuning = any(name.endswith("tuning") for name in facts)
-        facts["left"] = "the tuning, then " * is_tuning + f"at most {left} runs on fresh seeds"
-        done = sum(map(len, self.runs.values()))
-        console.facts(f"The contest, after {done} run(s), starts a round of {count}", facts)
+        return facts | {"left": f"the tuning, then {left}" if is_tuning else left}
+
+    def conclude(self, sweep: SearchSweep, results: Results) -> bool:
+        stages = self._stages(sweep, results)
+        keys = [key for key in sweep.swept if key not in self.across]
+        is_budget_spent = self.max_runs is not None and len(results) >= self.max_runs
+        summarize_contest(stages, sweep, keys, is_budget_spent)
+        tunings = [tuning for stage in stages for tuning in stage.standing.tunings.values()]
+        return all(tuning.needed or tuning.has_result for tuning in tunings)
+
+    def _entrants(self, sweep: SearchSweep) -> dict[str, Overrides]:
+        if "seed" in sweep.swept:
+            raise UserError(
+                "A contest chooses its seeds. Give seed one value, and their number as search.max_seeds."
+            )
+        for key in self.across:
+            if key not in sweep.swept:
+                raise UserError(f"search.across={key} needs the values to go across, as in {key}=a,b.")
+        entrants = _combinations(sweep.swept, [key for key in sweep.swept if key not in self.across])
+        if len(entrants) < 2:
+            raise UserError("A contest needs two entrants or more, as in optimizer=luminav,muon,adamw.")
+        return entrants
+
+    def _stages(self, sweep: SearchSweep, results: Results) -> list[Stage]:
+        entrants, stages = self._entrants(sweep), []
+        tuned_keys = [key for key in self.tune if key not in sweep.swept]
+        for name, place in _combinations(sweep.swept, self.across).items():
+            configs = {entrant: sweep.config_of((*place, *own)) for entrant, own in entrants.items()}
+            starts = {entrant: _start(entrant, config, tuned_keys) for entrant, config in configs.items()}
+            rules = Rules(
+                starts, max(config["seed"] for config in configs.values()), self.max_seeds, self.margin
+            )
+            runs = {
+                trial: results[overrides]
+                for overrides, (stage, trial) in self._trials.items()
+                if stage == name and overrides in results
+            }
+            finished = [run for run in runs.values() if not run.problem]
+            metric = choose_metric(finished, self.metric, None, "search.metric") if finished else None
+            scores = {trial: _score(run, metric) for trial, run in runs.items()}
+            obstacle = why_not_comparable(finished, metric) if metric else None
+            stages.append(Stage(name, standing_of(rules, scores), metric, runs, obstacle))
+        return stages
+
+
+def _combinations(swept: Mapping[str, list[str]], keys: Iterable[str]) -> dict[str, Overrides]:
+    """By a name such as "model=llama optimizer=muon"."""
+    choices = itertools.product(*(swept[key] for key in keys))
+    return {" ".join(word.lstrip("+") for word in words): words for words in choices}
+
+
+def _start(entrant: str, config: dict[str, Any], tuned_keys: list[str]) -> Values:
+    values = dict(flatten(config))
+    start: dict[str, Any] = {key: values.get(key) for key in tuned_keys}
+    for key, value in start.items():
+        if key == "seed" or not is_number(value) or (value <= 0 and key not in GRIDS):
+            raise UserError(
+                f"search.tune: {key} is tuned by factors from its value, which for {entrant} is {to_json(value)}. "
+                "Give it a positive value to start from, or take it out."
+            )
+    return tuple(start.items())
 
 
 def _score(run: SavedRun, metric: Metric | None) -> Score:
-    value = run.numbers.get(metric.name) if metric else None
-    cost = metric.cost(value) if metric and value is not None else None
-    # A run that finished without a finite number is as bad as one that diverged.
-    return Score(cost, diverged=run.diverged or (not run.problem and cost is None))
+    if run.problem or metric is None:
+        return Score(None, diverged=run.diverged)
+    if metric.name not in run.numbers:
+        return Score(None, diverged=True)  # finishing without a finite number is as bad
+    return Score(metric.cost(run.numbers[metric.name]))

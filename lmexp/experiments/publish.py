@@ -3,6 +3,8 @@
 from pathlib import Path
 
 from lmexp.checks import UserError
+from lmexp.components import bind
+from lmexp.experiments.sweep import Sweep
 from lmexp.tasks import Task
 from lmexp.tracking import runs
 from lmexp.tracking.commands import short_path
@@ -21,3 +23,8 @@ def push_result(run: Path, hub: HubSettings) -> None:
     if (model := runs.model_of(run)) is None:
         raise UserError(f"hub.repo_id: {short_path(run)} saved no model, so nothing was pushed.")
     push_model(model, hub)
+
+
+def push_winner(model: Path, sweep: Sweep) -> None:
+    if sweep.hub.get("repo_id"):
+        push_model(model, bind(HubSettings, sweep.hub, "hub.")())

@@ -1,9 +1,10 @@
 """One job, from a resolved config to its result."""
 
 import math
+import signal
 import sys
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -11,21 +12,24 @@ import torch
 
 from lmexp.checks import UserError
 from lmexp.components import bind, build, build_settings, section
+from lmexp.experiments.inputs import declared_inputs
 from lmexp.experiments.publish import check_publishing, push_result
-from lmexp.experiments.user_code import code_fingerprints, import_plugins
 from lmexp.runtime import processes
 from lmexp.runtime.crowding import giving_way
 from lmexp.runtime.gpus import free_gpu
 from lmexp.runtime.hardware import Hardware
+from lmexp.runtime.signals import STOP_SIGNALS, handled_by, interrupt
 from lmexp.runtime.threads import thread_limit
 from lmexp.tasks import Job, Task
 from lmexp.tracking import console, runs, sweeps
 from lmexp.tracking.commands import short_path
-from lmexp.tracking.experiment import flatten
+from lmexp.tracking.inputs import Inputs, differences
+from lmexp.tracking.keys import flatten
 from lmexp.tracking.launch import Launch
-from lmexp.tracking.run import AlreadyFinished, Run, edited_files
+from lmexp.tracking.run import AlreadyFinished, Run
 from lmexp.tracking.services.hub_push import HubSettings
-from lmexp.tracking.services.wandb_run import WandbSettings
+from lmexp.tracking.services.wandb_run import WandbRun, WandbSettings
+from lmexp.tracking.user_code import edited_since_import, import_plugins
 
 
 def run(config: dict[str, Any], folder: Path, launch: Launch | None = None) -> dict[str, Any]:
@@ -33,15 +37,9 @@ def run(config: dict[str, Any], folder: Path, launch: Launch | None = None) -> d
 
     The config alone decides the result. `launch` says how the job was started, for the record and for sweeps.
     """
-    gpu_claim = (
-        free_gpu(folder.parent) if launch and launch.sweep and processes.count() == 1 else nullcontext(0)
-    )
-    with (
-        working_folder_importable(),
-        torch.random.fork_rng(devices=[]),
-        gpu_claim as gpu,
-        ExitStack() as stack,
-    ):
+    with working_folder_importable(), torch.random.fork_rng(devices=[]), ExitStack() as stack:
+        shares_machine = launch and launch.sweep and processes.count() == 1
+        gpu = stack.enter_context(free_gpu(folder.parent)) if shares_machine else 0
         task = build_task(config)
         launch = launch or Launch(task.script)
         if task.script != "train" and processes.count() > 1:
@@ -57,7 +55,9 @@ def run(config: dict[str, Any], folder: Path, launch: Launch | None = None) -> d
 
         hub = build_settings(HubSettings, config, "hub")
         publishes = hub.repo_id and not launch.sweep and not task.pushes_model  # a sweep pushes its winner
-        with job.run:
+        # A signal that would kill the process ends the job as Ctrl-C does, so that its result says so.
+        deadly = [number for number in STOP_SIGNALS if signal.getsignal(number) == signal.SIG_DFL]
+        with handled_by(interrupt, deadly), job.run:
             task.check(job)
             if publishes:
                 processes.on_main(lambda: check_publishing(hub, task))
@@ -65,6 +65,15 @@ def run(config: dict[str, Any], folder: Path, launch: Launch | None = None) -> d
         if publishes:
             processes.on_main(lambda: push_result(folder, hub))
         return result | {"folder": str(folder)}
+
+
+def current_inputs(config: dict[str, Any], folder: Path) -> Inputs:
+    """What this job would depend on if it started now. Nothing is written to its folder."""
+    task, inputs = build_task(config), declared_inputs(config)
+    job = Job(Run(folder, inputs, Launch(task.script), WandbRun(WandbSettings())), Hardware("cpu"))
+    task.check(job)
+    inputs.fingerprints |= task.all_fingerprints(job)
+    return inputs
 
 
 def build_task(config: dict[str, Any]) -> Task:
@@ -97,17 +106,30 @@ def _new_job(task: Task, config: dict[str, Any], folder: Path, launch: Launch, g
     if hardware.note and (task.needs_model or task.saves_model):
         console.warn(hardware.note)
     hardware.reset_peak_memory()
-    code = processes.on_main(lambda: code_fingerprints(config, in_sweep=bool(launch.sweep)))
+    inputs = processes.on_main(lambda: _checked_inputs(config, launch))
+    inputs.precision = hardware.precision
     if launch.sweep:
-        processes.on_main(lambda: _set_aside_if_stale(folder, code))
-    run = Run(folder, config, launch, build_settings(WandbSettings, config, "wandb"), code)
+        processes.on_main(lambda: _set_aside_if_edited(folder, inputs))
+    run = Run(folder, inputs, launch, WandbRun(build_settings(WandbSettings, config, "wandb")))
     run.headline, run.is_ranked = task.headline, task.is_ranked
     return Job(run, hardware)
 
 
-def _set_aside_if_stale(folder: Path, code: dict[str, str]) -> None:
-    edited = edited_files(runs.read_record(folder), code) if runs.is_run(folder) else []
-    if edited and not runs.is_running(folder):
+def _checked_inputs(config: dict[str, Any], launch: Launch) -> Inputs:
+    inputs = declared_inputs(config)
+    for file in edited_since_import(inputs.code):
+        if not launch.sweep:
+            raise UserError(
+                f"{file} has changed since Python imported it. Restart Python, or reload the module."
+            )
+        console.warn(f"{file} has changed. The sweep goes on with the version that it started with.")
+    return inputs
+
+
+def _set_aside_if_edited(folder: Path, inputs: Inputs) -> None:
+    if not runs.is_run(folder) or runs.is_running(folder):
+        return
+    if edited := [each.name for each in differences(runs.read_inputs(folder), inputs) if each.kind == "code"]:
         place = short_path(sweeps.set_aside(folder))
         console.warn(f"{edited[0]} has changed, so this job runs again. The earlier one is now in {place}.")
 
@@ -117,7 +139,7 @@ def _run_task(task: Task, job: Job) -> dict[str, Any]:
     try:
         result = task.run(job)
         if not run.is_started:  # a task need not start its run if it logs nothing on the way
-            run.start({})
+            run.start_afresh(processes.on_main(lambda: task.all_fingerprints(job)))
         if run.headline and run.headline.name not in dict(flatten(result)):
             raise UserError(
                 f"{type(task).__name__}'s headline is {run.headline.name}, which its result lacks."

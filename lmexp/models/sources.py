@@ -9,6 +9,7 @@ import torch
 from lmexp.checks import UserError
 from lmexp.data.tokenizer import Tokenizer
 from lmexp.models.base import LanguageModel
+from lmexp.models.formats.adapter_base import model_fingerprint
 from lmexp.models.formats.empty import build_empty
 from lmexp.models.formats.folder import (
     check_reloadable,
@@ -16,7 +17,6 @@ from lmexp.models.formats.folder import (
     load_for_training,
     load_tokenizer,
     locate_loadable,
-    model_fingerprint,
     read_config,
 )
 from lmexp.models.formats.weights import copy_weights, read_state_dict, weight_files
@@ -92,6 +92,8 @@ class StateDictWeights(RandomWeights):
 
 class Pretrained(ModelSource):
     """`model=pretrained`: a model folder, a run, a sweep or a Hub id."""
+
+    location_keys = ("path",)
 
     def __init__(self, path: str | None = None) -> None:
         self.path = path

@@ -26,10 +26,11 @@ from lmexp.models.formats.folder import load_model, load_tokenizer
 from lmexp.models.sources import ModelSource, Pretrained, RandomWeights, StateDictWeights
 from lmexp.optim.roles import ForRoles, OptimizerFactory
 from lmexp.runtime.hardware import Hardware
+from lmexp.tasks.settings import TaskSettings
 from lmexp.tracking import console, runs
+from lmexp.tracking.comparability import HELD_OUT_SAMPLE, HELD_OUT_TEXT
 from lmexp.tracking.older_runs import as_first_read
 from lmexp.tracking.run import Run
-from lmexp.training.settings import Settings
 
 
 def check_context(model: LanguageModel, seq_len: int, role: str = "model") -> None:
@@ -37,6 +38,15 @@ def check_context(model: LanguageModel, seq_len: int, role: str = "model") -> No
         raise UserError(
             f"seq_len={seq_len} is beyond the {role}'s context of {model.max_positions}. Lower it."
         )
+
+
+def note_data(job: "Job", corpus: Corpus) -> None:
+    """Record which data the run's metrics are measured on, so that a comparison can tell."""
+    inputs, limit = job.run.inputs, job.settings.eval_max_tokens
+    is_sampled = limit is not None and len(corpus.val.tokens) - len(corpus.val) > limit
+    inputs.data_source = job.data.fingerprint
+    inputs.measured_on[HELD_OUT_TEXT] = corpus.held_out_fingerprint
+    inputs.measured_on[HELD_OUT_SAMPLE] = str(limit) if is_sampled else "all"
 
 
 @dataclass
@@ -50,10 +60,10 @@ class Job:
         return self.run.config
 
     @cached_property
-    def settings(self) -> Settings:
+    def settings(self) -> TaskSettings:
         """The flat keys. Those that the script lacks have their defaults."""
-        names = (each.name for each in fields(Settings))
-        return bind(Settings, {name: self.config[name] for name in names if name in self.config})()
+        names = (each.name for each in fields(TaskSettings))
+        return bind(TaskSettings, {name: self.config[name] for name in names if name in self.config})()
 
     @cached_property
     def data(self) -> DataSource:
@@ -145,7 +155,7 @@ class Job:
         corpus = self.data.prepare(self.tokenizer, self.seq_len)
         if not len(corpus.val):
             raise UserError(why_empty(corpus, str(self.data)))
-        self.run.data_source = self.data.fingerprint
+        note_data(self, corpus)
         show_findings(self.data, corpus)
         self._warn_of_changed_data()
         return corpus

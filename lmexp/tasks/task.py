@@ -3,6 +3,8 @@
 from collections.abc import Collection
 from typing import Any, ClassVar, Literal
 
+from lmexp.models.formats.adapter_base import model_fingerprint
+from lmexp.models.formats.locate import locate
 from lmexp.tasks.job import Job
 from lmexp.tracking.metric import Metric
 
@@ -26,6 +28,19 @@ class Task:
     def settle(self, config: dict[str, Any], unset: Collection[str]) -> dict[str, Any]:
         """Top-level keys to replace before the job starts. `unset` has "lr" and "model" if nobody chose them."""
         return {}
+
+    def unused_keys(self, config: dict[str, Any]) -> dict[str, str]:
+        """Keys that would have no effect with this config, each with the reason. Typing one gets a warning."""
+        return {}
+
+    def fingerprints(self, job: Job) -> dict[str, str]:
+        """By name, of what the task reads besides its model and its data. No result is reused once one changes."""
+        return {}
+
+    def all_fingerprints(self, job: Job) -> dict[str, str]:
+        """Those, and the ones that lmexp takes itself."""
+        model = {"model": model_fingerprint(locate(str(job.model.path)))} if self.needs_model else {}
+        return model | self.fingerprints(job)
 
     def check(self, job: Job) -> None:
         """Refuse wrong settings, before any long work."""

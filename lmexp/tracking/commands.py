@@ -27,11 +27,16 @@ def quoted(words: Iterable[str]) -> str:
     )
 
 
-def override(key: str, value: str) -> str:
-    """Quoted for Hydra, then for the shell."""
+def override(key: str, *values: str) -> str:
+    """Quoted for Hydra, then for the shell. Several values make a sweep."""
+    return quoted([f"{key}={','.join(map(for_hydra, values))}"])
+
+
+def for_hydra(value: str) -> str:
+    if PLAIN_VALUE.fullmatch(value):
+        return value
     mark = "'" if os.name == "nt" else '"'
-    escaped = value.replace(mark, f"\\{mark}")
-    return quoted([f"{key}={value}" if PLAIN_VALUE.fullmatch(value) else f"{key}={mark}{escaped}{mark}"])
+    return mark + value.replace(mark, f"\\{mark}") + mark
 
 
 def command(script: str, overrides: dict[str, str]) -> str:

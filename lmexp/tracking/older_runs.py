@@ -2,11 +2,22 @@
 
 from typing import Any
 
+from lmexp.tracking.keys import KeyRoles
 from lmexp.tracking.metric import Metric
 
 # Config keys that the first release lacks, each with the value that gives its behaviour. A key that is
 # missing here counts as null.
 ADDED_KEYS: dict[str, Any] = {"schedule": "cosine", "decay_ratio": 0.2, "task.margin": 0.01}
+
+# The first two releases did not record the roles of a run's keys. These were the same for every run.
+ROLES = KeyRoles(
+    location_keys=(
+        "data.path", "data.val_path", "data.splits", "data.sources.*.path", "data.sources.*.val_path", "model.path",
+        "init_weights", "tokenizer.path", "tokenizer.chat_template", "task.target", "task.draft", "task.baseline",
+    ),
+    runtime_keys=("compile", "log_interval", "previews", "save_interval", "keep_checkpoints", "save_dtype"),
+    measuring_keys=("seq_len", "eval_max_tokens"),
+)  # fmt: skip
 
 # The first release recorded neither a run's headline nor whether it is an experiment to rank.
 HEADLINES = {
@@ -24,15 +35,22 @@ UNRANKED_TASKS = ("compare", "dashboard", "push")
 
 
 def upgrade_config(config: dict[str, Any]) -> dict[str, Any]:
+    """A draft that was cut from its target had a `model` that was never built."""
     task = config.get("task")
-    if (
-        isinstance(task, dict)
-        and task.get("_target_") == "lmexp.tasks.Distill"
-        and task.get("target_layers") is not None
-    ):
-        # Its `model` described a model that was never built.
-        return config | {"model": {"_target_": "lmexp.Pretrained", "path": task.get("target")}}
+    is_distilling = isinstance(task, dict) and task.get("_target_") == "lmexp.tasks.Distill"
+    if is_distilling and config["task"].get("target_layers") is not None:
+        return config | {"model": {"_target_": "lmexp.Pretrained", "path": config["task"].get("target")}}
     return config
+
+
+def measured_on(config: dict[str, Any], record: dict[str, Any]) -> dict[str, str]:
+    """As much as the first two releases' records tell of what a run's metrics were measured on."""
+    task, fingerprints = config.get("task", {}).get("name"), record.get("fingerprints", {})
+    known = {
+        "questions": fingerprints.get("data" if task == "benchmark" else "benchmark"),
+        "loss unit": {"pretrain": "token", "sft": "token", "dpo": "pair"}.get(task),
+    }
+    return {name: value for name, value in known.items() if value}
 
 
 def as_first_read(data: dict[str, Any]) -> dict[str, Any]:

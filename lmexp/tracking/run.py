@@ -5,10 +5,11 @@ import os
 import platform
 import secrets
 import subprocess
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import asdict
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, Protocol, Self
 
 import torch
 import yaml
@@ -20,22 +21,16 @@ from lmexp.runtime import processes
 from lmexp.runtime.files import recover, to_json, write_json, write_text
 from lmexp.tracking import console, runs
 from lmexp.tracking.commands import override, short_path
-from lmexp.tracking.experiment import LENGTH_KEYS, changeable_keys, differences
+from lmexp.tracking.inputs import Difference, Inputs, differences
+from lmexp.tracking.keys import LENGTH_KEYS, changeable_keys
 from lmexp.tracking.launch import Launch
 from lmexp.tracking.metric import Metric
-from lmexp.tracking.services.wandb_run import WandbRun, WandbSettings
 
+# A folder that is no run, but holds one of these, is refused.
 OWN_NAMES = (
-    "metrics.jsonl",
-    "best",
-    "final",
-    "model",
-    "checkpoints",
-    "journal",
-    "predictions.jsonl",
-    "benchmark_answers.jsonl",
-    "sweep.json",
-)
+    "config.yaml", "result.json", "metrics.jsonl", "best", "final", "model", "checkpoints", "journal",
+    "predictions.jsonl", "benchmark_answers.jsonl", "sweep.json",
+)  # fmt: skip
 SHOWN_DIFFERENCES = 8
 
 
@@ -43,22 +38,31 @@ class AlreadyFinished(Exception):
     """Ends a job whose folder holds its result, from the same settings, inputs and code."""
 
 
+class Tracker(Protocol):
+    """Where a run's numbers go besides its folder. services/wandb_run.py has the one for wandb."""
+
+    def start(
+        self, folder: Path, run_id: str, config: dict[str, Any], name: str, group: str | None
+    ) -> None: ...
+    def recall(self, rows: list[dict[str, Any]]) -> None: ...
+    def log(self, row: dict[str, Any]) -> None: ...
+    def table(self, name: str, columns: Sequence[str], rows: Sequence[Any], step: int | None) -> None: ...
+    def finish(self, summary: dict[str, Any], succeeded: bool) -> None: ...
+
+
 class Run:
     """Entering claims the folder. It is written to only from `start` on, so a refused job changes nothing."""
 
-    def __init__(
-        self, folder: Path, config: dict[str, Any], launch: Launch, wandb: WandbSettings, code: dict[str, str]
-    ) -> None:
-        self.folder, self.config, self.launch = folder, config, launch
-        self.code = code  # a fingerprint of each of the user's files that the job runs
+    def __init__(self, folder: Path, inputs: Inputs, launch: Launch, wandb: Tracker) -> None:
+        self.folder, self.launch, self.wandb = folder, launch, wandb
+        self.inputs = inputs  # the task adds the fingerprints of what it reads
+        self.config = inputs.config
         self.headline: Metric | None = None
         self.is_ranked = True  # whether comparisons take it in
-        self.wandb = WandbRun(wandb)
         self.record: dict[str, Any] = {}  # run.json
         self.so_far: dict[str, Any] = {}  # the result, should the job end early
-        self.data_source: str | None = None  # the data's fingerprint before it is tokenized
-        self._lock = runs.lock_of(folder)
         self.is_started = False
+        self._lock = runs.lock_of(folder)
 
     def __enter__(self) -> Self:
         self.record = processes.on_main(self._claim)
@@ -84,27 +88,38 @@ class Run:
 
     def skip_if_finished(self, fingerprints: dict[str, str], steps: int | None = None) -> None:
         """End the job here if the folder has finished this experiment. Changed inputs are refused."""
-        if processes.on_main(lambda: self._finished(fingerprints, steps)):
+        self.inputs.fingerprints |= fingerprints
+        if processes.on_main(lambda: self._is_finished(steps)):
+            with suppress(OSError):
+                (self.folder / "run.json").touch()  # its date tells a sweep which jobs have today's inputs
             raise AlreadyFinished
 
     def start(self, fingerprints: dict[str, str], steps: int | None = None) -> None:
         """`fingerprints` identify the inputs, such as the data; `steps` is the length of training."""
         if self.launch.sweep and fingerprints:
             self.skip_if_finished(fingerprints, steps)
-        self.record = processes.on_main(lambda: self._start(fingerprints, steps))
+        self.inputs.fingerprints |= fingerprints
+        self.record = processes.on_main(lambda: self._start(steps))
         self.is_started = True
+
+    def start_afresh(self, fingerprints: dict[str, str]) -> None:
+        """For a job that has done all its work again, so that nothing of an earlier one in the folder counts."""
+        self.record = {}
+        self.start(fingerprints)
 
     def rewind(self, step: int) -> None:
         """Forget the metrics after `step`, and a line that a kill cut short."""
+        if not processes.is_main():
+            return
         file = self.folder / "metrics.jsonl"
-        if processes.is_main():
-            lines = file.read_bytes().split(b"\n")[:-1] if file.exists() else []
-            kept = []
-            for line in lines:
-                with suppress(ValueError):  # a power cut can leave anything
-                    kept += [line.decode() + "\n"] if json.loads(line)["step"] <= step else []
-            write_text(file, "".join(kept))
-            self.wandb.recall(list(map(json.loads, kept)))
+        whole_lines = file.read_bytes().split(b"\n")[:-1] if file.exists() else []
+        kept = []
+        for line in whole_lines:
+            with suppress(ValueError):  # a power cut can leave anything
+                if json.loads(line)["step"] <= step:
+                    kept.append(line.decode() + "\n")
+        write_text(file, "".join(kept))
+        self.wandb.recall(list(map(json.loads, kept)))
 
     def log(self, row: dict[str, Any]) -> None:
         if processes.is_main():
@@ -129,58 +144,66 @@ class Run:
         return {"headline": asdict(self.headline)} if self.headline else {}
 
     def _claim(self) -> dict[str, Any]:
-        self._check_config()
+        self._check_folder()
         try:
             self._lock.acquire()
         except Timeout:
             raise UserError(
                 f"Another job is running in {self.path}. Wait for it, or use another folder."
             ) from None
-        return self._check_config()  # again, since that job may have come and gone
+        return self._check_folder()  # again, since that job may have come and gone
 
-    def _check_config(self) -> dict[str, Any]:
-        if not runs.is_run(self.folder):
-            # In a sweep, a lone result.json is the note of a job that failed before it began.
-            names = (*OWN_NAMES, "config.yaml", *([] if self.launch.sweep else ["result.json"]))
-            taken = [name for name in names if (self.folder / name).exists()]
-            if taken and not (taken == ["config.yaml"] and (self.folder / ".lock").exists()):
-                raise UserError(
-                    f"{self.path} is not a run, but holds {taken[0]}, which a run would replace. Use another folder."
-                )
-            return {}
-        record = runs.read_record(self.folder)
-        changed = differences(runs.read_config(self.folder), self.config)
-        grown = {key: changed.pop(key) for key in changeable_keys(self.config) if key in changed}
-        if changed or (grown and not self.config.get("resume")):
-            items = [f"{key} ({old} there, {new} here)" for key, (old, new) in (changed or grown).items()]
-            more = f" and {len(items) - SHOWN_DIFFERENCES} more" if len(items) > SHOWN_DIFFERENCES else ""
-            fix = (
-                "Start a new run in another folder"
-                if changed
-                else f"To train it longer, use {override('resume', self.path)}"
-            )
+    def _check_folder(self) -> dict[str, Any]:
+        """Refuse a folder that holds something else. Gives the record of the run in it, if there is one."""
+        if runs.is_run(self.folder):
+            self._check_inputs()
+            return runs.read_record(self.folder)
+        taken = [name for name in OWN_NAMES if (self.folder / name).exists()]
+        if self.launch.sweep and "result.json" in taken:
+            taken.remove("result.json")  # the note of a job that failed before it began
+        was_killed_at_start = taken == ["config.yaml"] and (self.folder / ".lock").exists()
+        if taken and not was_killed_at_start:
             raise UserError(
-                f"{self.path} holds another experiment: {', '.join(items[:SHOWN_DIFFERENCES])}{more}. {fix}."
+                f"{self.path} is not a run, but holds {taken[0]}, which a run would replace. Use another folder."
             )
-        if edited := edited_files(record, self.code):
-            raise UserError(
-                f"{edited[0]} has changed since {self.path} was started. Restore it, or use another folder."
-            )
-        return record
+        return {}
 
-    def _finished(self, fingerprints: dict[str, str], steps: int | None) -> bool:
+    def _check_inputs(self) -> list[Difference]:
+        """Refuse another experiment than the folder's. Gives the differences that a run may continue with."""
+        found = differences(runs.read_inputs(self.folder), self.inputs)
+        settings = [each for each in found if each.kind == "setting"]
+        if fixed := [each for each in settings if each.name not in changeable_keys(self.config)]:
+            raise self._other_experiment(fixed, "Start a new run in another folder")
+        if settings and not self.config.get("resume"):
+            raise self._other_experiment(settings, f"To train it longer, use {override('resume', self.path)}")
+        for each in found:
+            if each.kind in ("code", "content"):
+                raise changed_input_error(each, self.folder)
+        return found
+
+    def _other_experiment(self, changed: list[Difference], fix: str) -> UserError:
+        items = [f"{each.name} ({each.old} there, {each.new} here)" for each in changed]
+        shown = ", ".join(items[:SHOWN_DIFFERENCES])
+        if len(items) > SHOWN_DIFFERENCES:
+            shown += f" and {len(items) - SHOWN_DIFFERENCES} more"
+        return UserError(f"{self.path} holds another experiment: {shown}. {fix}.")
+
+    def _is_finished(self, steps: int | None) -> bool:
         if not self.record:
             return False
-        if changed := _differing(self.record["fingerprints"], fingerprints):
-            raise UserError(
-                f"The {changed[0]} has changed since {self.path} was started. Restore it, or use another folder."
-            )
+        changed = self._check_inputs()
+        if steps is not None and steps != self.record["steps"]:
+            self._check_new_length(steps)
+            return False
+        if runs.read_result(self.folder).get("status") != "finished":
+            return False
+        if rounding := [each for each in changed if each.kind == "rounding"]:
+            raise self._other_experiment(rounding, "It has finished, so start a new run in another folder")
+        return all(each.name in LENGTH_KEYS for each in changed)
+
+    def _check_new_length(self, steps: int) -> None:
         result, before = runs.read_result(self.folder), self.record["steps"]
         finished = result.get("status") == "finished"
-        if steps is None or steps == before:
-            return finished and not differences(runs.read_config(self.folder), self.config).keys() - set(
-                LENGTH_KEYS
-            )
         length = "/".join(LENGTH_KEYS)
         saved = runs.checkpoints(self.folder)
         # You can shorten an extended run, down to its newest checkpoint.
@@ -194,24 +217,22 @@ class Run:
                 f"{length}: {self.path} kept no checkpoint to grow from. "
                 f"Start from its weights with model=pretrained {override('model.path', self.path)}"
             )
-        return False
 
-    def _start(self, fingerprints: dict[str, str], steps: int | None) -> dict[str, Any]:
-        self._finished(fingerprints, steps)
+    def _start(self, steps: int | None) -> dict[str, Any]:
+        self._is_finished(steps)  # for its refusals
         recover(self.folder)
-        record = self.record or {
-            "format_version": runs.FORMAT_VERSION,
-            **asdict(self.launch),
-            "fingerprints": fingerprints,
-            "data_source": self.data_source,
-            "wandb_id": secrets.token_hex(6),
-            "steps": steps,
-            "earlier_lengths": [],
-            "ranked": self.is_ranked,
-        }
-        record |= {"code": record.get("code", {}) | self.code}
-        if steps != record["steps"]:
-            record |= {"steps": steps, "earlier_lengths": [*record["earlier_lengths"], record["steps"]]}
+        if self.record:
+            record = self._continued_record(steps)
+        else:
+            record = {
+                "format_version": runs.FORMAT_VERSION,
+                **asdict(self.launch),
+                **self.inputs.to_record(),
+                "wandb_id": secrets.token_hex(6),
+                "steps": steps,
+                "earlier_lengths": [],
+                "ranked": self.is_ranked,
+            }
         # In this order: a kill in between must leave neither a stale result nor a run without its config.
         (self.folder / "result.json").unlink(missing_ok=True)
         config = self.config | ({"resume": None} if "resume" in self.config else {})
@@ -221,24 +242,30 @@ class Run:
         self.wandb.start(self.folder, record["wandb_id"], config, self.folder.name, record["sweep"])
         return record
 
+    def _continued_record(self, steps: int | None) -> dict[str, Any]:
+        for each in self._check_inputs():
+            if each.kind == "rounding":
+                console.warn(f"{each.name} was {each.old} so far, and is {each.new} from here on.")
+        record: dict[str, Any] = self.record | {"precision": self.inputs.precision}
+        record["code"] = record.get("code", {}) | self.inputs.code
+        if steps != record["steps"]:
+            record |= {"steps": steps, "earlier_lengths": [*record["earlier_lengths"], record["steps"]]}
+        return record
 
-def edited_files(record: dict[str, Any], code: dict[str, str]) -> list[str]:
-    """The user's files that differ from those that the run was made with."""
-    return _differing(record.get("code", {}), code)
 
-
-def _differing(saved: dict[str, str], now: dict[str, str]) -> list[str]:
-    return [name for name, value in now.items() if saved.get(name, value) != value]
+def changed_input_error(change: Difference, run: Path) -> UserError:
+    what = change.name if change.kind == "code" else f"The {change.name}"
+    return UserError(
+        f"{what} has changed since {short_path(run)} was started. Restore it, or use another folder."
+    )
 
 
 def write_failure(folder: Path, config: dict[str, Any], error: BaseException, known: dict[str, Any]) -> None:
-    reason = str(error) if isinstance(error, UserError) else f"{type(error).__name__}: {error}"
-    cause = (
-        {}
-        if isinstance(error, KeyboardInterrupt)
-        else {"error": reason, "diverged": isinstance(error, Diverged)}
-    )
-    write_json(folder / "result.json", {"status": "failed", **_provenance(config), **cause, **known})
+    result = {"status": "failed", **_provenance(config)}
+    if not isinstance(error, KeyboardInterrupt):
+        result["error"] = str(error) if isinstance(error, UserError) else f"{type(error).__name__}: {error}"
+        result["diverged"] = isinstance(error, Diverged)
+    write_json(folder / "result.json", result | known)
 
 
 def _provenance(config: dict[str, Any]) -> dict[str, Any]:

@@ -1,6 +1,8 @@
 """Reading run folders, and finding the run that a user means."""
 
 import math
+from collections.abc import Iterable
+from contextlib import suppress
 from fnmatch import fnmatch
 from pathlib import Path
 from typing import Any
@@ -11,6 +13,8 @@ from filelock import FileLock, Timeout
 from lmexp.checks import UserError
 from lmexp.runtime.files import check_format, read_json, share_bytes
 from lmexp.tracking import older_runs
+from lmexp.tracking.comparability import find_obstacle
+from lmexp.tracking.inputs import Inputs
 from lmexp.tracking.metric import Metric
 
 FORMAT_VERSION = 1
@@ -22,6 +26,7 @@ MODEL_FILES = (
     "special_tokens_map.json", "chat_template.jinja", "model*.safetensors", "model.safetensors.index.json",
     "model.gguf", "Modelfile", ADAPTER_CONFIG, ADAPTER_WEIGHTS,
 )  # fmt: skip
+CHECKPOINT_FILES = ("state.json", ".metadata", "*.distcp", "batch_source.pt")
 
 
 def is_run(folder: Path) -> bool:
@@ -63,6 +68,10 @@ def read_config(run: Path) -> dict[str, Any]:
     return older_runs.upgrade_config(config)
 
 
+def read_inputs(run: Path) -> Inputs:
+    return Inputs.from_record(read_config(run), read_record(run))
+
+
 def read_result(run: Path) -> dict[str, Any]:
     """Empty while the run goes on, and after it was killed."""
     return read_json(run / "result.json") if (run / "result.json").exists() else {}
@@ -75,9 +84,13 @@ def headline_of(result: dict[str, Any]) -> Metric | None:
 
 
 def checkpoints(run: Path) -> dict[int, Path]:
-    """The folders by their step, newest first."""
-    folders = (folder for folder in run.glob("checkpoints/step-*") if folder.name[5:].isdecimal())
-    return dict(sorted(((int(folder.name[5:]), folder) for folder in folders), reverse=True))
+    """The folders by their step, newest first. task=clean may leave one behind that holds only a user's files."""
+    found = {}
+    for folder in run.glob("checkpoints/step-*"):
+        step = folder.name.removeprefix("step-")
+        if step.isdecimal() and any(any(folder.glob(pattern)) for pattern in CHECKPOINT_FILES):
+            found[int(step)] = folder
+    return dict(sorted(found.items(), reverse=True))
 
 
 def share_equal_files(run: Path) -> None:
@@ -104,19 +117,38 @@ def model_of(run: Path) -> Path | None:
     return next((run / name for name in ("best", "model", "final") if holds_model(run / name)), None)
 
 
+def stale_jobs(jobs: Iterable[Path]) -> dict[Path, str]:
+    """The jobs of a sweep that read an earlier version of something than a later job did, each with its name."""
+    newest: dict[tuple[str, str], str] = {}
+    stale: dict[Path, str] = {}
+    for job in sorted(filter(is_run, jobs), key=lambda job: (job / "run.json").stat().st_mtime, reverse=True):
+        with suppress(UserError):  # whoever ranks a damaged job reports it
+            for (name, place), fingerprint in read_inputs(job).versions().items():
+                if newest.setdefault((name, place), fingerprint) != fingerprint:
+                    stale.setdefault(job, name)
+    return stale
+
+
 def best_run(sweep: Path) -> Path | None:
-    """The finished job with the best model: by its objective's metric, and a loss per byte, for any tokenizer."""
-    saved = list(sweep.glob("*/best/lmexp.json"))
-
-    def rank(file: Path) -> tuple[bool, float]:
-        unfinished = read_result(file.parents[1]).get("status") != "finished"
-        origin = read_json(file)
+    """The job with the best model by its objective's metric. Unfinished and stale jobs count only if all are."""
+    jobs = sorted(file.parents[1] for file in sweep.glob("*/best/lmexp.json"))
+    if not jobs or is_run(sweep):
+        return None
+    stale = stale_jobs(jobs)
+    jobs = [job for job in jobs if job not in stale and read_result(job).get("status") == "finished"] or jobs
+    costs, metrics = {}, set()
+    for job in jobs:
+        origin = read_json(job / "best" / "lmexp.json")
         metric = older_runs.metric_of_model(origin)
-        is_per_token = metric.name == "val_loss" and origin.get("loss_per", "token") == "token"
-        value = origin.get("val_bits_per_byte" if is_per_token else metric.name)
-        return unfinished, math.inf if value is None else metric.cost(value)
-
-    return min(sorted(saved), key=rank).parents[1] if saved and not is_run(sweep) else None
+        if metric.name == "val_loss" and origin.get("loss_per", "token") == "token":
+            metric = Metric("val_bits_per_byte", higher_is_better=False)  # the same for any tokenizer
+        costs[job] = math.inf if origin.get(metric.name) is None else metric.cost(origin[metric.name])
+        metrics.add(metric.name)
+    obstacle = find_obstacle([read_inputs(job) for job in jobs if is_run(job)], min(metrics))
+    if obstacle or len(metrics) > 1:
+        reason = obstacle.reason if obstacle else "The runs are judged by different metrics"
+        raise UserError(f"{sweep} has no best model. {reason}. Name one of its runs, such as {jobs[0]}.")
+    return min(jobs, key=lambda job: costs[job])
 
 
 def newest_training(outputs: Path) -> Path:

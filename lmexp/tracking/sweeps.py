@@ -8,17 +8,13 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from filelock import FileLock, Timeout
+
 from lmexp.checks import UserError
 from lmexp.runtime.files import check_format, digest, read_json, rename, write_json, write_text
 from lmexp.tracking import runs
-from lmexp.tracking.experiment import (
-    FILE_CHOICE,
-    LOCATIONS,
-    RUNTIME_KEYS,
-    experiment_of,
-    flatten,
-    override_key,
-)
+from lmexp.tracking.inputs import Inputs, differences
+from lmexp.tracking.keys import matches, override_key
 
 FORMAT_VERSION = 1
 REFUSALS = ".refusals"  # of the latest launch: jobs that failed where their folder could not say so
@@ -26,15 +22,29 @@ INDEX = ".index"  # a line for each job: a digest of its experiment, and its nam
 STALE = ".stale"  # jobs that were made with an earlier version of the user's code
 
 
-def begin(sweep: Path, swept: Sequence[str]) -> None:
-    """Write sweep.json, which is how jobs in other processes know what varies. Its keys only grow."""
+def claim(sweep: Path) -> FileLock:
+    """Lock the folder for one launch. Two would run the same jobs, and each would rank half of them."""
     if runs.is_run(sweep):
         raise UserError(f"hydra.sweep.dir: {sweep} is the folder of a single run. Use another folder.")
-    keys = list(dict.fromkeys([*swept_keys(sweep), *swept]))
+    lock = runs.lock_of(sweep)
+    try:
+        lock.acquire()
+    except Timeout:
+        raise UserError(f"Another sweep is running in {sweep}. Wait for it, or use another folder.") from None
+    return lock
+
+
+def begin(sweep: Path, swept: Sequence[str]) -> None:
     sweep.mkdir(parents=True, exist_ok=True)
-    write_json(sweep / "sweep.json", {"format_version": FORMAT_VERSION, "swept": keys})
+    add_swept_keys(sweep, swept)
     shutil.rmtree(sweep / REFUSALS, ignore_errors=True)
     _index_jobs(sweep)
+
+
+def add_swept_keys(sweep: Path, swept: Sequence[str]) -> None:
+    """Write sweep.json, which is how jobs in other processes know what varies. Its keys only grow."""
+    keys = list(dict.fromkeys([*swept_keys(sweep), *swept]))
+    write_json(sweep / "sweep.json", {"format_version": FORMAT_VERSION, "swept": keys})
 
 
 def swept_keys(sweep: Path) -> list[str]:
@@ -58,32 +68,37 @@ def job_title(job: Path, overrides: Sequence[str]) -> str:
     return ",".join(word.lstrip("+") for word in overrides if override_key(word) in swept) or job.name
 
 
-def folder_for(job: Path, config: dict[str, Any]) -> Path:
+def folder_for(job: Path, inputs: Inputs) -> Path:
     """`job`, unless its sweep has this experiment under another name, as lr=1 has that of lr=1,seed=0."""
     if runs.is_run(job):
         return job
-    if found := find_job(job.parent, config):
+    if found := find_job(job.parent, inputs):
         (job / "result.json").unlink(missing_ok=True)  # of an attempt that failed before it began
         return found
     with (job.parent / INDEX).open("a", encoding="utf-8") as index:
-        index.write(_index_line(job, config))
+        index.write(f"{_index_key(inputs)} {job.name}\n")
     return job
 
 
-def find_job(sweep: Path, config: dict[str, Any]) -> Path | None:
-    """The run that holds this experiment. Only those that the index lists for it are opened."""
-    values, key = dict(flatten(config)), _index_key(config)
-    # Two files are one experiment only if their contents agree, which is not known yet. And a sweep over
+def find_job(sweep: Path, inputs: Inputs) -> Path | None:
+    """The run with these settings. Only those that the index lists for them are opened."""
+    # Locations must be equal, since their content is not known yet. So must swept keys, because a sweep over
     # the hardware wants each of its jobs run.
-    apart = {FILE_CHOICE, *(name for name in swept_keys(sweep) if name.split(".")[0] in RUNTIME_KEYS)}
-    strict = [name for name in values if LOCATIONS.fullmatch(name) or {name, name.split(".")[0]} & apart]
-    listed = (sweep / INDEX).read_text(encoding="utf-8") if (sweep / INDEX).exists() else ""
-    for name in sorted(set(re.findall(f"^{key} (.+)$", listed, re.MULTILINE))):
+    swept = tuple(swept_keys(sweep))
+    exact = [
+        key
+        for key in inputs.values
+        if inputs.roles.is_location(key) or (inputs.roles.is_runtime(key) and matches(key, swept))
+    ]
+    index = (sweep / INDEX).read_text(encoding="utf-8") if (sweep / INDEX).exists() else ""
+    for name in sorted(set(re.findall(f"^{_index_key(inputs)} (.+)$", index, re.MULTILINE))):
         with suppress(UserError):  # a damaged neighbour is not this job's concern
-            saved = runs.read_config(sweep / name)
-            there = dict(flatten(saved))
-            is_same = _index_key(saved) == key and all(there.get(name) == values[name] for name in strict)
-            if is_same and runs.is_run(sweep / name):
+            saved = runs.read_inputs(sweep / name)
+            kinds = {each.kind for each in differences(saved, inputs)}
+            is_finished = runs.read_result(sweep / name).get("status") == "finished"
+            if "setting" in kinds or ("rounding" in kinds and is_finished):
+                continue
+            if all(saved.values.get(key) == inputs.values[key] for key in exact):
                 return sweep / name
     return None
 
@@ -92,21 +107,18 @@ def _index_jobs(sweep: Path) -> None:
     lines = []
     for record in sweep.glob("*/run.json"):
         with suppress(UserError):
-            lines.append(_index_line(record.parent, runs.read_config(record.parent)))
+            lines.append(f"{_index_key(runs.read_inputs(record.parent))} {record.parent.name}\n")
     write_text(sweep / INDEX, "".join(lines))
 
 
-def _index_line(job: Path, config: dict[str, Any]) -> str:
-    return f"{_index_key(config)} {job.name}\n"
-
-
-def _index_key(config: dict[str, Any]) -> str:
+def _index_key(inputs: Inputs) -> str:
     def plain(value: Any) -> Any:
+        """lr=1 and lr=1.0 are one setting."""
         if isinstance(value, list):
             return list(map(plain, value))
         return int(value) if isinstance(value, float) and value.is_integer() else value
 
-    return digest({key: plain(value) for key, value in experiment_of(config).items()})
+    return digest({key: plain(value) for key, value in inputs.settings().items()})
 
 
 def set_aside(job: Path) -> Path:

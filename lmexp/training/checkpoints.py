@@ -5,6 +5,8 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
+import torch
+
 from lmexp.checks import UserError
 from lmexp.runtime import processes
 from lmexp.runtime.files import (
@@ -22,7 +24,7 @@ from lmexp.runtime.files import (
 )
 from lmexp.tracking import console, runs
 from lmexp.tracking.commands import override
-from lmexp.tracking.experiment import EXTENSIBLE
+from lmexp.tracking.keys import EXTENSIBLE
 from lmexp.tracking.run import Run
 from lmexp.training.progress import Progress
 from lmexp.training.settings import Settings
@@ -30,6 +32,7 @@ from lmexp.training.state import load_state, save_state
 from lmexp.training.trainer import Trainer
 
 FORMAT_VERSION = 1
+SOURCE_STATE = "batch_source.pt"  # only if the source has any
 
 
 class Checkpoints:
@@ -61,6 +64,8 @@ class Checkpoints:
         }
 
         def commit() -> None:
+            if source_state := trainer.feed.source_state():
+                torch.save(source_state, stage / SOURCE_STATE)
             state["files"] = {file.name: file_digest(file) for file in sorted(stage.iterdir())}
             write_json(stage / "state.json", state)
             # Of the values as they are read back, in which a NaN is null.
@@ -91,6 +96,8 @@ class Checkpoints:
             return None
         folder, state = found
         load_state(trainer, folder)
+        if SOURCE_STATE in state["files"]:
+            trainer.source.load_state_dict(torch.load(folder / SOURCE_STATE, "cpu", weights_only=False))
         if state["scaler"] and trainer.scaler.is_enabled():
             trainer.scaler.load_state_dict(state["scaler"])
         if state["micro_batch_tokens"]["planned"] == trainer.planned_micro_batch_tokens:
@@ -106,7 +113,10 @@ class Checkpoints:
     def check_space(self, parameters: int, saves: int) -> None:
         """Refuse a run that would fill the disk: best/ and final/, the checkpoints, and one being written."""
         weights = 4 * parameters
-        needed = 2 * weights + 3 * weights * (min(max(self.keep, 1) + 1, saves) + bool(self.branch_step))
+        checkpoints = min(max(self.keep, 1) + 1, saves)
+        if self.branch_step:
+            checkpoints += 1
+        needed = 2 * weights + checkpoints * 3 * weights  # each holds the weights and two moments
         own = disk_usage(*(self.run.folder / name for name in ("best", "final", "checkpoints")))
         available = shutil.disk_usage(self.run.folder).free + own
         if available < needed:

@@ -26,7 +26,8 @@ class Display:
 
     def validated(self, step: int, validation: dict[str, Any], is_best: bool, model: LanguageModel) -> None:
         numbers = [f"{key} {value:.4f}" for key, value in validation.items() if isinstance(value, float)]
-        console.say("  ".join([f"step {step}", *numbers, *["(best)"] * is_best]), "bold")
+        line = "  ".join([f"step {step}", *numbers])
+        console.say(f"{line}  (best)" if is_best else line, "bold")
         if processes.is_main() and (step or self.starts_trained):  # random weights have nothing to show
             self.show_previews(model, step)
         if not step:

@@ -9,6 +9,7 @@ from lmexp.checks import Diverged, Interrupted, UserError
 from lmexp.data.store.corpus import Corpus
 from lmexp.data.tokenizer import Tokenizer
 from lmexp.models.base import LanguageModel
+from lmexp.models.formats.earlier import keep_if_used
 from lmexp.models.formats.folder import write_model
 from lmexp.runtime import processes
 from lmexp.runtime.files import read_json
@@ -35,6 +36,7 @@ class Loop:
     checkpoints: Checkpoints
     display: Display
     steps: int
+    steps_per_epoch: int
     source: str | None  # the model that training started from
     progress: Progress = field(default_factory=Progress)
     late_signal: int = 0  # a request to stop that came while the last step was being saved
@@ -55,10 +57,12 @@ class Loop:
                 self._advance()
                 signal = stop_requests.received()
                 is_due = progress.step % save_interval == 0 or progress.step == self.checkpoints.branch_step
-                if signal or (is_due and not self._done()):
-                    self._checkpoint()
                 if signal:
+                    self._checkpoint()
                     raise Interrupted(signal)
+                # During a run of skipped steps, new checkpoints would only push out the last good one.
+                if is_due and not self._done() and progress.skipped_in_a_row <= 1:
+                    self._checkpoint()
             result = self._finish(has_checkpoint=progress.step == restored_step)
             self.late_signal = stop_requests.received()
             return result
@@ -97,7 +101,7 @@ class Loop:
         return {
             "step": progress.step,
             **{key: value for key, value in metrics.items() if key not in ("skipped", "step_tokens")},
-            "epoch": progress.step / self.trainer.sampler.steps_per_epoch,
+            "epoch": progress.step / self.steps_per_epoch,
             **progress.totals(),
         }
 
@@ -126,9 +130,7 @@ class Loop:
     def _checkpoint(self) -> None:
         if not self.trainer.weights_are_finite():
             raise self._diverged("the weights are not finite")
-        # During a run of skipped steps, new checkpoints would only push out the last good one.
-        if self.progress.skipped_in_a_row <= 1:
-            self.checkpoints.save(self.trainer, self.progress)
+        self.checkpoints.save(self.trainer, self.progress)
 
     def _kept_keys(self) -> list[str]:
         """The validation numbers that a saved model records."""
@@ -145,6 +147,7 @@ class Loop:
             "loss_per": self.trainer.objective.unit,
         }
         dtype = DTYPES.get(self.trainer.settings.save_dtype or "", model.source_dtype)
+        processes.on_main(lambda: keep_if_used(self.run.folder / name))
         processes.on_main(lambda: write_model(model, self.tokenizer, self.run.folder / name, origin, dtype))
 
     def _finish(self, has_checkpoint: bool) -> dict[str, Any]:

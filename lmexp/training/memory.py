@@ -1,8 +1,7 @@
 """A rough estimate of what training will need of one device's memory, before any of it is asked for."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-import numpy as np
 from torch import nn
 
 from lmexp.checks import UserError
@@ -10,7 +9,6 @@ from lmexp.data.sampler import Sampler
 from lmexp.models.base import LanguageModel
 from lmexp.models.formats.weights import distinct_weights
 from lmexp.models.loss import SLICE_LOGITS
-from lmexp.models.quantized import QuantizedLinear, quantized_layers
 from lmexp.runtime import processes
 from lmexp.runtime.hardware import Hardware
 from lmexp.tracking import console
@@ -55,11 +53,12 @@ def estimate_memory(model: LanguageModel, sampler: Sampler, hardware: Hardware) 
     weights = sum(size * each.numel() if isinstance(each, nn.Parameter) else each.nbytes for each in stored)
     training = trained_parameters(model) * (size + 4 * MOMENTS)
 
-    longest = sampler.seq_len if sampler.is_stream else int(np.diff(sampler.split.offsets).max())
-    longest *= sampler.split.documents_per_example
+    longest = sampler.longest_example
     tokens = min(max(micro_batch_tokens(model, hardware), longest), sampler.batch_size * longest)
     width, layers = model.embedding.embedding_dim, len(model.blocks)
-    linears = [each for each in model.blocks.modules() if isinstance(each, nn.Linear | QuantizedLinear)]
+    linears: list[Any] = [
+        each for each in model.blocks.modules() if isinstance(each, nn.Linear) or _is_quantized(each)
+    ]
     kept = KEPT_PER_FEATURE * sum(each.in_features + each.out_features for each in linears)
     if hardware.activation_checkpointing(width, layers):
         kept = kept / layers + width * layers
@@ -82,9 +81,14 @@ def check_memory(model: LanguageModel, sampler: Sampler, hardware: Hardware) -> 
         if not hardware.activation_checkpointing(model.embedding.embedding_dim, len(model.blocks)):
             fixes.append("set hardware.activation_checkpointing=true")
         fixes.append("lower seq_len and hardware.micro_batch_tokens")
-    fixes.append("use a smaller model" if quantized_layers(model) else "train an adapter on an int4 base")
+    is_quantized = any(map(_is_quantized, model.modules()))
+    fixes.append("use a smaller model" if is_quantized else "train an adapter on an int4 base")
     message = f"Training needs {estimate}. There are {console.size(available)}. To make it fit, {', or '.join(fixes)}."
     if estimate.weights + estimate.training / (1 + MOMENTS) > available:  # whatever the optimizer
         raise UserError(message)
     console.warn(message)
     return estimate
+
+
+def _is_quantized(layer: nn.Module) -> bool:
+    return hasattr(layer, "num_packed_weights")

@@ -116,10 +116,12 @@ class FullySharded:
         mesh = DeviceMesh.from_group(processes.device_group(hardware.device), hardware.device.type)
         # Weights are gathered in bf16, which halves the traffic, and gradients are summed in fp32. Not in fp16,
         # whose range is too small for the residual stream that would then be in it too.
-        gathered = torch.bfloat16 if hardware.precision == "bf16" else None
-        policy = MixedPrecisionPolicy(gathered, gathered and torch.float32, cast_forward_inputs=False)
-        for block in model.blocks if model.calls_blocks_once else ():
-            fully_shard(block, mesh=mesh, mp_policy=policy)
+        dtype = torch.bfloat16 if hardware.precision == "bf16" else None
+        reduce_dtype = torch.float32 if dtype else None
+        policy = MixedPrecisionPolicy(dtype, reduce_dtype, cast_forward_inputs=False)
+        if model.calls_blocks_once:
+            for block in model.blocks:
+                fully_shard(block, mesh=mesh, mp_policy=policy)
         fully_shard(model, mesh=mesh, mp_policy=policy)
 
     def backward_pass(self, is_last: bool) -> AbstractContextManager[None]:

@@ -2,8 +2,10 @@
 
 import itertools
 import json
+from dataclasses import dataclass
 from pathlib import Path
 
+from lmexp.checks import Count
 from lmexp.data.examples import held_out_examples, shortened
 from lmexp.data.store.corpus import Corpus
 from lmexp.data.tokenizer import Tokenizer
@@ -15,7 +17,6 @@ from lmexp.runtime.files import write_json
 from lmexp.runtime.seeds import derive_seed
 from lmexp.tracking import console
 from lmexp.tracking.run import Run
-from lmexp.training.settings import Preview, Settings
 
 SAMPLING = Sampling(temperature=0.7, top_p=0.9, top_k=0)
 FEWEST, MOST = 3, 8  # by default there is one for each domain
@@ -23,13 +24,25 @@ COLUMNS = ("step", "label", "prompt", "text")
 LATEST, FIRST = "previews.json", "previews_before.json"
 
 
+@dataclass(frozen=True)
+class Preview:
+    prompt: str
+    label: str = ""
+    length: Count = 48
+
+    __pydantic_config__ = {"extra": "forbid", "coerce_numbers_to_str": True}  # noqa: RUF012
+
+
 def show_previews(
-    tokenizer: Tokenizer, corpus: Corpus, settings: Settings, run: Run, model: LanguageModel, step: int
+    previews: list[Preview] | None,
+    tokenizer: Tokenizer,
+    corpus: Corpus,
+    run: Run,
+    model: LanguageModel,
+    step: int,
 ) -> None:
     try:
-        if rows := _generate(
-            InferenceEngine(model, tokenizer), corpus, settings, step, run.config["data"].get("system")
-        ):
+        if rows := _generate(InferenceEngine(model, tokenizer), previews, corpus, run, step):
             for _, label, prompt, text in rows:
                 asked = shortened(" ".join(prompt.split()), 120) + (" → " if corpus.kind == "chat" else "")
                 console.say_parts([(f"  {label}: ", "bold"), (asked, "dim"), (text.replace("\n", "↵"), "")])
@@ -53,18 +66,18 @@ def show_before_and_after(run: Path) -> None:
 
 
 def _generate(
-    engine: InferenceEngine, corpus: Corpus, settings: Settings, step: int, system: str | None
+    engine: InferenceEngine, previews: list[Preview] | None, corpus: Corpus, run: Run, step: int
 ) -> list[tuple[int, str, str, str]]:
-    if settings.previews is None:
+    system, seed = run.config["data"].get("system"), run.config["seed"]
+    if previews is None:
         count = min(max(len(set(corpus.val.domains.tolist())), FEWEST), MOST)
         examples = list(itertools.islice(held_out_examples(corpus), count))
         previews = [Preview(engine.tokenizer.decode(example.prompt), example.domain) for example in examples]
         prompts = [example.prompt for example in examples]
     else:
-        previews = settings.previews
         prompts = [engine.encode(preview.prompt, corpus.kind == "chat", system) for preview in previews]
     requests = [
-        Request(prompt, preview.length, SAMPLING, derive_seed(settings.seed, "preview", index))
+        Request(prompt, preview.length, SAMPLING, derive_seed(seed, "preview", index))
         for index, (preview, prompt) in enumerate(zip(previews, prompts, strict=True))
     ]
     generations = zip(previews, engine.complete(requests), strict=True)

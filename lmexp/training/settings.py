@@ -1,9 +1,9 @@
-"""The flat keys, which conf/train.yaml explains, and the schedule that follows from them."""
+"""The flat keys that every training has, which conf/train.yaml explains, and the learning rate's schedule."""
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass, field
-from typing import Literal
+from dataclasses import dataclass
+from typing import ClassVar, Literal
 
 from lmexp.checks import Count, NonNegative, Positive, Rate, Share, UserError, Whole
 from lmexp.data.sampler import Sampler
@@ -19,15 +19,6 @@ DECAYS: dict[str, Callable[[float], float]] = {
 
 
 @dataclass(frozen=True)
-class Preview:
-    prompt: str
-    label: str = ""
-    length: Count = 48
-
-    __pydantic_config__ = {"extra": "forbid", "coerce_numbers_to_str": True}  # noqa: RUF012
-
-
-@dataclass(frozen=True)
 class Settings:
     lr: Positive = 1e-3
     min_lr: NonNegative | None = None
@@ -39,7 +30,6 @@ class Settings:
     grad_clip: NonNegative | None = 1.0
     dropout: Rate = 0.0
     neftune_alpha: NonNegative = 0.0
-    z_loss_weight: NonNegative = 0.0
     batch_size: Count = 8
     seq_len: Count | None = None
     seed: Whole = 0
@@ -49,17 +39,20 @@ class Settings:
     eval_interval: Count | None = None
     eval_max_tokens: Count | None = None
     early_stopping_patience: Count | None = None
-    previews: list[Preview] | None = None
-    score_samples: Whole = 0
-    scorers: list[str] = field(default_factory=list)
-    benchmarks: list[str] | str | None = None
-    benchmarks_chat: bool | None = None
     log_interval: Count = 10
     save_interval: Count | None = None
     keep_checkpoints: Whole | None = None
     save_dtype: Literal["fp32", "bf16", "fp16"] | None = None
     compile: bool | Literal["auto"] = "auto"
-    init_weights: str | None = None
+
+    runtime_keys: ClassVar[tuple[str, ...]] = (
+        "log_interval",
+        "save_interval",
+        "keep_checkpoints",
+        "save_dtype",
+        "compile",
+    )
+    measuring_keys: ClassVar[tuple[str, ...]] = ("seq_len", "eval_max_tokens")
 
     def __post_init__(self) -> None:
         if self.min_lr is not None and self.min_lr > self.lr:
@@ -83,14 +76,19 @@ class Settings:
         return min(max(round(self.warmup_ratio * steps), self.min_warmup_steps, 1), steps)
 
     def last_step_at_peak(self, steps: int) -> int:
-        held = {"constant": steps, "wsd": steps - round(self.decay_ratio * steps)}
-        return max(held.get(self.schedule, 0), self.warmup_steps(steps))
+        if self.schedule == "constant":
+            return steps
+        if self.schedule == "wsd":
+            return max(steps - round(self.decay_ratio * steps), self.warmup_steps(steps))
+        return self.warmup_steps(steps)
 
     def learning_rate(self, step: int, steps: int) -> float:
         """A linear warm-up, lr for as long as the schedule holds it, and a decay to min_lr. `step` counts from 1."""
         warmup = self.warmup_steps(steps)
         peak = self.last_step_at_peak(steps)
+        if step <= warmup:
+            return self.lr * step / warmup
         if step <= peak:
-            return self.lr * step / warmup if step <= warmup else self.lr
+            return self.lr
         floor = self.lr / 10 if self.min_lr is None else self.min_lr
         return floor + (self.lr - floor) * DECAYS[self.schedule]((step - peak) / (steps - peak))

@@ -11,7 +11,9 @@ from torch import Tensor
 
 from lmexp.checks import ProcessError, UserError
 from lmexp.data.batch import Batch
-from lmexp.data.sampler import Sampler, evaluation_spans
+from lmexp.data.batch_source import BatchSource
+from lmexp.data.micro_batches import spans_of
+from lmexp.data.sampler import evaluation_spans
 from lmexp.data.store.corpus import Corpus
 from lmexp.data.tokenizer import Tokenizer
 from lmexp.evaluation.loss import Validation
@@ -44,22 +46,23 @@ class Trainer:
         model: LanguageModel,
         optimizer: OptimizerFactory,
         objective: Objective,
-        sampler: Sampler,
+        source: BatchSource,
         settings: Settings,
         hardware: Hardware,
     ) -> None:
         self.model = model
         self.objective = objective
-        self.sampler = sampler
+        self.source = self.sampler = source  # released objectives know it as the sampler
         self.settings = settings
         self.hardware = hardware
         self.in_halves = suits_halves(model, objective, settings, hardware)
-        self.feed = Feed(sampler, hardware, objective.count, POOL_THREADS if self.in_halves else 1)
+        self.feed = Feed(
+            source, hardware, objective.count, settings.seed, POOL_THREADS if self.in_halves else 1
+        )
 
         width, layers = model.embedding.embedding_dim, len(model.blocks)
         self.planned_micro_batch_tokens = micro_batch_tokens(model, hardware)
         self.micro_batch_tokens = self.planned_micro_batch_tokens  # halved when memory runs out
-        self._longest_example = 1  # of the step, which no halving can shorten
         self.recompute = hardware.activation_checkpointing(width, layers)
         compiles = settings.compile is True and COMPILING.works(hardware.device)
         _configure_blocks(model, self.recompute, compiles)
@@ -71,6 +74,7 @@ class Trainer:
 
     def step(self, step: int, lr: float) -> dict[str, Any]:
         """Train on the batch of `step`. If its loss or gradient is not finite, change nothing."""
+        self.feed.get(step, self.model, self.micro_batch_tokens)  # once, since a source may keep state
         data, sums = self.retry_on_oom(lambda: self._forward_backward(step))
         self.parallel.sum_gradients()
         norm = self._clip_gradients()
@@ -92,13 +96,14 @@ class Trainer:
             "lr": lr,
             "grad_norm": grad_norm,
             "skipped": skipped,
-            **self.model.describe_use(data.spans.lengths.tolist()),
-            "step_tokens": data.spans.num_tokens,
+            **self.model.describe_use(list(data.whole.lengths)),
+            "step_tokens": len(data.whole.tokens),
         }
 
     def validate(self, corpus: Corpus, tokenizer: Tokenizer) -> dict[str, Any]:
         """The objective's numbers on the validation split, or on a fixed sample of it."""
-        spans = evaluation_spans(corpus.val, self.sampler.seq_len, self.settings.eval_max_tokens)
+        assert self.settings.seq_len
+        spans = evaluation_spans(corpus.val, self.settings.seq_len, self.settings.eval_max_tokens)
 
         def attempt() -> dict[str, Any]:
             validation = Validation(
@@ -131,8 +136,7 @@ class Trainer:
     def _forward_backward(self, step: int) -> tuple[StepData, dict[str, Tensor]]:
         """Add up the gradients of this process's micro-batches. Gives the objective's sums over them."""
         settings, device = self.settings, self.hardware.device
-        data = self.feed.get(step, self.micro_batch_tokens)
-        self._longest_example = int(data.spans.example_lengths().max())
+        data = self.feed.get(step, self.model, self.micro_batch_tokens)
         sums: dict[str, Tensor] = {}
         self.model.train()
         forward = partial(self._forward, step, data.divisor)
@@ -197,14 +201,17 @@ class Trainer:
 
     def _halve_micro_batch(self) -> None:
         recompute = "" if self.recompute else "set hardware.activation_checkpointing=true, "
-        # A micro-batch larger than the step is the step.
-        tokens = min(self.micro_batch_tokens, self.sampler.batch_size * self.sampler.seq_len)
+        tokens, longest_example = self.micro_batch_tokens, 1
+        if self.feed.current:
+            lengths = spans_of(self.feed.current.whole).example_lengths()
+            tokens = min(tokens, int(lengths.sum()))  # a micro-batch larger than the step is the step
+            longest_example = int(lengths.max())  # which no halving can shorten
         if self.hardware.sharded:
             raise ProcessError(
                 f"Out of memory inside a sharded step. Lower hardware.micro_batch_tokens from {tokens}, "
                 f"{recompute}or add GPUs, and continue with resume=."
             )
-        if tokens <= self._longest_example:
+        if tokens <= longest_example:
             raise ProcessError(
                 f"Out of memory with a single sequence. Lower seq_len, {recompute}or use a smaller size."
             )

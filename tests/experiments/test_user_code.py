@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 import lmexp
-from lmexp.experiments.user_code import code_fingerprints
+from lmexp.experiments.inputs import declared_inputs
 from tests.plugins import forget_plugins, stop_at_step
 
 FILES = {
@@ -89,6 +89,6 @@ def test_python_does_not_pass_a_module_that_it_has_not_read_again_for_the_new_on
 
 def test_libraries_count_only_where_the_config_names_them():
     config = {"optimizer": {"_target_": "torch.optim.SGD"}, "model": {"_target_": "lmexp.Llama"}}
-    assert code_fingerprints(config, in_sweep=False) == {}
-    named = code_fingerprints({"plugins": ["yaml.loader"]}, in_sweep=False)
+    assert declared_inputs(config).code == {}
+    named = declared_inputs({"plugins": ["yaml.loader"]}).code
     assert list(named) == ["yaml/__init__.py", "yaml/loader.py"]

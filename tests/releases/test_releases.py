@@ -9,7 +9,7 @@ import pytest
 
 from lmexp.data.store.corpus import Corpus
 from lmexp.quant.journal import Journal
-from lmexp.tracking.experiment import RUNTIME_KEYS
+from lmexp.tracking.keys import RUNTIME_SECTIONS
 from lmexp.tracking.older_runs import ADDED_KEYS
 from lmexp.training.trainer import Trainer
 from tests.releases import interface
@@ -167,6 +167,6 @@ def test_a_key_that_was_added_since_changes_no_released_experiment(release):
     for command, released in json.loads((release / "interface.json").read_text())["configs"].items():
         now = interface.config_values(command)
         added = {
-            key: now[key] for key in now.keys() - released.keys() if key.split(".")[0] not in RUNTIME_KEYS
+            key: now[key] for key in now.keys() - released.keys() if key.split(".")[0] not in RUNTIME_SECTIONS
         }
         assert added == {key: ADDED_KEYS.get(key) for key in added}, command

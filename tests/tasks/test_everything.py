@@ -14,7 +14,7 @@ import lmexp
 from lmexp import InferenceEngine, load_model, load_tokenizer, quantize_model, save_model
 from lmexp.data import DataSource
 from lmexp.quant import fidelity
-from lmexp.tracking.experiment import flatten
+from lmexp.tracking.keys import flatten
 from tests.devices.jobs import write_data
 from tests.models.test_bridge import SIZES
 from tests.samples import ROOT, SMALL, small_model

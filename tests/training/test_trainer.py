@@ -41,7 +41,7 @@ def trainer_for(model, corpus, optimizer=torch.optim.SGD, batch_size=7, hardware
         optimizer,
         NextToken(0.0),
         sampler,
-        Settings(**{"grad_clip": 0} | settings),
+        Settings(**{"grad_clip": 0, "seq_len": 64} | settings),
         hardware,
     )
 

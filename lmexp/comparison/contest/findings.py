@@ -1,6 +1,5 @@
 """What a contest found, as sentences and tables."""
 
-import itertools
 from collections.abc import Sequence
 
 from lmexp.comparison.contest.outcome import Stage, at, trends
@@ -23,6 +22,11 @@ def contest_sentences(stages: Sequence[Stage]) -> list[str]:
 
 def _sentence(stage: Stage, verdict: Verdict) -> str:
     ahead, behind, rules = verdict.ahead, verdict.behind, stage.standing.rules
+    diverged = stage.standing.diverged
+    if ahead in diverged:
+        return f"{ahead} and {behind} both diverged on fresh seeds, so neither is better."
+    if behind in diverged and verdict.outcome == "better":
+        return f"{ahead} is better than {behind}, which diverged on {len(diverged[behind])} of {verdict.seeds} seeds."
     if verdict.interval is None:
         return f"{ahead} and {behind} have not been compared."
     evidence = f"{cell(verdict.lead)} ({span(verdict.interval)}, {verdict.seeds} seeds)"
@@ -37,7 +41,7 @@ def contest_tables(stages: Sequence[Stage]) -> dict[str, Table]:
     """By a name for its file."""
     entrants, verdicts = [], []
     for stage in stages:
-        lead = [stage.name] * bool(stage.name)
+        lead = [stage.name] if stage.name else []
         for each in stage.result()["entrants"]:
             tuned = spell_values(tuple(each["tuned"].items())) or None
             numbers = each["settings_tried"], len(each["seeds"]), each["mean"], each["std"]
@@ -48,7 +52,7 @@ def contest_tables(stages: Sequence[Stage]) -> dict[str, Table]:
             low, high = verdict.interval or (None, None)
             pair = verdict.ahead, verdict.behind
             verdicts.append([*lead, *pair, verdict.lead, low, high, verdict.seeds, verdict.outcome])
-    across = ["at"] * bool(stages[0].name)
+    across = ["at"] if stages[0].name else []
     metrics = (
         " and ".join(dict.fromkeys(str(stage.metric) for stage in stages if stage.metric)) or "their headline"
     )
@@ -64,4 +68,4 @@ def contest_tables(stages: Sequence[Stage]) -> dict[str, Table]:
 
 
 def spell_values(values: Values) -> str:
-    return " ".join(itertools.starmap("{}={:g}".format, values))
+    return " ".join(f"{key}={value:g}" for key, value in values)

@@ -23,27 +23,54 @@ class Stage:
     standing: Standing
     metric: Metric | None  # None until a run has finished
     runs: dict[Trial, SavedRun]
+    obstacle: str | None = None  # why its runs cannot be compared, which ends it without a verdict
+
+    @property
+    def needed(self) -> list[Trial]:
+        return [] if self.obstacle else self.standing.needed
 
     def scores(self, entrant: str) -> list[float]:
-        costs = self.standing.costs.get(entrant, {}).values()
-        return [self.metric.cost(cost) for cost in costs] if self.metric else []
+        """None for an entrant that diverged, since the mean of its other seeds would flatter it."""
+        if not self.metric or entrant in self.standing.diverged:
+            return []
+        return [self.metric.cost(cost) for cost in self.standing.costs.get(entrant, {}).values()]
 
     def fresh_runs(self, entrant: str) -> list[SavedRun]:
-        return [
-            self.runs[self.standing.fresh_trial(entrant, seed)]
-            for seed in self.standing.costs.get(entrant, ())
-        ]
+        seeds = sorted([*self.standing.costs.get(entrant, ()), *self.standing.diverged.get(entrant, ())])
+        return [self.runs[self.standing.fresh_trial(entrant, seed)] for seed in seeds]
+
+    def all_fresh_runs(self) -> list[SavedRun]:
+        return [run for entrant in self.ranked for run in self.fresh_runs(entrant)]
+
+    def tuning_runs(self) -> list[SavedRun]:
+        return [run for trial, run in self.runs.items() if trial.seed == self.standing.rules.tuning_seed]
 
     @property
     def ranked(self) -> list[str]:
-        costs = self.standing.costs
-        return sorted(
-            self.standing.tunings,
-            key=lambda name: fmean(costs[name].values()) if costs.get(name) else math.inf,
-        )
+        """Best first. Entrants that diverged follow, and then those that crashed, whatever their other runs gave."""
+        standing = self.standing
+
+        def place(entrant: str) -> tuple[int, float]:
+            if entrant in standing.diverged:
+                return 1, len(standing.diverged[entrant])
+            if standing.has_failed(entrant):
+                return 2, 0
+            costs = standing.costs.get(entrant)
+            return 0, fmean(costs.values()) if costs else math.inf
+
+        return list(standing.tunings) if self.obstacle else sorted(standing.tunings, key=place)
+
+    @property
+    def leading_run(self) -> SavedRun | None:
+        first = self.ranked[0]
+        if self.obstacle or self.standing.has_failed(first):
+            return None
+        return next(iter(self.fresh_runs(first)), None)
 
     @property
     def verdicts(self) -> list[Verdict]:
+        if self.obstacle:
+            return []
         place = self.ranked.index
         return sorted(
             self.standing.verdicts.values(), key=lambda each: (place(each.ahead), place(each.behind))
@@ -66,7 +93,8 @@ class Stage:
             "tuned": dict(tuning.values),
             "tuning_seeds": [tuning.seed],
             "settings_tried": len(tuning.tried),
-            "seeds": list(self.standing.costs.get(name, ())),
+            "seeds": [run.seed for run in runs],
+            "diverged_seeds": self.standing.diverged.get(name, []),
             "mean": fmean(scores) if scores else None,
             "std": spread(scores),
             "seconds": fmean(seconds) if seconds else None,
@@ -75,6 +103,11 @@ class Stage:
         }
 
     def open_points(self) -> Iterator[str]:
+        if self.obstacle:
+            yield self.obstacle
+            return
+        for name, seeds in self.standing.crashed.items():
+            yield f"{name} crashed with seed {seeds[0]}, so it is not judged further until that run succeeds."
         for name, tuning in self.standing.tunings.items():
             if tuning.needed:
                 yield f"{name} is still being tuned."
@@ -88,9 +121,8 @@ class Stage:
         for name, tuning in self.standing.tunings.items():
             for key, side in tuning.edges.items():
                 yield f"The tuned {key} of {name} is at an edge: no {side} value gave a worse result."
-            for run in self.fresh_runs(name):
-                if run.diverged:
-                    yield f"{name} diverged with seed {run.seed}, which counts as the worst result of that look."
+        for name, seeds in self.standing.diverged.items():
+            yield f"{name} diverged with seed {seeds[0]}, so it has no mean, and loses to entrants that did not."
 
 
 @dataclass(frozen=True)
@@ -106,16 +138,21 @@ class Trend:
 
 
 def trends(stages: Sequence[Stage]) -> Iterator[Trend]:
-    for pair, first in stages[0].standing.verdicts.items() if len(stages) > 1 else ():
+    if len(stages) < 2 or any(stage.obstacle for stage in stages):
+        return
+    for pair, first in stages[0].standing.verdicts.items():
         verdicts = [stage.standing.verdicts[pair] for stage in stages]
         leads = [
-            each.lead * (1 if each.ahead == first.ahead else -1) for each in verdicts if each.lead is not None
+            each.lead if each.ahead == first.ahead else -each.lead
+            for each in verdicts
+            if each.lead is not None
         ]
         intervals = [each.interval for each in verdicts if each.interval]
         if len(intervals) == len(stages):
             change = leads[-1] - leads[0]
             reach = math.hypot(*((high - low) / 2 for low, high in (intervals[0], intervals[-1])))
-            outcome = "unclear" if abs(change) <= reach else "grows" if change > 0 else "shrinks"
+            direction = "grows" if change > 0 else "shrinks"
+            outcome = direction if abs(change) > reach else "unclear"
             yield Trend(first.ahead, first.behind, leads, change, (change - reach, change + reach), outcome)
 
 

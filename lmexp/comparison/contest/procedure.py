@@ -3,7 +3,7 @@
 import itertools
 from dataclasses import dataclass, field, replace
 
-from lmexp.comparison.contest.rules import Rules, Scores, Trial
+from lmexp.comparison.contest.rules import Rules, Score, Scores, Trial
 from lmexp.comparison.contest.tuning import Tuning
 from lmexp.comparison.statistics import Outcome, gap
 from lmexp.evaluation.intervals import Interval
@@ -13,7 +13,7 @@ from lmexp.evaluation.intervals import Interval
 class Verdict:
     ahead: str
     behind: str
-    lead: float | None  # None until both have run a fresh seed
+    lead: float | None  # None until both have run a fresh seed, and if one diverged
     interval: Interval | None
     outcome: Outcome
     seeds: int
@@ -25,15 +25,23 @@ class Standing:
     tunings: dict[str, Tuning]
     needed: list[Trial] = field(default_factory=list)
     costs: dict[str, dict[int, float]] = field(default_factory=dict)  # on fresh seeds
+    diverged: dict[str, list[int]] = field(default_factory=dict)  # the fresh seeds on which an entrant did
+    crashed: dict[str, list[int]] = field(default_factory=dict)
     verdicts: dict[tuple[str, str], Verdict] = field(default_factory=dict)
     next_look: int = 0  # the number of seeds that `needed` leads to; 0 while tuning
 
     def fresh_trial(self, entrant: str, seed: int) -> Trial:
         return Trial(entrant, self.tunings[entrant].values, seed)
 
+    def has_failed(self, entrant: str) -> bool:
+        """Then more seeds would tell nothing."""
+        tuning = self.tunings[entrant]
+        return entrant in self.diverged or entrant in self.crashed or not (tuning.needed or tuning.has_result)
+
     @property
     def open_pairs(self) -> list[tuple[str, str]]:
-        return [pair for pair, verdict in self.verdicts.items() if verdict.outcome == "undecided"]
+        undecided = [pair for pair, verdict in self.verdicts.items() if verdict.outcome == "undecided"]
+        return [pair for pair in undecided if not any(map(self.has_failed, pair))]
 
     @property
     def most_runs_left(self) -> int:
@@ -57,7 +65,7 @@ def standing_of(rules: Rules, scores: Scores) -> Standing:
 def _confirm(standing: Standing, scores: Scores) -> None:
     """A pair keeps the verdict of the first look that settles it. An entrant runs while it has an open pair."""
     for count in standing.rules.looks:
-        pairs = [pair for pair in standing.open_pairs if all(standing.tunings[name].is_done for name in pair)]
+        pairs = standing.open_pairs
         running = dict.fromkeys(name for pair in pairs for name in pair)
         trials = [
             standing.fresh_trial(name, seed) for seed in standing.rules.fresh_seeds(count) for name in running
@@ -66,31 +74,38 @@ def _confirm(standing: Standing, scores: Scores) -> None:
         if standing.needed:
             standing.next_look = count
             return
-        standing.costs |= _costs_by_entrant(trials, scores)
-        for pair in pairs:
+        for trial in trials:
+            _record(standing, trial, scores[trial])
+        for pair in standing.open_pairs:
             standing.verdicts[pair] = _judge(standing, pair)
+        _let_the_diverged_lose(standing)
 
 
-def _costs_by_entrant(trials: list[Trial], scores: Scores) -> dict[str, dict[int, float]]:
-    """A run that diverged counts as no better than the worst. One that crashed does not count."""
-    worst = max((cost for trial in trials if (cost := scores[trial].cost) is not None), default=None)
-    costs: dict[str, dict[int, float]] = {trial.entrant: {} for trial in trials}
-    for trial in trials:
-        cost = worst if scores[trial].diverged else scores[trial].cost
-        if cost is not None:
-            costs[trial.entrant][trial.seed] = cost
-    return costs
+def _record(standing: Standing, trial: Trial, score: Score) -> None:
+    if score.cost is not None and not score.diverged:
+        standing.costs.setdefault(trial.entrant, {})[trial.seed] = score.cost
+        return
+    failures = standing.diverged if score.diverged else standing.crashed
+    failures.setdefault(trial.entrant, []).append(trial.seed)
+
+
+def _let_the_diverged_lose(standing: Standing) -> None:
+    """A divergence has no number to average, and is worse than any. It outranks a verdict of an earlier look."""
+    for pair in standing.verdicts:
+        ahead, behind = sorted(pair, key=lambda name: name in standing.diverged)
+        if behind in standing.diverged:
+            outcome: Outcome = "undecided" if standing.has_failed(ahead) else "better"
+            seeds = len(standing.costs.get(behind, ())) + len(standing.diverged[behind])
+            standing.verdicts[pair] = Verdict(ahead, behind, None, None, outcome, seeds)
 
 
 def _judge(standing: Standing, pair: tuple[str, str]) -> Verdict:
     seeds = standing.costs[pair[0]].keys() & standing.costs[pair[1]].keys()
-    if not seeds:
-        return standing.verdicts[pair]
     costs = {name: {seed: standing.costs[name][seed] for seed in seeds} for name in pair}
     ahead, behind = sorted(pair, key=lambda name: sum(costs[name].values()))
     others = [each for name, each in standing.costs.items() if name not in pair]
     lead = gap(costs[ahead], costs[behind], standing.rules.confidence, others)
-    if lead.interval is None and len(seeds) > 1:  # the seed changes nothing, so the lead is exact
+    if lead.interval is None:  # the seed changes nothing, so the lead is exact
         lead = replace(lead, interval=(lead.mean, lead.mean))
     # Tuning by factors of 2 leaves small real differences between equal methods. Those name no winner.
     outcome = "equal" if lead.is_within(standing.rules.margin) else lead.outcome(standing.rules.margin)

@@ -28,10 +28,6 @@ class Tuning:
     edges: dict[str, str] = field(default_factory=dict)
 
     @property
-    def is_done(self) -> bool:
-        return not self.needed and self.has_result
-
-    @property
     def has_result(self) -> bool:
         score = self.scores.get(Trial(self.entrant, self.values, self.seed))
         return score is not None and score.cost is not None and not score.diverged
@@ -39,8 +35,10 @@ class Tuning:
     def run(self) -> "Tuning":
         """Each key in turn. The first, which is usually lr, is bracketed again at the end."""
         keys = [key for key, _ in self.values]
+        if len(keys) > 1:
+            keys.append(keys[0])
         try:
-            for key in keys + keys[:1] * (len(keys) > 1):
+            for key in keys:
                 if key in GRIDS:
                     self._try_grid(key)
                 else:

@@ -3,7 +3,8 @@
 import errno
 import os
 import zlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import suppress
 from pathlib import Path
 
 from filelock import FileLock
@@ -12,7 +13,7 @@ from lmexp.checks import UserError
 from lmexp.runtime.files import read_json, staged, write_json
 from lmexp.tracking import console
 
-CACHE_VERSION = 2  # raise it when the same files would give other tokens
+CACHE_VERSION = 3  # raise it when the same files would give other tokens
 CHECKSUMS = ".checksums.json"
 
 
@@ -34,6 +35,14 @@ def cached(section: str, key: str, build: Callable[[Path], None]) -> Path:
                 build(stage)
                 write_json(stage / CHECKSUMS, _checksums(stage))
     return folder
+
+
+def entry_files(section: str) -> Iterator[Path]:
+    """The files that lmexp wrote there. LMEXP_CACHE may name a folder that holds others too."""
+    for listing in sorted(cache_folder().glob(f"{section}/*/{CHECKSUMS}")):
+        with suppress(UserError):
+            yield from (listing.parent / name for name in read_json(listing) if ".." not in Path(name).parts)
+        yield from (listing, listing.parent.with_suffix(".lock"))
 
 
 def _lock(folder: Path) -> FileLock:

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -32,6 +32,7 @@ class Split:
     domains: np.ndarray
     documents_per_example: int = 1  # so many in a row always share a step and a micro-batch, as a pair must
     files: tuple[Path, Path] | None = None  # of the tokens and the labels
+    values: dict[str, np.ndarray] = field(default_factory=dict)  # of each document; they are not stored
 
     def __len__(self) -> int:
         return len(self.offsets) - 1
@@ -87,6 +88,11 @@ class Corpus:
     @property
     def fingerprint(self) -> str:
         return self.metadata["fingerprint"]
+
+    @property
+    def held_out_fingerprint(self) -> str:
+        """Of the validation documents' text, whatever the tokenizer and the training data."""
+        return f"{self.metadata['held_out_hash']:x}"
 
     def domain_name(self, index: int) -> str:
         return self.domain_names.get(index, f"domain {index}")

@@ -59,6 +59,7 @@ class StoreWriter:
         self.notes: dict[str, str] = {}  # each warning, and the first place that it applies to
         self.divided_conversations = 0  # that became several examples
         self.domains: dict[str, int] = {}
+        self.held_out_hash = 0  # the sum of the validation documents' hashes, which no order changes
         for arrays in self.arrays.values():
             arrays["offsets"].extend([0])
 
@@ -100,6 +101,7 @@ class StoreWriter:
     def add_corpus(self, corpus: Corpus, domain: str) -> None:
         """All of another store, as one domain."""
         index = self.domains.setdefault(domain, len(self.domains))
+        self.held_out_hash += corpus.metadata["held_out_hash"]
         for name, split in zip(SPLITS, (corpus.train, corpus.val), strict=True):
             arrays = self.arrays[name]
             arrays["offsets"].extend(split.offsets[1:] + arrays["tokens"].length)
@@ -129,6 +131,7 @@ class StoreWriter:
         metadata = {
             "lmexp_format": 1,
             "fingerprint": digest(hashes),
+            "held_out_hash": self.held_out_hash,
             "domain_names": {str(index): name for name, index in self.domains.items()},
             "counts": self.counts,
             "drop_reasons": self.reasons,

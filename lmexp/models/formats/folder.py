@@ -14,7 +14,13 @@ from lmexp.models.adapters.merge import merge
 from lmexp.models.base import MODEL_TYPES, AdapterBase, LanguageModel
 from lmexp.models.bridge.lookup import transformers_class
 from lmexp.models.formats import compressed_tensors, peft
-from lmexp.models.formats.adapter_base import base_folder, base_name, record_of, recorded_base
+from lmexp.models.formats.adapter_base import (
+    base_folder,
+    base_name,
+    model_fingerprint,
+    record_of,
+    recorded_base,
+)
 from lmexp.models.formats.empty import build_empty
 from lmexp.models.formats.locate import is_hub_id, locate
 from lmexp.models.formats.weights import (
@@ -23,11 +29,10 @@ from lmexp.models.formats.weights import (
     main_dtype,
     read_weights,
     rounded,
-    weight_files,
     write_tensors,
 )
 from lmexp.models.quantized import quantized_layers
-from lmexp.runtime.files import check_format, digest, file_digest, read_json, staged, to_json, write_json
+from lmexp.runtime.files import check_format, read_json, staged, to_json, write_json
 from lmexp.tracking.runs import ADAPTER_CONFIG, is_adapter, is_model_file
 
 FORMAT_VERSION = 1
@@ -200,10 +205,3 @@ def _shapes(model: LanguageModel) -> dict[str, torch.Size]:
 
 def is_quantized(folder: Path) -> bool:
     return "quantization_config" in read_json(base_folder(folder, weights=False) / "config.json")
-
-
-def model_fingerprint(folder: Path) -> str:
-    if is_adapter(folder):
-        settings = read_json(folder / ADAPTER_CONFIG) | {"base_model_name_or_path": None}  # the base may move
-        return digest(settings, file_digest(*weight_files(folder)), model_fingerprint(base_folder(folder)))
-    return digest([file_digest(file) for file in (folder / "config.json", *weight_files(folder))])

@@ -21,6 +21,7 @@ from lmexp.tasks.job import Job
 from lmexp.tasks.task import Task
 from lmexp.tracking import console, runs
 from lmexp.tracking.commands import short_path
+from lmexp.tracking.comparability import QUESTIONS
 from lmexp.tracking.metric import Metric
 from lmexp.tracking.run import Run
 
@@ -36,6 +37,8 @@ class Benchmark(Task):
 
     headline = Metric("mean_accuracy", higher_is_better=True)
     reads_data = None
+    location_keys = ("baseline",)
+    measuring_keys = ("samples",)
 
     def settle(self, config: dict[str, Any], unset: Collection[str]) -> dict[str, Any]:
         """A file in data.path is one more benchmark."""
@@ -55,11 +58,12 @@ class Benchmark(Task):
             )
         self._check_chat(job)
         baseline = Pretrained(self.baseline) if self.baseline else None
-        fingerprints = {"model": job.model.fingerprint} | (
-            {"baseline": baseline.fingerprint} if baseline else {}
-        )
         suites = load_suites(listed(self.benchmarks), self.shots, self.samples, job.config["data"])
-        job.run.start(fingerprints | {"data": digest([suite.fingerprint for suite in suites])})
+        fingerprints = {"model": job.model.fingerprint, "data": note_questions(job.run, suites)}
+        fingerprints["chat template"] = digest(job.tokenizer.chat_template)
+        if baseline:
+            fingerprints["baseline"] = baseline.fingerprint
+        job.run.start(fingerprints)
 
         answers = _answer_all(suites, self._examinee(job.engine()))
         theirs = None
@@ -87,6 +91,13 @@ class Benchmark(Task):
             console.say("The baseline has no chat template, so it is asked in plain text.")
             return Examinee(engine)
         return Examinee(engine, self.chat, self.system)
+
+
+def note_questions(run: Run, suites: Sequence[Suite]) -> str:
+    """Record them for comparisons. Gives the fingerprint of all together."""
+    run.inputs.measured_on |= {f"{QUESTIONS} of {suite.name}": suite.fingerprint for suite in suites}
+    run.inputs.measured_on[QUESTIONS] = digest([suite.fingerprint for suite in suites])
+    return run.inputs.measured_on[QUESTIONS]
 
 
 def benchmark_best(job: Job) -> dict[str, Any]:

@@ -53,13 +53,9 @@ class Compare(Task):
         job.run.wandb.table("compare/ranking", ranking.columns, ranking.rows, None)
         names = [Path(place).absolute().name for place in places]
         title = ", ".join(names) if len(names) <= 3 else f"{len(runs)} runs"
-        report = write_report(comparison, title, job.run.folder, for_paper=True)
-        console.facts(
-            "Result",
-            {
-                "winner": short_path(comparison.winner.folder),
-                "report": short_path(report),
-                "for a paper": f"{job.run.path}/paper",
-            },
-        )
+        report = write_report(comparison, title, job.run.folder, for_paper=not comparison.obstacle)
+        facts = {"report": short_path(report)}
+        if comparison.winner:
+            facts |= {"for a paper": f"{job.run.path}/paper", "winner": short_path(comparison.winner.folder)}
+        console.facts("Result", facts)
         return comparison.result()

@@ -19,7 +19,7 @@ from lmexp.inference.drafts import load_draft
 from lmexp.inference.requests import Request
 from lmexp.inference.sampling import Sampling
 from lmexp.inference.speech.pair import fits_in_fp32, load_speech_pair, speech_family, speech_folders
-from lmexp.models.formats.folder import model_fingerprint
+from lmexp.models.formats.adapter_base import model_fingerprint
 from lmexp.models.formats.locate import locate
 from lmexp.runtime.files import digest
 from lmexp.runtime.seeds import derive_seed
@@ -49,6 +49,8 @@ class Draft(Task):
     min_agreement: Share | None
 
     headline = Metric("top1_agreement", higher_is_better=True)
+    location_keys = ("draft",)
+    measuring_keys = ("prompts", "samples", "audio")
 
     @property
     def reads_data(self) -> Literal["any", "chat"] | None:

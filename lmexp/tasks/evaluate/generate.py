@@ -49,6 +49,7 @@ class Generate(Task):
     escapes: bool | None = None
 
     headline = Metric("tokens_per_second", higher_is_better=True)
+    location_keys = ("draft",)
     reads_data = None
 
     def run(self, job: Job) -> dict[str, Any]:

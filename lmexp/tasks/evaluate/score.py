@@ -30,6 +30,8 @@ class Score(Task):
 
     headline = Metric("rouge_l", higher_is_better=True)
     reads_data = "chat"
+    location_keys = ("baseline",)
+    measuring_keys = ("samples",)
 
     def run(self, job: Job) -> dict[str, Any]:
         sampling = Sampling.of(self.temperature, self.top_p, self.top_k, self.repetition_penalty, self.min_p)

@@ -36,6 +36,7 @@ class Serve(Task):
     keeps_record = False
     is_ranked = False
     reads_data = None
+    location_keys = ("baseline", "draft")
 
     def run(self, job: Job) -> dict[str, Any]:
         # Here, since no other task needs the web libraries.

@@ -9,7 +9,8 @@ from typing import Any
 
 from lmexp.checks import Count, UserError, Whole
 from lmexp.components import build_settings, section
-from lmexp.data.batch import Batch, rank_micro_batches
+from lmexp.data.batch import Batch
+from lmexp.data.micro_batches import rank_micro_batches
 from lmexp.data.sampler import evaluation_spans, training_sampler
 from lmexp.data.store.corpus import Corpus, why_empty
 from lmexp.inference.engine import InferenceEngine

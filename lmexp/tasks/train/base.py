@@ -4,24 +4,28 @@ import math
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import torch
 
 from lmexp.checks import Interrupted, UserError
-from lmexp.components import build
+from lmexp.components import build, section
+from lmexp.data.batch_source import BatchSource
 from lmexp.data.examples import show_supervision
 from lmexp.data.sampler import Sampler, training_sampler
+from lmexp.models.formats.earlier import keep, keep_if_used
 from lmexp.models.transforms import Transform
 from lmexp.optim.roles import build_optimizer
 from lmexp.runtime import processes
-from lmexp.runtime.files import digest
-from lmexp.tasks.evaluate.benchmark import benchmark_best
-from lmexp.tasks.job import Job
+from lmexp.tasks.evaluate.benchmark import benchmark_best, note_questions
+from lmexp.tasks.job import Job, note_data
 from lmexp.tasks.task import Task
 from lmexp.tasks.train import summaries
 from lmexp.tasks.train.data import TrainingData, prepare_data
 from lmexp.tasks.train.model import check_source, starting_model
+from lmexp.tracking import runs
+from lmexp.tracking.comparability import LOSS_UNIT
 from lmexp.tracking.metric import Metric
 from lmexp.training.checkpoints import Checkpoints
 from lmexp.training.display import Display
@@ -35,7 +39,7 @@ KEPT_CHECKPOINTS = 2
 
 
 class TrainingTask(Task):
-    """A subclass changes `objective`, `transforms` or `default_steps`, or extends `run`.
+    """A subclass changes `objective`, `batches`, `transforms` or `default_steps`, or extends `run`.
 
     Without a `headline` of its own, it is judged by the best value of its objective's metric.
     """
@@ -55,6 +59,10 @@ class TrainingTask(Task):
             )
         return objective
 
+    def batches(self, job: Job, data: TrainingData, sampler: Sampler) -> BatchSource:
+        """What each step trains on. `sampler` draws from the training data, and is the default."""
+        return sampler
+
     def transforms(self, job: Job) -> Sequence[Transform]:
         """Applied in order to the model that the source gives."""
         return ()
@@ -63,9 +71,27 @@ class TrainingTask(Task):
         """The length of training if no key gives one."""
         return sampler.steps_per_epoch
 
-    def fingerprints(self, job: Job) -> dict[str, str]:
-        """Of inputs besides the data, the tokenizer and the source. A run refuses to continue if one changes."""
-        return {}
+    def unused_keys(self, config: dict[str, Any]) -> dict[str, str]:
+        # Some keys act only where a file refers to them, as in ${dropout}. The caller sees to that.
+        unused = {}
+        if config.get("objective"):
+            unused["z_loss_weight"] = "objective= replaces the whole loss"
+        if config.get("schedule") != "wsd":
+            unused["decay_ratio"] = "only schedule=wsd has one"
+        if config.get("schedule") == "constant":
+            unused["min_lr"] = "schedule=constant never decays"
+        if not config.get("score_samples"):
+            unused["scorers"] = "score_samples is 0"
+        if not config.get("benchmarks"):
+            unused["benchmarks_chat"] = "no benchmarks are named"
+        if section(config, "model").get("_target_") != "lmexp.Pretrained":
+            unused["dropout"] = "the model's settings do not refer to ${dropout}"
+        if "_roles_" not in section(config, "optimizer"):
+            unused["weight_decay"] = "the optimizer's settings do not refer to ${weight_decay}"
+        return unused
+
+    def all_fingerprints(self, job: Job) -> dict[str, str]:
+        return self._fingerprints_with(job, self._prepare_data(job))
 
     def check(self, job: Job) -> None:
         check_source(job)
@@ -73,49 +99,77 @@ class TrainingTask(Task):
         processes.on_main(lambda: len(job.benchmarks))  # a wrong name or a failed download shows now
 
     def run(self, job: Job) -> dict[str, Any]:
-        return self.train(job, prepare_data(job))
+        return self.train(job, self._prepare_data(job))
 
     def report(self, job: Job, result: dict[str, Any]) -> None:
         summaries.show_result(job.run, result, is_chat=job.data.kind == "chat")
 
     def train(self, job: Job, data: TrainingData) -> dict[str, Any]:
-        settings, run, corpus = job.settings, job.run, data.corpus
+        settings, run, corpus = replace(job.settings, seq_len=job.seq_len), job.run, data.corpus
         if settings.benchmarks_chat and not data.tokenizer.chat_template:
             raise UserError("This run's model will have no chat template. Drop benchmarks_chat.")
         sampler = training_sampler(corpus, corpus.kind, settings.batch_size, job.seq_len, settings.seed)
         steps = settings.steps(sampler) or self.default_steps(sampler)
-        fingerprints = processes.on_main(lambda: _input_fingerprints(job, data) | self.fingerprints(job))
+        fingerprints = self._fingerprints_with(job, data)
         run.skip_if_finished(fingerprints, steps)
 
         objective = self.objective(job, data)
         model = starting_model(job, data, self.transforms(job))
-        keep = KEPT_CHECKPOINTS if settings.keep_checkpoints is None else settings.keep_checkpoints
-        checkpoints = Checkpoints(run, keep, settings, steps)
+        kept = KEPT_CHECKPOINTS if settings.keep_checkpoints is None else settings.keep_checkpoints
+        checkpoints = Checkpoints(run, kept, settings, steps)
         saves = math.ceil(steps / settings.steps_between_checkpoints(steps))
         processes.on_main(lambda: checkpoints.check_space(trained_parameters(model), saves))
         memory = check_memory(model, sampler, job.hardware) if job.source.path else None
         if settings.compile == "auto":
             settings = replace(settings, compile=compiling_pays(model, job.hardware, steps))
-        trainer = Trainer(model, job.optimizer, objective, sampler, settings, job.hardware)
+        source = self.batches(job, data, sampler)
+        trainer = Trainer(model, job.optimizer, objective, source, settings, job.hardware)
 
-        run.headline = self.headline or Metric(
-            f"best_{objective.metric.name}", objective.metric.higher_is_better
-        )
-        run.data_source = job.data.fingerprint
+        best = Metric(f"best_{objective.metric.name}", objective.metric.higher_is_better)
+        run.headline = self.headline or best
+        run.inputs.measured_on[LOSS_UNIT] = objective.unit
+        note_data(job, corpus)
+        processes.on_main(lambda: _keep_earlier_models(run.folder))
         run.start(fingerprints, steps)
-        summaries.show_start(trainer, corpus, job.data, steps, job.source.path, memory)
+        summaries.show_start(job, trainer, sampler, corpus, steps, memory)
         if corpus.kind == "chat":
             show_supervision(corpus, data.tokenizer, count=1)
 
         objective.prepare(trainer, corpus, steps, run.folder)
-        previews = partial(show_previews, data.tokenizer, corpus, settings, run)
+        previews = partial(show_previews, settings.previews, data.tokenizer, corpus, run)
         display = Display(previews, starts_trained=job.source.path is not None)
-        loop = Loop(trainer, corpus, data.tokenizer, run, checkpoints, display, steps, job.source.path)
-        result = loop.train()
+        loop = Loop(
+            trainer,
+            corpus,
+            data.tokenizer,
+            run,
+            checkpoints,
+            display,
+            steps,
+            sampler.steps_per_epoch,
+            job.source.path,
+        )
+        result = run.so_far = loop.train()  # a stop during the last measurements must not cost these numbers
         if settings.benchmarks:
-            result |= processes.on_main(lambda: benchmark_best(job))
+            result = result | processes.on_main(lambda: benchmark_best(job))
         job.after_finish.append(partial(_tidy_up, job, checkpoints, loop.late_signal))
         return result
+
+    def _prepare_data(self, job: Job) -> TrainingData:
+        return prepare_data(job)
+
+    def _fingerprints_with(self, job: Job, data: TrainingData) -> dict[str, str]:
+        def take() -> dict[str, str]:
+            fingerprints = {"source model": job.source.fingerprint} if job.source.fingerprint else {}
+            fingerprints |= {
+                "data": data.corpus.fingerprint,
+                "tokenizer": data.tokenizer.vocabulary_fingerprint,
+            }
+            if job.settings.benchmarks:
+                fingerprints["benchmark"] = note_questions(job.run, job.benchmarks)
+            return fingerprints | self.fingerprints(job)
+
+        return processes.on_main(take)
 
 
 def _check_optimizer(job: Job) -> None:
@@ -129,13 +183,14 @@ def _check_optimizer(job: Job) -> None:
         )
 
 
-def _input_fingerprints(job: Job, data: TrainingData) -> dict[str, str]:
-    fingerprints = {"data": data.corpus.fingerprint, "tokenizer": data.tokenizer.vocabulary_fingerprint}
-    if job.source.fingerprint:
-        fingerprints["source model"] = job.source.fingerprint
-    if job.settings.benchmarks:
-        fingerprints["benchmark"] = digest([suite.fingerprint for suite in job.benchmarks])
-    return fingerprints
+def _keep_earlier_models(run: Path) -> None:
+    """A finished run's models may be the base of an adapter anywhere, so an extension always keeps them."""
+    is_finished = runs.read_result(run).get("status") == "finished"
+    for name in "best", "final":
+        if is_finished:
+            keep(run / name)
+        else:
+            keep_if_used(run / name)
 
 
 def _tidy_up(job: Job, checkpoints: Checkpoints, late_signal: int) -> None:

@@ -10,6 +10,7 @@ from lmexp.components import factory
 from lmexp.data.sampler import Sampler
 from lmexp.inference.drafts import check_tokenizers
 from lmexp.models.base import LanguageModel
+from lmexp.models.formats.earlier import mark_as_used
 from lmexp.models.formats.folder import is_quantized, load_model, load_tokenizer, read_config
 from lmexp.models.sources import Pretrained
 from lmexp.models.transforms import Transform, chosen_layers, keep_layers
@@ -31,6 +32,8 @@ class Distill(TrainingTask):
     label_weight: Share
     default_tokens: Count
     default_epochs: Count
+
+    location_keys = ("target",)
 
     @cached_property
     def teacher(self) -> Pretrained:
@@ -71,6 +74,7 @@ class Distill(TrainingTask):
     def objective(self, job: Job, data: TrainingData) -> Objective:
         target = load_model(self.teacher.folder, job.hardware.device, job.hardware.inference_dtype)
         check_context(target, job.seq_len, "target")
+        mark_as_used(self.teacher.folder)
         return Distillation(target, len(data.base_tokenizer), self.label_weight, job.settings.z_loss_weight)
 
     def transforms(self, job: Job) -> Sequence[Transform]:
@@ -86,8 +90,8 @@ class Distill(TrainingTask):
     def fingerprints(self, job: Job) -> dict[str, str]:
         return {"target model": self.teacher.fingerprint}
 
-    def run(self, job: Job) -> dict[str, Any]:
-        return self.train(job, prepare_data(job, load_tokenizer(self.teacher.folder)))
+    def _prepare_data(self, job: Job) -> TrainingData:
+        return prepare_data(job, load_tokenizer(self.teacher.folder))
 
     def report(self, job: Job, result: dict[str, Any]) -> None:
         super().report(job, result)

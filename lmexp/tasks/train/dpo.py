@@ -17,6 +17,8 @@ class Dpo(TrainingTask):
     beta: Positive
     default_epochs: Count
 
+    measuring_keys = ("beta",)  # it scales the margin inside the loss
+
     def check(self, job: Job) -> None:
         super().check(job)
         job.data.use_pairs()

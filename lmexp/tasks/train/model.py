@@ -7,6 +7,7 @@ from lmexp.checks import UserError
 from lmexp.models.adapters.lora import train_token_rows
 from lmexp.models.adapters.merge import merge
 from lmexp.models.base import LanguageModel
+from lmexp.models.formats.earlier import mark_as_used
 from lmexp.models.formats.folder import describe_base, is_quantized
 from lmexp.models.sources import Pretrained
 from lmexp.models.transforms import Transform, grow_embeddings, revive_markers
@@ -32,6 +33,8 @@ def check_source(job: Job) -> None:
 def starting_model(job: Job, data: TrainingData, transforms: Sequence[Transform]) -> LanguageModel:
     settings, source = job.settings, job.source
     model = source.build(len(data.tokenizer), job.seq_len, settings.dropout, settings.seed)
+    if isinstance(source, Pretrained):
+        mark_as_used(source.folder)
     if source.path and len(data.base_tokenizer) > model.vocab_size:
         raise UserError(
             f"The tokenizer has {len(data.base_tokenizer):,} ids, but {source.path} has embeddings for "

@@ -39,7 +39,7 @@ class FineTune(TrainingTask):
             )
         result = self.train(job, data)
         if job.settings.score_samples:
-            result |= processes.on_main(lambda: self._score_best(job, data))
+            result = result | processes.on_main(lambda: self._score_best(job, data))
         return result
 
     def _score_best(self, job: Job, data: TrainingData) -> dict[str, Any]:

@@ -4,15 +4,16 @@ import math
 from typing import Any
 
 from lmexp.data.mixture import Mixture
-from lmexp.data.source import DataSource
+from lmexp.data.sampler import Sampler
 from lmexp.data.store.corpus import Corpus
 from lmexp.data.store.overlap import validation_overlap
 from lmexp.evaluation.benchmarks.scores import show_benchmarks
 from lmexp.optim.combined import name_of
 from lmexp.runtime import processes
+from lmexp.tasks.job import Job
 from lmexp.tracking import console, runs
 from lmexp.tracking.commands import command
-from lmexp.tracking.experiment import EXTENSIBLE, flatten
+from lmexp.tracking.keys import EXTENSIBLE, flatten
 from lmexp.tracking.run import Run
 from lmexp.training.memory import Estimate, trained_parameters
 from lmexp.training.previews import show_before_and_after
@@ -25,44 +26,36 @@ def _shortfall(corpus: Corpus) -> str:
 
 
 def show_start(
-    trainer: Trainer,
-    corpus: Corpus,
-    data: DataSource,
-    steps: int,
-    source: str | None,
-    memory: Estimate | None,
+    job: Job, trainer: Trainer, sampler: Sampler, corpus: Corpus, steps: int, memory: Estimate | None
 ) -> None:
-    hardware, sampler, model, count = trainer.hardware, trainer.sampler, trainer.model, processes.count()
+    hardware, model, settings, data = trainer.hardware, trainer.model, trainer.settings, job.data
+    count = processes.count()
     step_tokens = sampler.tokens_per_epoch / sampler.steps_per_epoch
-    if corpus.kind == "text":
+    unit = "pairs of at most" if corpus.train.documents_per_example == 2 else "conversations of at most"
+    if sampler.is_stream:
         step_tokens = min(sampler.batch_size * sampler.seq_len, sampler.tokens_per_epoch)
+        unit = "sequences of"
     micro_batches = math.ceil(step_tokens / count / trainer.micro_batch_tokens)
-    examples = "pairs" if corpus.train.documents_per_example == 2 else "conversations"
-    unit = f"{examples} of at most" if corpus.kind == "chat" else "sequences of"
-    console.facts(
-        "Training",
-        {
-            "device": hardware.name + (f" × {count} processes ({hardware.parallel})" if count > 1 else ""),
-            "tier": hardware.tier,
-            "precision": hardware.precision + (", activation checkpointing" if trainer.recompute else ""),
-            "model": f"{model.model_type}, {model.num_parameters():,} parameters, from {source or 'random weights'}",
-            **(
-                {"adapter": f"LoRA, {trained_parameters(model):,} trained parameters"}
-                if model.adapter_base
-                else {}
-            ),
-            **({"memory": str(memory)} if memory else {}),
-            "optimizer": f"{name_of(trainer.optimizer)}, lr {trainer.settings.lr:g}",
-            "data": str(data),
-            "train": f"{len(corpus.train):,} documents, {sampler.tokens_per_epoch:,} tokens{_shortfall(corpus)}",
-            "validation": f"{len(corpus.val):,} documents, {len(corpus.val.tokens) - len(corpus.val):,} tokens, "
-            f"of which {validation_overlap(corpus):.1%} also occur in training",
-            "batch": f"{sampler.batch_size} {unit} {sampler.seq_len:,} tokens, in about {micro_batches} "
-            f"micro-batch(es) of up to {trainer.micro_batch_tokens:,} on each process",
-            "steps": f"{steps:,} ({steps / sampler.steps_per_epoch:.2f} epochs)",
-        },
-    )
-    settings = trainer.settings
+    facts = {
+        "device": hardware.name + (f" × {count} processes ({hardware.parallel})" if count > 1 else ""),
+        "tier": hardware.tier,
+        "precision": hardware.precision + (", activation checkpointing" if trainer.recompute else ""),
+        "model": f"{model.model_type}, {model.num_parameters():,} parameters, "
+        f"from {job.source.path or 'random weights'}",
+        "adapter": f"LoRA, {trained_parameters(model):,} trained parameters" if model.adapter_base else None,
+        "memory": str(memory) if memory else None,
+        "optimizer": f"{name_of(trainer.optimizer)}, lr {settings.lr:g}",
+        "data": str(data),
+        "train": f"{len(corpus.train):,} documents, {sampler.tokens_per_epoch:,} tokens{_shortfall(corpus)}",
+        "validation": f"{len(corpus.val):,} documents, {len(corpus.val.tokens) - len(corpus.val):,} tokens, "
+        f"of which {validation_overlap(corpus):.1%} also occur in training",
+        "batch": f"{sampler.batch_size} {unit} {sampler.seq_len:,} tokens, in about {micro_batches} "
+        f"micro-batch(es) of up to {trainer.micro_batch_tokens:,} on each process",
+        "steps": f"{steps:,} ({steps / sampler.steps_per_epoch:.2f} epochs)",
+    }
+    if trainer.source is not sampler:
+        facts["batch"] = f"made by {type(trainer.source).__name__}"
+    console.facts("Training", {name: value for name, value in facts.items() if value})
     if settings.schedule in EXTENSIBLE and settings.warmup_ratio:
         fixed = f"warmup_ratio=0 min_warmup_steps={settings.warmup_steps(steps)}"
         console.say(f"\nTo extend this run later without starting over, keep its warm-up: add {fixed} then.")

@@ -11,7 +11,7 @@ from lmexp import __version__
 from lmexp.runtime.files import read_json
 from lmexp.tracking import runs
 from lmexp.tracking.console import cell, printable
-from lmexp.tracking.experiment import flatten
+from lmexp.tracking.keys import flatten
 
 PRIVATE_KEYS = ("wandb", "hub", "resume")
 NOT_MEASURES = ("format_version", "headline", "metric")

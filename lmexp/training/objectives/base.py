@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import Any
 
 from torch import Tensor
 
@@ -13,9 +13,6 @@ from lmexp.models.base import LanguageModel, head_loss
 from lmexp.models.loss import LossWeights
 from lmexp.runtime import processes
 from lmexp.tracking.metric import Metric
-
-if TYPE_CHECKING:
-    from lmexp.training.trainer import Trainer
 
 
 class Objective:
@@ -28,8 +25,11 @@ class Objective:
     metric = Metric("val_loss", higher_is_better=False)  # picks best/, and decides early stopping
     unit = "token"  # what `count` counts
 
-    def prepare(self, trainer: "Trainer", corpus: Corpus, steps: int, folder: Path) -> None:
-        """Called on every process while the model is still the source's, also when a run continues in `folder`."""
+    def prepare(self, trainer: Any, corpus: Corpus, steps: int, folder: Path) -> None:
+        """Called with the `Trainer` before the first step, on every process.
+
+        The model still has its first weights, also when a run continues in `folder`.
+        """
 
     def loss(self, model: LanguageModel, hidden: Tensor, batch: Batch) -> dict[str, Tensor]:
         """The sum to minimize, under "objective", and any others to log. `hidden` is (tokens, dim).

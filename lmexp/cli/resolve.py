@@ -16,18 +16,20 @@ from omegaconf.errors import OmegaConfBaseException
 from lmexp.checks import UserError, first_line
 from lmexp.cli.app import CONF
 from lmexp.cli.resume import resumed_config
-from lmexp.cli.saved_model import settle_saved_model
+from lmexp.cli.saved_model import resolve_saved_model
 from lmexp.components import section
+from lmexp.experiments.inputs import roles_of
 from lmexp.experiments.run import build_task
+from lmexp.tasks import Task
+from lmexp.tasks.settings import TaskSettings
 from lmexp.tracking import console
-from lmexp.tracking.experiment import LENGTH_KEYS, LOCATIONS, override_key
+from lmexp.tracking.keys import LENGTH_KEYS, KeyRoles, override_key
 from lmexp.tracking.launch import Launch
-from lmexp.training.settings import Settings
 
 EVAL_MAX_TOKENS = {"quantize": 32768}  # for eval_max_tokens=auto, where the data is not a run's
 
 
-def settle(composed: DictConfig, launch: Launch) -> dict[str, Any]:
+def resolve_config(composed: DictConfig, launch: Launch) -> dict[str, Any]:
     config = _resolved(composed, launch)
     if config.get("resume"):
         config = resumed_config(config, launch)
@@ -45,11 +47,11 @@ def settle(composed: DictConfig, launch: Launch) -> dict[str, Any]:
     if launch.script != "train":
         config.pop("lr", None)  # model=pretrained brings one for fine-tuning
     if task.needs_model:
-        settle_saved_model(config, launch, task)
+        resolve_saved_model(config, launch, task)
     if config.get("eval_max_tokens") == "auto":
         config["eval_max_tokens"] = EVAL_MAX_TOKENS.get(launch.script)
-    _make_paths_absolute(config)
-    _warn_of_unused_keys(config, launch)
+    _make_paths_absolute(config, roles_of(config))
+    _warn_of_unused_keys(config, composed, launch, task)
     return config
 
 
@@ -78,15 +80,15 @@ def _unset(composed: DictConfig, launch: Launch) -> set[str]:
     return unset
 
 
-def _make_paths_absolute(node: dict[str, Any], prefix: str = "") -> None:
+def _make_paths_absolute(node: dict[str, Any], roles: KeyRoles, prefix: str = "") -> None:
     for name, value in node.items():
         key = f"{prefix}{name}"
         if isinstance(value, dict):
-            _make_paths_absolute(value, f"{key}.")
-        elif value and LOCATIONS.fullmatch(key):
-            node[name] = (
-                [_absolute(key, each) for each in value] if isinstance(value, list) else _absolute(key, value)
-            )
+            _make_paths_absolute(value, roles, f"{key}.")
+        elif roles.is_location(key) and isinstance(value, list):
+            node[name] = [_absolute(key, each) for each in value]
+        elif roles.is_location(key) and value and not isinstance(value, bool):
+            node[name] = _absolute(key, value)
 
 
 def _absolute(key: str, value: Any) -> str:
@@ -95,12 +97,16 @@ def _absolute(key: str, value: Any) -> str:
     return str(Path(path).absolute()) if is_local else path
 
 
-def _warn_of_unused_keys(config: dict[str, Any], launch: Launch) -> None:
-    known = {each.name for each in fields(Settings)} | {*launch.choices, "resume", "plugins"}
+def _warn_of_unused_keys(config: dict[str, Any], composed: DictConfig, launch: Launch, task: Task) -> None:
+    known = {each.name for each in fields(TaskSettings)} | {*launch.choices, "resume", "plugins"}
+    unused = {} if config.get("resume") else task.unused_keys(config)
+    written = str(OmegaConf.to_container(composed, resolve=False))
     for word in launch.overrides:
         key = override_key(word)
         if word.startswith("+") and "." not in key and key not in known:
             console.warn(f"lmexp itself does not read {key}.")
+        elif key in unused and config.get(key) and f"${{{key}}}" not in written:
+            console.warn(f"{key} is not used, since {unused[key]}.")
     lengths = [key for key in LENGTH_KEYS if config.get(key)]
     for key in lengths[1:]:
         console.warn(f"{key} is not used, since {lengths[0]} sets the length.")

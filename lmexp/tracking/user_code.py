@@ -1,31 +1,35 @@
-"""The user's own Python files that a job runs. They are part of its identity, as its settings are."""
+"""Fingerprints of the user's own components: the Python files that they run, and the files that they read."""
 
 import ast
+import hashlib
 import importlib
 import importlib.util
 import inspect
+import os
+import pickle
 import pkgutil
+import secrets
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from importlib.machinery import ModuleSpec, PathFinder
 from pathlib import Path
 from typing import Any
 
 from lmexp.checks import UserError, listed
-from lmexp.components import targets_in
-from lmexp.runtime.files import digest
-from lmexp.tracking import console
+from lmexp.runtime.files import content_digest, digest
+from lmexp.tracking.keys import KeyRoles
 
 # Upgrading these changes no experiment, as far as a run's identity goes.
 TRUSTED_PACKAGES = {"lmexp", "torch", *sys.stdlib_module_names}
 
 # Each file as it was when this process first ran it. A module that is loaded again has a new spec.
 _first_seen: dict[str, tuple[ModuleSpec, str]] = {}
+_on_disk: dict[str, str] = {}  # each file as it was when it was last fingerprinted
 
 
 def import_plugins(config: dict[str, Any]) -> None:
-    for module in _names(config.get("plugins")):
+    for module in names_in(config.get("plugins")):
         try:
             importlib.import_module(module)
         except ModuleNotFoundError as error:
@@ -34,12 +38,16 @@ def import_plugins(config: dict[str, Any]) -> None:
             ) from None
 
 
-def code_fingerprints(config: dict[str, Any], in_sweep: bool) -> dict[str, str]:
-    """By file: of the plugins, `_target_`s and scorers, and of the user's modules that those import."""
-    named = [*_names(config.get("plugins")), *_names(config.get("scorers")), *targets_in(config)]
+def names_in(setting: Any) -> list[str]:
+    """An empty name, as from `plugins=$UNSET`, names nothing."""
+    return [str(each) for each in listed(setting) if each]
+
+
+def code_fingerprints(names: Iterable[str]) -> dict[str, str]:
+    """By file: of the modules that hold these classes or functions, and of the user's modules that those import."""
     fingerprints = {}
     waiting = []
-    for name in named:
+    for name in names:
         if name.partition(".")[0] in TRUSTED_PACKAGES:
             continue
         with suppress(ImportError, AttributeError, ValueError):  # whoever uses it says what is wrong
@@ -58,14 +66,47 @@ def code_fingerprints(config: dict[str, Any], in_sweep: bool) -> dict[str, str]:
             continue
         source = importlib.util.decode_source(Path(str(spec.origin)).read_bytes())
         file = name.replace(".", "/") + ("/__init__.py" if spec.submodule_search_locations else ".py")
-        fingerprints[file] = _as_loaded(name, file, digest(source), in_sweep)
+        fingerprints[file] = _as_loaded(name, file, digest(source))
         waiting += [module for imported in _imports(source, spec) for module in _with_parents(imported)]
     return dict(sorted(fingerprints.items()))
 
 
-def _names(setting: Any) -> list[str]:
-    """An empty one, as from `plugins=$UNSET`, names nothing."""
-    return [str(each) for each in listed(setting) if each]
+def edited_since_import(code: dict[str, str]) -> list[str]:
+    """The files among these whose text was no longer the one that Python runs, when they were fingerprinted."""
+    return [file for file in code if _on_disk.get(file, code[file]) != code[file]]
+
+
+def component_fingerprint(component: object, args: tuple[Any, ...], kwargs: dict[str, Any]) -> str | None:
+    """Of a user's object that was built with these arguments: its code, its settings and its files."""
+    kind = type(component)
+    if kind.__module__.partition(".")[0] == "lmexp":
+        return None
+    roles = KeyRoles.declared_by(kind)
+    names = list(inspect.signature(kind.__init__).parameters)[1:]
+    settings = {}
+    for position, value in enumerate(args):
+        settings[names[position] if position < len(names) else f"argument {position}"] = value
+    settings |= kwargs
+    for key, value in list(settings.items()):
+        if key in roles.file_keys:
+            settings[key] = files_fingerprint(key, value)
+        elif key in roles.runtime_keys:
+            del settings[key]
+    try:
+        values = hashlib.sha256(pickle.dumps(sorted(settings.items()))).hexdigest()
+    except (pickle.PicklingError, AttributeError, TypeError):  # as for a lambda, which nothing identifies
+        values = secrets.token_hex()
+    owners = [kind, *(each if inspect.isroutine(each) else type(each) for each in settings.values())]
+    return digest(values, code_fingerprints(f"{owner.__module__}.{owner.__qualname__}" for owner in owners))
+
+
+def files_fingerprint(key: str, paths: Any) -> str:
+    """Of what one of a component's `file_keys` names."""
+    files = [Path(path).expanduser() for path in names_in(paths)]
+    for file in files:
+        if not os.path.exists(file):  # noqa: PTH110  (Path.exists raises for a name that is too long)
+            raise UserError(f"{key}: there is no file {str(file)[-200:]}. Check the path.")
+    return digest([content_digest(file) for file in files])
 
 
 def _with_parents(name: str) -> list[str]:
@@ -109,19 +150,15 @@ def _imports(source: str, spec: ModuleSpec) -> Iterator[str]:
                 yield from (str(name.value) for name in node.args[:1] if isinstance(name, ast.Constant))
 
 
-def _as_loaded(name: str, file: str, on_disk: str, in_sweep: bool) -> str:
+def _as_loaded(name: str, file: str, on_disk: str) -> str:
     """Python does not read an edited module again, so what runs is the file as it first was."""
+    _on_disk[file] = on_disk
     spec = getattr(sys.modules.get(name), "__spec__", None)
     if spec is None:
         return on_disk
     if name not in _first_seen or _first_seen[name][0] is not spec:
         _first_seen[name] = spec, on_disk
-    loaded = _first_seen[name][1]
-    if loaded != on_disk and not in_sweep:
-        raise UserError(f"{file} has changed since Python imported it. Restart Python, or reload the module.")
-    if loaded != on_disk:
-        console.warn(f"{file} has changed. The sweep goes on with the version that it started with.")
-    return loaded
+    return _first_seen[name][1]
 
 
 def _definition(item: Any) -> list[str]:

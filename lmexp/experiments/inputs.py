@@ -1,0 +1,41 @@
+"""A config's inputs, as its components declare them."""
+
+import pkgutil
+from contextlib import suppress
+from typing import Any
+
+from lmexp.components import components_in, targets_in
+from lmexp.data.tokenizer_settings import TokenizerSettings
+from lmexp.runtime.files import digest
+from lmexp.tasks.settings import TaskSettings
+from lmexp.tracking.comparability import SCORERS, scorer_names
+from lmexp.tracking.inputs import Inputs
+from lmexp.tracking.keys import RUNTIME_SECTIONS, KeyRoles, matches
+from lmexp.tracking.user_code import code_fingerprints, files_fingerprint, names_in
+
+
+def roles_of(config: dict[str, Any]) -> KeyRoles:
+    roles = KeyRoles.declared_by(TaskSettings) | KeyRoles.declared_by(TokenizerSettings, "tokenizer.")
+    for prefix, target in components_in(config):
+        with suppress(ImportError, AttributeError, ValueError):  # whoever builds it says what is wrong
+            roles |= KeyRoles.declared_by(pkgutil.resolve_name(target), prefix)
+    return roles
+
+
+def settings_of(config: dict[str, Any]) -> Inputs:
+    """Without reading any file."""
+    return Inputs(config, roles_of(config))
+
+
+def declared_inputs(config: dict[str, Any]) -> Inputs:
+    """With the user's code and the components' files. The task adds the data and the models as it reads them."""
+    inputs = settings_of(config)
+    experiment = {key: value for key, value in config.items() if key not in RUNTIME_SECTIONS}
+    scorers = names_in(config.get("scorers"))
+    inputs.code = code_fingerprints([*names_in(config.get("plugins")), *scorers, *targets_in(experiment)])
+    for key, value in inputs.values.items():
+        if value and matches(key, inputs.roles.file_keys):
+            inputs.fingerprints[key] = files_fingerprint(key, value)
+    for scorer, name in zip(scorers, scorer_names(inputs), strict=True):
+        inputs.measured_on[f"{SCORERS} {name}"] = digest(code_fingerprints([scorer]))
+    return inputs
