@@ -34,11 +34,8 @@ def held_out_examples(corpus: Corpus) -> Iterator[Example]:
         start = int(np.flatnonzero(~supervised[:end])[-1]) + 1
         if corpus.kind == "text":
             start = min(OPENING_TOKENS, end - 1)
-        yield Example(
-            corpus.domain_name(int(corpus.val.domains[index])),
-            tokens[:start].tolist(),
-            tokens[start:end].tolist(),
-        )
+        domain = corpus.domain_name(int(corpus.val.domains[index]))
+        yield Example(domain, tokens[:start].tolist(), tokens[start:end].tolist())
 
 
 def show_supervision(corpus: Corpus, tokenizer: Tokenizer, count: int) -> None:

@@ -36,8 +36,9 @@ def message_of(turn: Turn) -> Message:
 
 def with_system(turns: list[Turn], system: str | None) -> list[Turn]:
     """A conversation's own system turn outranks `system`."""
-    is_added = system and not any(turn.role == "system" for turn in turns)
-    return [Turn("system", str(system)), *turns] if is_added else turns
+    if not system or any(turn.role == "system" for turn in turns):
+        return turns
+    return [Turn("system", str(system)), *turns]
 
 
 @dataclass(slots=True)

@@ -50,8 +50,10 @@ class StdlibChat(StdlibSource):
     def records(self) -> Iterator[Record]:
         for module, file in _modules():
             for node in ast.parse(file.read_bytes()).body:
-                methods = node.body if isinstance(node, ast.ClassDef) else []
-                for owner, member in [(module, node), *((getattr(node, "name", ""), m) for m in methods)]:
+                owner, members = (
+                    (node.name, node.body) if isinstance(node, ast.ClassDef) else (module, [node])
+                )
+                for member in members:
                     if isinstance(member, ast.FunctionDef) and not member.name.startswith("_"):
                         yield from _questions(owner, member)
 
@@ -64,7 +66,7 @@ def _questions(owner: str, function: ast.FunctionDef) -> Iterator[Record]:
         domain = "signature"
         question = f"How is {name} called?"
         answer = f"{function.name}({ast.unparse(function.args)})"
-    elif len(name) % 3:
+    elif len(name) % 3:  # two thirds of the documented functions
         domain, question, answer = "explain", f"What does {name} do?", summary
     else:
         domain, question, answer = "lookup", f"Which function of {owner} does this? {summary}", name
@@ -77,6 +79,5 @@ def _modules() -> list[tuple[str, Path]]:
     files = [*root.glob("*.py"), *(file for package in PACKAGES for file in (root / package).glob("*.py"))]
     # Private modules include the one that records how and where this Python was built.
     public = [file for file in sorted(files) if file.stem == "__init__" or not file.stem.startswith("_")]
-    return [
-        (".".join(f.relative_to(root).with_suffix("").parts).removesuffix(".__init__"), f) for f in public
-    ]
+    names = [".".join(file.relative_to(root).with_suffix("").parts) for file in public]
+    return [(name.removesuffix(".__init__"), file) for name, file in zip(names, public, strict=True)]

@@ -11,7 +11,7 @@ import numpy as np
 import tokenizers
 from tokenizers import decoders, models, pre_tokenizers, processors, trainers
 
-from lmexp.checks import MAX_VOCAB_SIZE, UserError, check_limit
+from lmexp.checks import MAX_VOCAB_SIZE, UserError, check_limit, listed
 from lmexp.data.chat.template import CHAT_TOKENS, DEFAULT_TEMPLATE, ChatTemplate, with_defaults
 from lmexp.runtime.files import digest, read_json, write_json, write_text
 
@@ -47,6 +47,8 @@ class Tokenizer:
         backend.encode_special_tokens = True
         self.backend, self.named_tokens, self.chat_template = backend, named_tokens, chat_template
         self._declared_stop_ids = set(stop_ids)
+        eos = backend.token_to_id(named_tokens.get("eos_token", ""))
+        self._eos_ids = [] if eos is None else [eos]
         self.settings, self.generation_settings = settings or {}, generation_settings or {}
         self._size = max(backend.get_vocab().values()) + 1
         if self._size > MAX_VOCAB_SIZE:
@@ -89,14 +91,11 @@ class Tokenizer:
             return read_json(file.with_name(name)) if file.with_name(name).exists() else {}
 
         config = optional("special_tokens_map.json") | optional("tokenizer_config.json")
-        spelled = {
-            name: each.get("content") if isinstance(each, dict) else each for name, each in config.items()
-        }
-        named = {
-            name: token
-            for name, token in spelled.items()
-            if name.endswith("_token") and token and isinstance(token, str)
-        }
+        named = {}
+        for name, value in config.items():
+            token = value.get("content") if isinstance(value, dict) else value
+            if name.endswith("_token") and token and isinstance(token, str):
+                named[name] = token
         settings = {
             name: value
             for name, value in config.items()
@@ -104,7 +103,7 @@ class Tokenizer:
         }
         generation = optional("generation_config.json")
         stops = (optional("config.json") | generation).get("eos_token_id")
-        stop_ids = [stops] if isinstance(stops, int) else stops or ()
+        stop_ids = [each for each in listed(stops) if each is not None]
         return cls(backend, named, _read_template(file.parent, config), stop_ids, settings, generation)
 
     def save(self, folder: Path) -> None:
@@ -157,18 +156,8 @@ class Tokenizer:
     def _changed(self, template: str, new_tokens: Sequence[str], named_tokens: dict[str, str]) -> "Tokenizer":
         backend = self.backend_with_special_tokens()
         backend.add_special_tokens(list(new_tokens))
-        stop_ids = {
-            *self._declared_stop_ids,
-            self.backend.token_to_id(self.named_tokens.get("eos_token", "")),
-        }
-        return Tokenizer(
-            backend,
-            named_tokens,
-            template,
-            [each for each in stop_ids if each is not None],
-            self.settings,
-            self.generation_settings,
-        )
+        stop_ids = [*self._declared_stop_ids, *self._eos_ids]
+        return Tokenizer(backend, named_tokens, template, stop_ids, self.settings, self.generation_settings)
 
     @cached_property
     def template(self) -> ChatTemplate:
@@ -176,8 +165,7 @@ class Tokenizer:
             raise UserError(
                 "This model has no chat template. Use plain prompts, or fine-tune it with task=sft."
             )
-        eos = self.backend.token_to_id(self.named_tokens.get("eos_token", ""))
-        ids = [*([] if eos is None else [eos]), self.end_id, *sorted(self._declared_stop_ids)]
+        ids = [*self._eos_ids, self.end_id, *sorted(self._declared_stop_ids)]
         stops = [token for index in ids if (token := self.backend.id_to_token(index))]
         return ChatTemplate(self.chat_template, self.backend, self.named_tokens, stops)
 
@@ -192,13 +180,8 @@ class Tokenizer:
     @cached_property
     def end_id(self) -> int:
         """The token that ends a document. A chat model's `eos_token` often ends a turn instead."""
-        for token in (
-            END_OF_TEXT,
-            "<|end_of_text|>",
-            self.named_tokens.get("eos_token", ""),
-            "</s>",
-            "<eos>",
-        ):
+        eos = self.named_tokens.get("eos_token", "")
+        for token in END_OF_TEXT, "<|end_of_text|>", eos, "</s>", "<eos>":
             if (found := self.backend.token_to_id(token)) is not None:
                 return int(found)
         raise UserError(
@@ -212,10 +195,10 @@ class Tokenizer:
 
     @cached_property
     def stop_ids(self) -> frozenset[int]:
-        stops = {self.end_id, self.backend.token_to_id(self.named_tokens.get("eos_token", ""))}
+        stops = {self.end_id, *self._eos_ids, *self._declared_stop_ids}
         if self.chat_template:
             stops.add(self.template.end_of_turn_id)
-        return frozenset(stop for stop in stops | self._declared_stop_ids if stop is not None)
+        return frozenset(stops)
 
     @cached_property
     def token_bytes(self) -> np.ndarray:
@@ -244,20 +227,18 @@ class Tokenizer:
 
     @cached_property
     def _prefix(self) -> list[int]:
+        """The tokens that this tokenizer puts before every text."""
         encoding = self.backend.encode("a")
-        return (
-            encoding.ids[: encoding.special_tokens_mask.index(0)] if 0 in encoding.special_tokens_mask else []
-        )
+        is_special = encoding.special_tokens_mask
+        return encoding.ids[: is_special.index(0)] if 0 in is_special else []
 
 
 def _read_template(folder: Path, config: dict[str, Any]) -> str | None:
     """A model may have a second template for conversations with tools. The two become one."""
     stored = config.get("chat_template")
-    templates = (
-        {entry["name"]: entry["template"] for entry in stored}
-        if isinstance(stored, list)
-        else {"default": stored}
-    )
+    templates = {"default": stored}
+    if isinstance(stored, list):
+        templates = {entry["name"]: entry["template"] for entry in stored}
     files = {"default": "chat_template.jinja", "tool_use": "additional_chat_templates/tool_use.jinja"}
     for name, file in files.items():
         if (folder / file).exists():

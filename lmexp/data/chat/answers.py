@@ -180,4 +180,6 @@ def encode_examples(template: ChatTemplate, examples: Sequence[Example]) -> Iter
                 sequences.append((np.array(tokens + prompt + learned), np.array(mask)))
                 supervised = [False] * (len(tokens) + len(joined))
             tokens += joined
-        yield [*sequences, (np.array(tokens), np.array(supervised))] if any(supervised) else sequences
+        if any(supervised):
+            sequences.append((np.array(tokens), np.array(supervised)))
+        yield sequences

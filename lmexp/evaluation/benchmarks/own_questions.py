@@ -2,6 +2,7 @@
 
 import itertools
 import random
+from collections.abc import Iterable
 
 import numpy as np
 
@@ -10,6 +11,7 @@ from lmexp.data.chat.messages import Message
 from lmexp.data.readers.questions import Question
 from lmexp.evaluation.benchmarks.examinee import Examinee
 from lmexp.evaluation.benchmarks.suite import Answer
+from lmexp.inference.likelihood import Likelihood
 from lmexp.runtime.files import digest
 
 
@@ -23,16 +25,11 @@ class OwnQuestions:
         self.questions, self.shots, self.asked = questions, shots, questions[:samples]
 
     def answers(self, examinee: Examinee) -> list[Answer]:
-        pairs = [
-            pair
-            for index, question in enumerate(self.asked)
-            for pair in _pairs(examinee, self._shots(index), question)
-        ]
-        log_probs = (each.log_prob for each in examinee.log_likelihood(pairs))
-        return [
-            _judged(each, np.array(list(itertools.islice(log_probs, len(each.choices)))))
-            for each in self.asked
-        ]
+        pairs = []
+        for index, question in enumerate(self.asked):
+            pairs += _pairs(examinee, self._shots(index), question)
+        likelihoods = iter(examinee.log_likelihood(pairs))
+        return [_judged(each, itertools.islice(likelihoods, len(each.choices))) for each in self.asked]
 
     def _shots(self, index: int) -> list[Question]:
         """Other questions of the file, drawn anew for each question, but alike in every run."""
@@ -63,7 +60,8 @@ def _prompt(question: Question) -> str:
     return f"{question.passage}\nQuestion: {question.text}\nAnswer:".lstrip("\n")
 
 
-def _judged(question: Question, log_probs: np.ndarray) -> Answer:
+def _judged(question: Question, likelihoods: Iterable[Likelihood]) -> Answer:
+    log_probs = np.array([each.log_prob for each in likelihoods])
     per_character = log_probs / [len(choice) for choice in question.choices]
     correct, correct_norm = (float(each.argmax() == question.answer) for each in (log_probs, per_character))
     return Answer(question.text, correct, correct_norm, chance=1 / len(question.choices))
