@@ -205,6 +205,7 @@ BROKEN = [
     ),
     ("a.jsonl", GOOD + "[" * 100_000, "line 2.*nested deeper"),
     ("a.jsonl", GOOD + '{"a":' * 70 + "1" + "}" * 70, "line 2.*nested deeper"),
+    ("a.json", f'[{GOOD},{{"question": "q", "answer": "\\ud83d"}}]', "a.json, line 2.*surrogate"),
     ("a.json", f"[\n{GOOD},\n7]", "a.json, line 4.*JSON object"),
     ("a.csv", 'question,answer\n"two\nlines",a\nq,a,b\n', "a.csv, line 4: 3 cells under a header of 2"),
 ]
@@ -259,10 +260,12 @@ def test_truncation_is_counted_and_never_cached_stale(chat_tokenizer):
     assert source.prepare(other, 32).fingerprint != short.fingerprint
 
 
-def test_json_numbers_keep_their_spelling_and_nan_is_an_empty_cell():
-    Path("a.jsonl").write_text('{"instruction": "Price?", "input": NaN, "output": 1.50}')
-    [record] = ChatData("a.jsonl").records()
-    assert record.content == [Turn("user", "Price?"), Turn("assistant", "1.50")]
+@pytest.mark.parametrize("number", ["1.50", "1e-05", "9" * 30])
+@pytest.mark.parametrize(("name", "around"), [("a.jsonl", "%s"), ("a.json", "[%s,\n]")])
+def test_json_numbers_keep_their_spelling_and_nan_is_an_empty_cell(name, around, number):
+    Path(name).write_text(around % f'{{"instruction": "Price?", "input": NaN, "output": {number}}}')
+    [record] = ChatData(name).records()
+    assert record.content == [Turn("user", "Price?"), Turn("assistant", number)]
 
 
 def test_a_conversation_whose_user_says_nothing_is_dropped():
@@ -272,10 +275,10 @@ def test_a_conversation_whose_user_says_nothing_is_dropped():
 
 def test_json_is_read_alike_wherever_its_chunks_end(monkeypatch):
     rows = [{"question": q, "answer": a, "n": 10**9, "ok": None} for q, a in PAIRS * 3]
-    Path("a.json").write_text(json.dumps({"count": 123456789, "rows": rows}, indent=1))
+    Path("a.json").write_text(json.dumps({"count": 1.25e-9, "rows": rows}, indent=1))
     expected = [(record.content, record.where) for record in ChatData("a.json").records()]
     assert len(expected) == 15 and expected[1][1] == "a.json, line 10"
-    for size in range(4, 80):
+    for size in range(1, 80):
         monkeypatch.setattr(json_files, "CHUNK_CHARS", size)
         assert [(record.content, record.where) for record in ChatData("a.json").records()] == expected
 
@@ -335,11 +338,67 @@ def test_every_field_of_a_turn_and_the_rows_tools_are_kept():
     assert (role, content, supervised) == ("assistant", "a", True)
 
 
-@pytest.mark.parametrize("flag", [{"loss": False}, {"Train": "false"}, {"weight": 0.0}, {"label": False}])
+OFF = {"loss": False, "Train": "false", "weight": 0.0, "label": False, "loss_weight": 0, "lossWeight": "0"}
+
+
+@pytest.mark.parametrize("flag", [{name: value} for name, value in OFF.items()], ids=OFF)
 def test_a_flagged_turn_is_context_only(flag):
     first, second = (SHAPES["openai"]("q", answer)["messages"] for answer in "ab")
     [record] = read({"messages": [first[0], first[1] | flag, *second]})
     assert [turn.supervised for turn in record.content[1::2]] == [False, True]
+
+
+def notes_of(tokenizer, *rows, **options):
+    read(*rows, **options)
+    return ChatData("rows.jsonl", val_fraction=1, **options).prepare(tokenizer, 64).metadata["notes"]
+
+
+def with_fields(asked=(), answered=()):
+    user, assistant = SHAPES["openai"]("q", "a")["messages"]
+    return {"messages": [user | dict(asked), assistant | dict(answered)]}
+
+
+@pytest.mark.parametrize(
+    ("row", "named"),
+    [
+        (with_fields(answered={"loss_weight": 0.5}), "'loss_weight' of assistant turns"),
+        (with_fields(answered={"masked": True}), "'masked' of assistant turns"),
+        (with_fields(answered={"Lernen": "nein"}), "'Lernen' of assistant turns"),
+        (with_fields(answered={"label": 0}), "'label' of assistant turns"),
+        (
+            with_fields(answered={"content": [{"type": "text", "text": "a", "train": False}]}),
+            "'content.train'",
+        ),
+        (with_fields(asked={"train": True}), "'train' of user turns"),
+        (with_fields() | {"Sample Weight": 0}, "'sample weight'"),
+        (with_fields() | {"loss_mask": [0, 1]}, "'loss_mask'"),
+        (with_fields() | {"label": "bad"}, "'label'"),
+        (with_fields() | {"prompt": "Another question"}, "'prompt'"),
+        (with_fields(asked={"role": "system"}) | {"system": "Another rule"}, "'system'"),
+        (with_fields() | {"documents": "A text"}, "'documents'"),
+        (with_fields() | {"chat_template_kwargs": {"effort": "low"}}, "'effort'"),
+    ],
+)
+def test_a_field_that_has_no_effect_is_named_once(row, named, chat_tokenizer):
+    [(note, where)] = notes_of(chat_tokenizer, with_fields(), row, row).items()
+    assert named in note and where == "rows.jsonl, line 2"
+
+
+def test_ids_empty_fields_and_what_has_an_effect_are_not_named(chat_tokenizer):
+    row = with_fields({"weight": 0, "name": "Al"}, {"loss_weight": 1, "mood": "glad", "turn_id": 2})
+    template = chat_tokenizer.chat_template + "{{ messages[-1].mood }}"
+    row |= {"id": 7, "comment": "", "category": "c", "label": True}
+    assert notes_of(chat_tokenizer.with_template(template), row) == {}
+
+
+def test_the_users_own_flag_is_honoured_and_a_fraction_is_refused():
+    messages = with_fields(answered={"keep": 0})["messages"] + with_fields(answered={"keep": 1})["messages"]
+    fractions = with_fields(answered={"keep": 0.5}), with_fields(answered={"weight": 0.5})
+    record, *refused = read({"messages": messages}, *fractions, fields={"weight": "keep"})
+    assert [turn.supervised for turn in record.content[1::2]] == [False, True]
+    assert [row.reason for row in refused] == [
+        f"a turn's {name} should be 0 or 1, not 0.5" for name in ("keep", "weight")
+    ]
 
 
 def test_bad_answers_are_left_out_and_other_ratings_are_pointed_out(chat_tokenizer):
@@ -353,6 +412,8 @@ def test_bad_answers_are_left_out_and_other_ratings_are_pointed_out(chat_tokeniz
     read(row | {"rating": 1})
     [note] = ChatData("rows.jsonl", val_fraction=1).prepare(chat_tokenizer, 64).metadata["notes"]
     assert "'rating'" in note
+    [note] = notes_of(chat_tokenizer, row | {"ok": 0.5}, fields={"label": "ok"})
+    assert "'ok' is neither true nor false" in note
     assert "preference pairs" in read({"prompt": "q", "chosen": "a", "rejected": "b"})[0].reason
 
 

@@ -41,6 +41,10 @@ SHAPES = {
         "chosen": f" {c}",
         "rejected": f" {r}",
     },
+    "hh that repeats its prompt": lambda p, c, r: SHAPES["hh-rlhf"](p, c, r) | {"prompt": p},
+    "hh that repeats its transcript": lambda p, c, r: (
+        SHAPES["hh-rlhf"](p, c, r) | {"prompt": f"\n\nHuman: {p}\n\nAssistant:"}
+    ),
     "sharegpt": lambda p, c, r: {
         "conversations": [{"from": "human", "value": p}],
         "chosen": gpt(c),
@@ -87,6 +91,57 @@ def test_only_the_last_answer_is_scored_and_a_missing_prompt_is_the_common_start
         "The sky is",
         "black",
     ]
+
+
+def pair_of(**row):
+    [pair] = PreferenceData(str(write_jsonl(Path("a.jsonl"), [row]))).records()
+    return pair
+
+
+def turns(texts):
+    """The first letter of each text says who speaks."""
+    roles = {"s": "system", "u": "user", "a": "assistant"}
+    return [turn(roles[text[0]], text) for text in texts.split()]
+
+
+@pytest.mark.parametrize(
+    ("prompt", "shared", "expected"),
+    [
+        (turns("s u1 a1"), "u2", "s u1 a1 u2"),
+        (turns("s u1 a1"), "s u2", "s u1 a1 u2"),
+        (turns("s u1"), "u1", "s u1"),
+        (turns("u1 a1"), "u2 a1 u3", "u1 a1 u2 a1 u3"),
+        (turns("u1 a1"), "u1 a1 u2", "u1 a1 u2"),
+        ("u2", "s u1 a1 u2", "s u1 a1 u2"),
+        ("u1", "s u10", "s u1 u10"),
+    ],
+)
+def test_a_prompt_comes_before_whole_conversations_unless_they_repeat_it(prompt, shared, expected):
+    pair = pair_of(prompt=prompt, chosen=turns(f"{shared} a8"), rejected=turns(f"{shared} a9"))
+    assert [each.content for each in pair.content] == [*expected.split(), "a8"]
+    assert [each.content for each in pair.rejected if each.supervised] == ["a9"]
+
+
+@pytest.mark.parametrize(
+    "answer",
+    [
+        "Human: Who is there?\n\nAssistant: %s",
+        "Human: Write it. Now!\n\nAssistant: %s",
+        "Assistant: %s",
+        '{"content": "%s"}',
+        '[{"value": "%s"}]',
+        '{"role": "editor", "content": "%s"}',
+        '{"from": "%s", ',
+    ],
+)
+def test_beside_a_prompt_an_answer_is_text_whatever_it_looks_like(answer):
+    pair = pair_of(prompt="Write it.", chosen=answer % "Ann", rejected=answer % "Bob")
+    texts = [each.content for each in pair.content + pair.rejected]
+    assert texts == ["Write it.", answer % "Ann", "Write it.", answer % "Bob"]
+
+
+def test_a_prompt_that_is_json_is_text():
+    assert pair_of(prompt='{"value": 3}', chosen="a", rejected="b").content[0].content == '{"value": 3}'
 
 
 def test_pairs_stay_whole_and_a_prompt_is_on_one_side_of_the_split(tokenizer):

@@ -62,11 +62,10 @@ def test_every_shape_gives_the_same_questions(shape):
 
 def test_an_answer_that_is_a_number_is_read_as_the_whole_file_allows():
     sums = [{"question": "1+1?", "choices": ["1", "2", "3"], "answer": 2}]
-    assert read(sums)[0].answer == 2 and read([sums[0] | {"answer": "2"}])[0].answer == 1
-    with pytest.raises(
-        UserError, match="line 2: the answer '2' names one choice as index and another as text"
-    ):
-        read_csv(sums)
+    assert read([sums[0] | {"answer": "2"}])[0].answer == 1
+    for reader in read, read_csv:
+        with pytest.raises(UserError, match="the answer '2' names one choice as index and another as text"):
+            reader(sums)
     sums.append({"question": "4+5?", "choices": ["9", "8"], "answer": 9})
     assert [each.answer for each in read(sums)] == [each.answer for each in read_csv(sums)] == [1, 0]
 
@@ -94,6 +93,32 @@ def test_other_names_can_be_mapped_and_counting_from_one_is_noticed(capsys):
         read(rows)
     assert len(read(rows, mapped={"question": "Frage"})) == 20
     assert "no answer is 0" in capsys.readouterr().err
+
+
+def test_numbers_under_lettered_columns_need_a_zero_to_show_where_they_start():
+    rows = [{"question": f"Size {n}?", "A": "s", "B": "m", "C": "l", "answer": n} for n in (2, 1, 0)]
+    assert [each.answer for each in read_csv(rows)] == [2, 1, 0]
+    with pytest.raises(UserError, match="line 2: the answer '2' is ambiguous.*as a letter"):
+        read_csv(rows[:2])
+
+
+@pytest.mark.parametrize(
+    "last", ["Option\u00a0C", "Option  C", "option-c", "C (if any)", "Option D", "Third"]
+)
+def test_a_column_of_choices_is_read_or_named(last, capsys):
+    [question] = read_csv([{"id": 1, "question": "Size?", "A": "s", "B": "m", last: "l", "answer": "A"}])
+    warning = capsys.readouterr().err
+    if last.lower().endswith("c"):
+        assert question.choices == ["s", "m", "l"] and not warning
+    else:
+        assert question.choices == ["s", "m"] and f"not read: {last.lower()!r}." in warning
+
+
+def test_an_empty_field_does_not_hide_another_name_for_the_same_part():
+    row = {"context": " ", "passage": "A hat.", "question": "", "query": "What?", "choices": "", "A": "x"}
+    assert read_csv([row | {"B": "y", "answer": "", "gold": "B"}]) == [
+        Question("What?", ["x", "y"], 1, "A hat.")
+    ]
 
 
 def test_a_passage_goes_before_its_question():

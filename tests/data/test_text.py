@@ -174,6 +174,17 @@ def test_a_file_of_one_column_keeps_its_commas(name):
     assert read_prompts(name, "utf-8") == ["Hello, world", "Two,\nlines"]
 
 
+def test_a_field_beside_the_text_is_named():
+    source = TextData(str(write_jsonl(Path("a.jsonl"), [{"id": 1, "text": "a", "weight": 0}])))
+    assert len(list(source.records())) == 1
+    assert list(source.notes) == ["These fields are not read, so they have no effect: 'weight'"]
+
+
+def test_an_empty_prompt_column_does_not_hide_another():
+    Path("a.csv").write_text("prompt,question\nOne?,\n,Two?\n")
+    assert read_prompts("a.csv", "utf-8") == ["One?", "Two?"]
+
+
 def test_a_json_list_of_strings_is_texts_or_prompts():
     Path("a.json").write_text(json.dumps(STORIES))
     assert (

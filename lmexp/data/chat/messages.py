@@ -6,6 +6,7 @@ from typing import Any
 
 Message = dict[str, Any]
 REASONING_FIELDS = ("reasoning_content", "thinking", "reasoning")
+KNOWN_DETAILS = ("tool_calls", "tool_call_id", "name", *REASONING_FIELDS)  # of a message, beside its content
 THINK, END_THINK = "<think>", "</think>"
 
 
@@ -26,7 +27,9 @@ def reasoning_of(message: Message) -> str:
 
 def without_reasoning(message: Message) -> Message:
     plain = {key: value for key, value in message.items() if key not in REASONING_FIELDS}
-    return plain | ({"content": final_answer(plain["content"])} if plain.get("content") else {})
+    if plain.get("content"):
+        plain["content"] = final_answer(plain["content"])
+    return plain
 
 
 def final_answer(text: str) -> str:

@@ -1,22 +1,28 @@
 """`data=preferences`: a prompt with a chosen and a rejected answer, from rows in the shapes that people have."""
 
+import itertools
 import re
 from dataclasses import dataclass, field
 from typing import Any
 
-from lmexp.data.chat.answers import Encoded, encode_examples
-from lmexp.data.chat.source import PARTS, ChatData, as_context, template_args_of
+from lmexp.data.chat.answers import Encoded
+from lmexp.data.chat.source import PARTS, ChatData, as_context
 from lmexp.data.chat.template import shared_start
-from lmexp.data.readers.file_source import Unusable, found_fields
+from lmexp.data.chat.turns import role_of
+from lmexp.data.readers.fields import field_name, found_fields
+from lmexp.data.readers.file_source import Unusable
 from lmexp.data.readers.tables.cells import cell_text, parse_cell
-from lmexp.data.records import BadRow, Record, Rejected, Turn, message_of
-from lmexp.data.store.encode import ChatEncoder, Encoder, Placed
+from lmexp.data.records import Record, Turn, message_of
+from lmexp.data.store.encode import ChatEncoder, Encoder
 from lmexp.data.store.writer import StoreWriter
 from lmexp.data.tokenizer import Tokenizer
 
 SIDES = {"chosen": ("chosen", "chosen_response"), "rejected": ("rejected", "rejected_response")}
 TRANSCRIPT_TURN = re.compile(r"\n\n(Human|Assistant): ?")  # as hh-rlhf writes them
-TURNS_IN_A_CELL = re.compile(r"""\s*\[?\s*\{\s*["'](role|from|content|value)["']""")
+WORD = re.compile(r"\w+|\S")
+TURNS_IN_A_CELL = re.compile(r"""\s*(?P<list>\[)?\s*\{\s*["'](role|from|content|value)["']""")
+
+Parts = tuple[list[Turn], list[Turn], list[Turn]]  # the prompt, the chosen answer and the rejected one
 
 
 @dataclass(slots=True)
@@ -51,36 +57,35 @@ class PreferenceData(ChatData):
 
     def record_of(self, row: dict[str, Any], domain: str, where: str) -> Record:
         prompt, chosen, rejected = self._parts(row, where)
-        system = cell_text(self._one(row, "system"), "system")
-        if system and not any(turn.role == "system" for turn in prompt):
-            prompt.insert(0, Turn("system", system))
+        prompt = self._with_system(prompt, row)
         if not any(turn.role == "user" and turn.content.strip() for turn in prompt):
             raise Unusable("empty prompt")
         if not all(answer and answer[0].role == "assistant" for answer in (chosen, rejected)):
             raise Unusable("the two conversations do not part at an answer")
-        if not all(answer[0].supervised for answer in (chosen, rejected)):
-            raise Unusable("empty answer")
+        for answer in chosen[0], rejected[0]:
+            if not answer.supervised:
+                raise Unusable("an answer has a weight of 0" if answer.content.strip() else "empty answer")
         context = [as_context(turn) for turn in prompt]
-        return Pair(
-            context + chosen, domain, where, True, template_args_of(row), context + rejected, len(context)
-        )
+        arguments = self._template_args(row, where)
+        return Pair(context + chosen, domain, where, True, arguments, context + rejected, len(context))
 
-    def _parts(self, row: dict[str, Any], where: str) -> tuple[list[Turn], list[Turn], list[Turn]]:
-        """The prompt and the two answers. A side may be an answer, or a whole conversation."""
+    def _parts(self, row: dict[str, Any], where: str) -> Parts:
+        """A side may be an answer, or a whole conversation."""
         values = [row[self._side_name(list(row), side)] for side in SIDES]
-        prompt = self._prompt(row)
         if values[0] == values[1]:
             raise Unusable("the chosen and the rejected answer are the same")
-        if prompt and isinstance(asked := self._one(row, "prompt"), str) and TRANSCRIPT_TURN.match(asked):
-            values = [asked + value if isinstance(value, str) else value for value in values]
-        chosen, rejected = (self._side(value, side) for value, side in zip(values, SIDES, strict=True))
+        asked = self._one(row, "prompt")
+        if all(isinstance(text, str) for text in (asked, *values)) and TRANSCRIPT_TURN.match(asked):
+            # The prompt is a transcript, which each side continues or repeats.
+            values = [side if side.strip().startswith(asked.strip()) else asked + side for side in values]
+            prompt = []
+        else:
+            prompt = self._prompt(row)
+        as_transcript = not prompt or _transcripts_repeat(prompt, values)
+        chosen, rejected = (self._side(value, as_transcript) for value in values)
         if any(turns and turns[0].role != "assistant" for turns in (chosen, rejected)):
-            same = [
-                message_of(one) == message_of(other) for one, other in zip(chosen, rejected, strict=False)
-            ]
-            shared = [*same, False].index(False)
-            return chosen[:shared], chosen[shared:], rejected[shared:]
-        has_prompt_field = any(name in row for name in self._names("prompt"))
+            return _parted_conversations(prompt, chosen, rejected)
+        has_prompt_field = any(name in row for name in self._names["prompt"])
         if prompt or has_prompt_field or len(chosen) != 1 or len(rejected) != 1:
             return prompt, chosen, rejected
         self.notes.setdefault(
@@ -88,30 +93,39 @@ class PreferenceData(ChatData):
             "If a field holds it, set 'data.fields={prompt: NAME}'",
             where,
         )
-        return _parted(chosen[0].content, rejected[0].content)
+        return _parted_texts(chosen[0].content, rejected[0].content)
 
     def _prompt(self, row: dict[str, Any]) -> list[Turn]:
         prompt = self._one(row, "prompt")
-        if isinstance(prompt, str) and TURNS_IN_A_CELL.match(prompt):
+        if self._spells_turns(prompt):
             return self._turns(prompt)
         if prompt or self._filled(row, "context"):
             return self._asked(row)
         messages = self._one(row, "messages")
         return self._turns(messages) if messages else []
 
-    def _side(self, value: Any, side: str) -> list[Turn]:
-        if isinstance(value, str) and TURNS_IN_A_CELL.match(value):
+    def _side(self, value: Any, as_transcript: bool) -> list[Turn]:
+        if self._spells_turns(value):
             value = parse_cell(value)
         if isinstance(value, list | dict):
             return self._turns(value if isinstance(value, list) else [value])
-        text = cell_text(value, side)
-        if not TRANSCRIPT_TURN.match(transcript := "\n\n" + text.lstrip()):
+        text = cell_text(value, "chosen or rejected")
+        transcript = "\n\n" + text.lstrip()
+        if not (as_transcript and TRANSCRIPT_TURN.match(transcript)):
             return [_answer(text)]
-        speakers, contents = (TRANSCRIPT_TURN.split(transcript)[start::2] for start in (1, 2))
-        turns = zip(speakers, map(str.strip, contents), strict=True)
-        return [
-            Turn("user", content) if speaker == "Human" else _answer(content) for speaker, content in turns
-        ]
+        pieces = [piece.strip() for piece in TRANSCRIPT_TURN.split(transcript)]
+        turns = zip(pieces[1::2], pieces[2::2], strict=True)
+        return [Turn("user", said) if speaker == "Human" else _answer(said) for speaker, said in turns]
+
+    def _spells_turns(self, value: Any) -> bool:
+        """Whether a spreadsheet's cell holds a list of turns, or the assistant's turn. Other JSON is text."""
+        if not isinstance(value, str) or not (opening := TURNS_IN_A_CELL.match(value)):
+            return False
+        role_key = re.escape(self.fields.get("role", "role"))
+        speaker = re.search(rf"""["'](?:role|from|{role_key})["']\s*:\s*["']([^"']*)""", value, re.IGNORECASE)
+        if speaker is None:
+            return False
+        return bool(opening["list"]) or role_of(field_name(speaker[1]), self.fields) == "assistant"
 
     def _side_name(self, names: list[str], side: str) -> str:
         known = (self.fields[side],) if side in self.fields else SIDES[side]
@@ -128,7 +142,48 @@ def _answer(text: str) -> Turn:
     return Turn("assistant", text, bool(text.strip()))
 
 
-def _parted(chosen: str, rejected: str) -> tuple[list[Turn], list[Turn], list[Turn]]:
+def _occurs_in(text: str, whole: str) -> bool:
+    """Word for word, whatever the white space."""
+    words, all_words = (" ".join(WORD.findall(each)) for each in (text, whole))
+    return f" {words} " in f" {all_words} "
+
+
+def _repeats(turn: Turn, earlier: Turn) -> bool:
+    return turn.role == earlier.role and _occurs_in(earlier.content, turn.content)
+
+
+def _transcripts_repeat(prompt: list[Turn], sides: list[Any]) -> bool:
+    """Beside a prompt, a side that starts with "Human:" is just an answer, unless it holds the prompt again."""
+    if not all(isinstance(side, str) and side.lstrip().startswith("Human:") for side in sides):
+        return False
+    questions = [turn.content.strip() for turn in prompt if turn.role == "user"]
+    spelled = [each if each.startswith("Human:") else f"Human: {each} Assistant:" for each in questions]
+    return all(_occurs_in(each, side) for each in spelled for side in sides)
+
+
+def _parted_conversations(prompt: list[Turn], chosen: list[Turn], rejected: list[Turn]) -> Parts:
+    """The turns that both start with are context."""
+    pairs = zip(map(message_of, chosen), map(message_of, rejected), strict=False)
+    shared = len(list(itertools.takewhile(lambda pair: pair[0] == pair[1], pairs)))
+    if prompt in (chosen, rejected):  # a `messages` field may be one side again
+        prompt = []
+    return _joined(prompt, chosen[:shared]), chosen[shared:], rejected[shared:]
+
+
+def _joined(prompt: list[Turn], context: list[Turn]) -> list[Turn]:
+    """The prompt and then the context, without saying twice what the context repeats of the prompt."""
+    if context and context[0].role == "system":
+        rest = [turn for turn in prompt if not _repeats(context[0], turn)]
+        return [context[0], *_joined(rest, context[1:])]
+    if all(any(_repeats(other, turn) for other in context) for turn in prompt):
+        return context
+    for overlap in range(min(len(prompt), len(context)), 0, -1):
+        if all(map(_repeats, context, prompt[-overlap:])):
+            return prompt[:-overlap] + context
+    return prompt + context
+
+
+def _parted_texts(chosen: str, rejected: str) -> Parts:
     """Two texts without a prompt: it is their common start, up to the last whole word."""
     common = re.match(r".*\s", shared_start(chosen, rejected), re.DOTALL)
     start = common.end() if common else 0
@@ -138,25 +193,13 @@ def _parted(chosen: str, rejected: str) -> tuple[list[Turn], list[Turn], list[Tu
 class PairEncoder(ChatEncoder):
     """Two documents for each pair, the chosen one first."""
 
-    def write_group(self, group: list[Placed]) -> None:
-        owners, examples = [], []
-        for split, pair in group:
-            assert isinstance(pair, Pair)
-            try:
-                sides = [self._examples(side, pair) for side in (pair.content, pair.rejected)]
-            except BadRow as error:
-                self.reject(split, Rejected(pair.where, str(error)))
-                continue
-            owners.append((split, pair, list(map(len, sides))))
-            examples += [example for side in sides for example in side]
-        encoded = encode_examples(self.tokenizer.template, examples)
-        for split, pair, counts in owners:
-            sequences: list[list[Encoded]] = [
-                [each for _ in range(count) for each in next(encoded)] for count in counts
-            ]
-            if list(map(len, sequences)) == [1, 1]:
-                self.writer.add_pair(split, sequences[0][0], sequences[1][0], pair.domain, pair.where)
-            else:
-                self.writer.drop(
-                    split, "the chat template does not keep an answer in one sequence", pair.where
-                )
+    def conversations_of(self, record: Record) -> list[str | list[Turn]]:
+        assert isinstance(record, Pair)
+        return [record.content, record.rejected]
+
+    def add(self, split: str, record: Record, sequences: list[list[Encoded]]) -> None:
+        chosen, rejected = sequences
+        if len(chosen) == len(rejected) == 1:
+            self.writer.add_pair(split, chosen[0], rejected[0], record.domain, record.where)
+        else:
+            self.writer.drop(split, "the chat template does not keep an answer in one sequence", record.where)

@@ -38,6 +38,7 @@ class Sandbox(ImmutableSandboxedEnvironment):
         source = GENERATION_MARKER.sub(lambda m: m[1] + ("endif" if m[2] else "if true") + m[3], source)
         try:
             tree = self.parse(source)
+            self.names = _names_in(tree)
             for loop in list(tree.find_all(nodes.For)):
                 loop.iter = nodes.Filter(loop.iter, "_timed", [], [], None, None)
             for assignment in list(tree.find_all(nodes.Assign)):
@@ -103,6 +104,13 @@ class Sandbox(ImmutableSandboxedEnvironment):
             self._started = time.thread_time()
         elif self._steps % 64 == 0 and time.thread_time() - self._started > MAX_SECONDS:
             raise _past_limit(f"runs for longer than the limit of {MAX_SECONDS} seconds")
+
+
+def _names_in(tree: nodes.Template) -> set[Any]:
+    """Every name by which the template could read a variable or a field: `x`, `message.x` or `message["x"]`."""
+    variables = {node.name for node in tree.find_all(nodes.Name)}
+    attributes = {node.attr for node in tree.find_all(nodes.Getattr)}
+    return variables | attributes | {node.value for node in tree.find_all(nodes.Const)}
 
 
 def _bounded(value: Any) -> Any:

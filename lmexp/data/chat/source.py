@@ -3,14 +3,16 @@
 import itertools
 import re
 from collections.abc import Iterator
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 from lmexp.data.chat.messages import REASONING_FIELDS
-from lmexp.data.chat.turns import ROLES, TURN_PARTS, read_turns
-from lmexp.data.readers.file_source import FileSource, Unusable, found_fields
-from lmexp.data.readers.tables.cells import Row, cell_text, field_name, parse_cell
-from lmexp.data.records import BadRow, DetailedTurn, Record, Rejected, Turn
+from lmexp.data.chat.turns import ROLES, TRUTH, TURN_PARTS, is_turn, read_turns
+from lmexp.data.readers.fields import field_name, found_fields, is_filled
+from lmexp.data.readers.file_source import FileSource, Unusable
+from lmexp.data.readers.tables.cells import Row, cell_text, parse_cell
+from lmexp.data.records import BadRow, DetailedTurn, Record, Rejected, Turn, with_system
 
 # Each part of a row, and the field names that are known to hold it.
 PARTS = {
@@ -23,23 +25,17 @@ PARTS = {
 RATINGS = ("label", "kto_tag", "rating", "score", "reward", "helpfulness")
 CONVERSATION_ID = re.compile(r"(conversation|session|dialog(ue)?|thread|chat)[_ ]?id")
 MAPPING_EXAMPLE = "'data.fields={prompt: NAME, completion: NAME}'"
+TURN_KEYS = (*TURN_PARTS, "weight", *ROLES)  # the keys of `data.fields` that name something within a turn
 
 
 class ChatData(FileSource):
     kind = "chat"
-    mappable = (
-        *(name for names in PARTS.values() for name in names),
-        *TURN_PARTS,
-        "user",
-        "assistant",
-        "tool",
-        "label",
-    )
+    mappable = tuple(dict.fromkeys(itertools.chain(*PARTS.values(), TURN_KEYS, ["label"])))
 
     def check_fields(self, names: list[str]) -> str | None:
         if problem := self._missing_mapped_field(names):
             return problem
-        has = {part for part in PARTS if any(name in names for name in self._names(part))}
+        has = {part for part in PARTS if any(name in names for name in self._names[part])}
         if "messages" in has or ("completion" in has and ("prompt" in has or "input" in names)):
             return None
         if "rejected" in names:
@@ -47,60 +43,66 @@ class ChatData(FileSource):
         return f"no known shape of conversation; {found_fields(names)}. Name yours with {MAPPING_EXAMPLE}"
 
     def _missing_mapped_field(self, names: list[str]) -> str | None:
-        mapped = {
-            theirs for ours, theirs in self.fields.items() if theirs and ours not in (*TURN_PARTS, *ROLES)
-        }
+        mapped = {theirs for ours, theirs in self.fields.items() if theirs and ours not in TURN_KEYS}
         missing = sorted(mapped - set(names))
         return f"data.fields names {missing[0]!r}, but {found_fields(names)}" if missing else None
 
     def rows(self, file: Path) -> Iterator[Row | Rejected]:
         """A file whose rows are turns holds one conversation."""
         rows = super().rows(file)
-        first = next(rows, None)
-        names = [field_name(name) for name in first[1]] if isinstance(first, tuple) else []
-        if not (isinstance(first, tuple) and is_turn(names) and self.check_fields(names)):
-            return itertools.chain([first] if first else [], rows)
-        turns = [first, *rows]
-        if broken := [turn for turn in turns if isinstance(turn, Rejected)]:
-            return iter(broken[:1])
-        messages = [turn[1] for turn in turns if isinstance(turn, tuple)]
-        for name in first[1]:
-            if CONVERSATION_ID.fullmatch(field_name(name)) and any(
-                each.get(name) != first[1][name] for each in messages
-            ):
-                reason = (
-                    f"its rows are turns of several conversations; make one row of messages for each {name}"
-                )
-                return iter([Rejected(str(file), reason)])
-        return iter([(str(file), {self.fields.get("messages", "messages"): messages})])
+        head = list(itertools.islice(rows, 1))
+        names = [field_name(name) for row in head if isinstance(row, tuple) for name in row[1]]
+        rows = itertools.chain(head, rows)
+        if is_turn(names) and self.check_fields(names) is not None:
+            return iter([self._as_one_row(rows, file)])
+        return rows
+
+    def _as_one_row(self, rows: Iterator[Row | Rejected], file: Path) -> Row | Rejected:
+        messages = []
+        for row in rows:
+            if isinstance(row, Rejected):
+                return row
+            messages.append(row[1])
+        for name, value in messages[0].items():
+            is_id = CONVERSATION_ID.fullmatch(field_name(name))
+            if is_id and any(message.get(name) != value for message in messages):
+                fix = f"make one row of messages for each {name}"
+                return Rejected(str(file), f"its rows are turns of several conversations; {fix}")
+        return str(file), {self.fields.get("messages", "messages"): messages}
 
     def record_of(self, row: dict[str, Any], domain: str, where: str) -> Record:
         self._check_rating(row, where)
-        return Record(self.content_of(row), domain, where, template_args=template_args_of(row))
+        return Record(self.content_of(row), domain, where, template_args=self._template_args(row, where))
 
     def content_of(self, row: dict[str, Any]) -> list[Turn]:
         pair_is_mapped = any(name in self.fields for name in PARTS["prompt"] + PARTS["completion"])
         messages = None if pair_is_mapped else self._one(row, "messages")
-        turns = self._turns(messages) if messages else self._pair(row)
-        system = cell_text(self._one(row, "system"), "system")
-        if system and not any(turn.role == "system" for turn in turns):
-            turns.insert(0, Turn("system", system))
+        turns = self._with_system(self._turns(messages) if messages else self._pair(row), row)
         if not any(turn.role == "assistant" and turn.supervised for turn in turns):
             raise Unusable("no answer to learn from")
         if {turn.content.strip() for turn in turns if turn.role == "user"} == {""}:
             raise Unusable("empty prompt")
         return turns
 
-    def _names(self, part: str) -> tuple[str, ...]:
-        """The user's names for a part if they gave any, else the known ones that mean nothing else."""
-        mapped = tuple(self.fields[name] for name in PARTS[part] if name in self.fields)
-        taken = self.fields.values()
-        if part == "system":  # may name a role rather than a field
-            return (*mapped, *(name for name in PARTS[part] if name not in taken))
-        return mapped or tuple(name for name in PARTS[part] if name not in taken)
+    def _with_system(self, turns: list[Turn], row: dict[str, Any]) -> list[Turn]:
+        """Beside a system turn, the row's own system text stays unread, and so the user is told of it."""
+        if any(turn.role == "system" for turn in turns):
+            return turns
+        return with_system(turns, cell_text(self._one(row, "system"), "system"))
+
+    @cached_property
+    def _names(self) -> dict[str, list[str]]:
+        """For each part, the user's names if they gave any, else the known ones that mean nothing else."""
+        names = {}
+        for part, usual in PARTS.items():
+            mapped = [self.fields[name] for name in usual if name in self.fields]
+            known = [name for name in usual if name not in self.fields.values()]
+            # The user's `system` may name a role rather than a field.
+            names[part] = mapped if mapped and part != "system" else mapped + known
+        return names
 
     def _filled(self, row: dict[str, Any], part: str) -> dict[str, Any]:
-        return {name: row[name] for name in self._names(part) if row.get(name) not in (None, "", [])}
+        return {name: row[name] for name in self._names[part] if row.get(name) not in (None, "", [])}
 
     def _one(self, row: dict[str, Any], part: str) -> Any:
         filled = self._filled(row, part)
@@ -139,41 +141,40 @@ class ChatData(FileSource):
 
     def _check_rating(self, row: dict[str, Any], where: str) -> None:
         """True or false is plain enough to act on. What a number means, only the user knows."""
-        names = (self.fields["label"],) if "label" in self.fields else RATINGS
+        is_mapped = "label" in self.fields
+        known = [name for name in RATINGS if name not in self.fields.values()]
+        names = [self.fields["label"]] if is_mapped else known
         for name in names:
-            if name not in row or (name in self.fields.values() and "label" not in self.fields):
+            if not name or name not in row or not is_filled(row[name]):
                 continue
             rating = str(row[name]).strip().lower()
-            if rating == "false" or ("label" in self.fields and rating in ("0", "0.0")):
-                raise Unusable(f"rated as a bad answer by {name!r}")
-            if "label" not in self.fields and re.fullmatch(r"-?[\d.]+", rating):
+            is_plain = rating in ("true", "false") or (is_mapped and rating in TRUTH)
+            if not is_plain:
                 self.notes.setdefault(
-                    f"Rows have a number in {name!r}, and all are trained on as good answers. "
+                    f"Rows whose {name!r} is neither true nor false are all trained on as good answers. "
                     f"If 0 marks a bad one, set 'data.fields={{label: {name}}}'; otherwise filter the file",
                     where,
                 )
+            elif not TRUTH[rating]:
+                raise Unusable(f"rated as a bad answer by {name!r}")
 
-
-def is_turn(names: list[str]) -> bool:
-    return all(any(name in names for name in known) for known in TURN_PARTS.values())
-
-
-def template_args_of(row: dict[str, Any]) -> dict[str, Any] | None:
-    arguments: dict[str, Any] = {}
-    for name, kind in ("chat_template_kwargs", dict), ("functions", list), ("tools", list):
-        value = row.get(name)
-        value = (
-            parse_cell(value) if isinstance(value, str) and value.strip().startswith(("[", "{")) else value
-        )
-        if not value:
-            continue
-        if not isinstance(value, kind):
-            raise BadRow(f"{name} should be a JSON {'object' if kind is dict else 'list'}")
-        arguments |= value if isinstance(value, dict) else {"tools": value}
-    documents = row.get("documents")
-    if documents and isinstance(documents, list):
-        arguments["documents"] = documents
-    return arguments or None
+    def _template_args(self, row: dict[str, Any], where: str) -> dict[str, Any] | None:
+        arguments: dict[str, Any] = {}
+        for name, kind in ("chat_template_kwargs", dict), ("functions", list), ("tools", list):
+            value = row.get(name)
+            if isinstance(value, str) and value.strip().startswith(("[", "{")):
+                value = parse_cell(value)
+            if not value:
+                continue
+            if not isinstance(value, kind):
+                raise BadRow(f"{name} should be a JSON {'object' if kind is dict else 'list'}")
+            arguments |= value if isinstance(value, dict) else {"tools": value}
+        documents = row.get("documents")
+        if documents and isinstance(documents, list):
+            arguments["documents"] = documents
+        elif documents:
+            self.notes.setdefault("'documents' is not a list, so the chat template does not get it", where)
+        return arguments or None
 
 
 def as_context(turn: Turn) -> Turn:
@@ -188,13 +189,10 @@ def _history(history: Any) -> list[Turn]:
         history = parse_cell(history)
     if not history:
         return []
-    if not isinstance(history, list) or not all(
-        isinstance(pair, list) and len(pair) == 2 for pair in history
-    ):
-        raise BadRow("history should be a list of [prompt, answer] pairs")
-    roles = ("user", "assistant")
-    return [
-        Turn(role, cell_text(text, "history"))
-        for pair in history
-        for role, text in zip(roles, pair, strict=True)
-    ]
+    turns = []
+    for pair in history if isinstance(history, list) else [history]:
+        if not isinstance(pair, list) or len(pair) != 2:
+            raise BadRow("history should be a list of [prompt, answer] pairs")
+        prompt, answer = (cell_text(text, "history") for text in pair)
+        turns += [Turn("user", prompt), Turn("assistant", answer)]
+    return turns

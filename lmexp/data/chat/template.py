@@ -65,6 +65,10 @@ class ChatTemplate:
         self._backend, self._stops = backend, list(stops)
         self._added = {token.content: token for token in backend.get_added_tokens_decoder().values()}
 
+    def reads(self, name: str) -> bool:
+        """Whether the template mentions this variable, or this field of a message."""
+        return name in self._sandbox.names
+
     def encode_prompt(
         self, messages: Sequence[Message], arguments: dict[str, Any] | None = None
     ) -> list[int]:
@@ -181,7 +185,7 @@ class ChatTemplate:
     def _with_calls_shown(self, message: Message) -> Message:
         """Some templates show a turn's calls only if it has no text."""
         content = message.get("content")
-        return self._call_forms[content and "probe2"](message)
+        return self._call_forms["probe2" if content else content](message)
 
     @cached_property
     def _call_forms(self) -> dict[str | None, Callable[[Message], Message]]:

@@ -3,11 +3,12 @@
 from typing import Any
 
 from lmexp.data.chat.preferences import SIDES
-from lmexp.data.chat.source import ChatData, is_turn
+from lmexp.data.chat.source import ChatData
+from lmexp.data.chat.turns import is_turn
+from lmexp.data.readers.fields import field_name
 from lmexp.data.readers.files import suffix_of
 from lmexp.data.readers.find import fetch
 from lmexp.data.readers.tables import TABLE_SUFFIXES, read_rows
-from lmexp.data.readers.tables.cells import field_name
 from lmexp.data.readers.text import TextData
 from lmexp.data.records import Rejected
 
@@ -24,14 +25,15 @@ def detect_kind(path: str, options: dict[str, Any]) -> str:
     if any(fetch(path).glob("train_tokens*.npy")):
         return "tokens"
     if mapped := options.get("fields"):
-        return "text" if "text" in mapped else "preferences" if "rejected" in mapped else "chat"
+        if "text" in mapped:
+            return "text"
+        return "preferences" if "rejected" in mapped else "chat"
     file = TextData(path).files[0]
     if suffix_of(file) not in TABLE_SUFFIXES:
         return "text"
     chat = ChatData(str(file), encoding=options.get("encoding") or "utf-8")
 
-    def problem(cells: list[str]) -> str | None:
-        names = [field_name(cell) for cell in cells]
+    def problem(names: list[str]) -> str | None:
         return None if "text" in names or _is_pair(names) else chat.check_fields(names)
 
     rows = read_rows(file, chat.encoding, problem, chat.notes.setdefault)

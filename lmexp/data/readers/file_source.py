@@ -5,11 +5,12 @@ from pathlib import Path
 from typing import Any, ClassVar
 
 from lmexp.checks import Count, Share, UserError, listed
+from lmexp.data.readers.fields import Fields, field_name, found_fields, quoted
 from lmexp.data.readers.files import check_encoding, name_of
 from lmexp.data.readers.find import find_files
 from lmexp.data.readers.splits import Use, by_use
 from lmexp.data.readers.tables import TABLE_SUFFIXES, read_rows
-from lmexp.data.readers.tables.cells import Row, cell_text, field_name
+from lmexp.data.readers.tables.cells import Row, cell_text
 from lmexp.data.records import BadRow, Record, Rejected, Turn
 from lmexp.data.source import DataSource
 from lmexp.runtime.files import digest, file_digest
@@ -55,7 +56,8 @@ class FileSource(DataSource):
                 f"Write lmexp's name first, as in 'data.fields={{{self.mappable[0]}: {unknown[0]}}}'."
             )
         self.path, self.encoding, self.skip_bad_rows = path, encoding, skip_bad_rows
-        self.domain_field = domain_field and field_name(domain_field)
+        self.domain_field = field_name(domain_field) if domain_field else domain_field
+        self._named_fields = set(self.fields)  # that the user has mapped, or has been told of
         self._short_names: dict[Path, str] = {}  # of the files that were found rather than named
         self._versions: dict[Path, tuple[str, int]] = {}  # as they were fingerprinted
         self._assign_files(path, val_path, by_name=splits is not False)
@@ -100,11 +102,8 @@ class FileSource(DataSource):
             return {}
         uses = {"train": self.files, "validation": self.val_files}
         uses |= {f"left out: {use}": files for use, files in self.left_out.items()}
-        return {
-            use: [self._short_names.get(file, file.name) for file in files]
-            for use, files in uses.items()
-            if files
-        }
+        short = self._short_names
+        return {use: [short.get(file, file.name) for file in files] for use, files in uses.items() if files}
 
     def records(self) -> Iterator[Record | Rejected]:
         for file in self.files:
@@ -127,7 +126,7 @@ class FileSource(DataSource):
                 raise UserError(f"{file} changed while it was read. Start again once it is complete.")
 
     def rows(self, file: Path) -> Iterator[Row | Rejected]:
-        return read_rows(file, self.encoding, self._check_header, self.notes.setdefault)
+        return read_rows(file, self.encoding, self.check_fields, self.notes.setdefault)
 
     def record_of(self, row: dict[str, Any], domain: str, where: str) -> Record:
         return Record(self.content_of(row), domain, where)
@@ -140,24 +139,29 @@ class FileSource(DataSource):
                 continue
             where, raw = item
             try:
-                row = {field_name(key): value for key, value in raw.items()}
-                if len(row) < len(raw) and "" not in row:
-                    raise BadRow("two fields differ only in letter case; rename one")
+                row = Fields(raw)
                 if problem := self.check_fields(list(row)):
                     raise BadRow(problem)
-                yield self.record_of(row, self._domain_of(row) or name, where)
+                record = self.record_of(row, self._domain_of(row) or name, where)
+                self._note_unread(row, where)
+                yield record
             except (BadRow, Unusable) as error:
                 yield Rejected(where, str(error), broken=isinstance(error, BadRow))
 
-    def _check_header(self, cells: list[str]) -> str | None:
-        return self.check_fields([field_name(cell) for cell in cells])
+    def _note_unread(self, row: Fields, where: str) -> None:
+        """Any field could be meant to steer training, so each one that is not read is named once."""
+        if unread := [name for name in row.unread() if name not in self._named_fields]:
+            self._named_fields.update(unread)
+            note = f"These fields are not read, so they have no effect: {quoted(unread)}"
+            if "label" in self.mappable:
+                note += ". If 0 or false in one should leave its row out, set 'data.fields={label: NAME}'"
+            self.notes[note] = where
 
     def _domain_of(self, row: dict[str, Any]) -> str:
         if self.domain_field is None:
             labels = (row.get(name) for name in DOMAIN_FIELDS)
-            return next(
-                (str(label).strip() for label in labels if isinstance(label, str | int) and label != ""), ""
-            )
+            label = next((each for each in labels if isinstance(each, str | int) and each != ""), "")
+            return str(label).strip()
         if self.domain_field not in row:
             raise BadRow(f"data.domain_field is {self.domain_field!r}, but {found_fields(list(row))}")
         return cell_text(row[self.domain_field], self.domain_field).strip()
@@ -167,7 +171,3 @@ def _version(file: Path) -> tuple[str, int]:
     """The content, since a file can change and keep its date. The date, since it can change and change back."""
     modified = file.stat().st_mtime_ns
     return file_digest(file), modified
-
-
-def found_fields(names: list[str]) -> str:
-    return "the fields found are " + (", ".join(repr(name[:40]) for name in names[:20]) or "none")

@@ -6,7 +6,6 @@ import gzip
 import io
 import json
 import lzma
-import re
 import zlib
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -28,9 +27,6 @@ DECOMPRESSORS: dict[str, Callable[[BinaryIO], Any]] = {
 # Text shrinks about 3 to 30 times. Past both of these, a file is taken to unpack without end.
 MAX_EXPANSION = 200
 FREE_BYTES = 256_000_000
-SNIFFED_BYTES = 4096
-CONTROL = re.compile("[\x00-\x07\x0e-\x1a]")
-MAX_CONTROL_SHARE = 0.02  # random bytes have 0.08
 
 
 def suffix_of(path: Path) -> str:
@@ -62,19 +58,11 @@ def check_expansion(path: Path, unpacked: int, packed: int) -> None:
         )
 
 
-def binary_error(path: Path | str) -> UserError:
-    return UserError(
-        f"{path} holds binary data, not text. Convert it to text, or give it the ending of its type, such as .zip."
-    )
-
-
 @contextmanager
 def open_bytes(path: Path) -> Iterator[BinaryIO]:
     decompress = DECOMPRESSORS.get(path.suffix.lower())
     with path.open("rb") as packed:
-        yield (
-            io.BufferedReader(_Unpacked(path, packed, decompress(packed)), 1 << 16) if decompress else packed
-        )
+        yield io.BufferedReader(_Unpacked(path, decompress, packed), 1 << 16) if decompress else packed
 
 
 @contextmanager
@@ -82,25 +70,22 @@ def open_text(path: Path, encoding: str) -> Iterator[TextIO]:
     """The file as text with LF line ends. A byte-order mark outranks `encoding`."""
     try:
         with open_bytes(path) as raw:
-            head = raw.read(SNIFFED_BYTES)
+            announced = json.detect_encoding(raw.read(4))
             raw.seek(0)
-            announced = json.detect_encoding(head)
-            codec = encoding if announced == "utf-8" else announced
-            sample = head.decode(codec, errors="replace")
-            if len(CONTROL.findall(sample)) > max(MAX_CONTROL_SHARE * len(sample), 1):
-                raise binary_error(path)
-            yield io.TextIOWrapper(raw, codec)
+            yield io.TextIOWrapper(raw, encoding if announced == "utf-8" else announced)
     except UnicodeDecodeError as error:
         near = error.object[max(error.start - 20, 0) : error.end + 10]
         raise UserError(
             f"{path} is not {error.encoding} text (near {near!r}). "
-            "Name its encoding, as in data.encoding=cp1252, or save it as UTF-8."
+            "Name its encoding, as in data.encoding=cp1252, or if it is binary data, convert it to text."
         ) from None
 
 
 class _Unpacked(io.RawIOBase):
-    def __init__(self, path: Path, packed: BinaryIO, stream: Any) -> None:
-        self.path, self.packed, self.stream = path, packed, stream
+    """A compressed file that is refused once it has unpacked to too much."""
+
+    def __init__(self, path: Path, decompress: Callable[[BinaryIO], Any], packed: BinaryIO) -> None:
+        self.path, self.packed, self.stream = path, packed, decompress(packed)
 
     def readinto(self, buffer: Any) -> int:
         try:
@@ -114,9 +99,6 @@ class _Unpacked(io.RawIOBase):
 
     def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
         return self.stream.seek(offset, whence)
-
-    def tell(self) -> int:
-        return self.stream.tell()
 
     def readable(self) -> bool:
         return True

@@ -6,7 +6,7 @@ from typing import Any
 
 from lmexp.checks import UserError
 from lmexp.data.chat.source import PARTS
-from lmexp.data.readers.file_source import found_fields
+from lmexp.data.readers.fields import first_filled, found_fields
 from lmexp.data.readers.files import open_text, suffix_of
 from lmexp.data.readers.tables import TABLE_SUFFIXES, convert_rows
 from lmexp.data.readers.tables.cells import cell_text
@@ -37,5 +37,5 @@ def _check_fields(names: list[str]) -> str | None:
 
 
 def _prompt_of(fields: dict[str, Any], where: str) -> str:
-    names = next(name for name in PROMPT_FIELDS if name in fields), *PARTS["context"]
-    return "\n\n".join(filter(None, (cell_text(fields.get(name), name) for name in names)))
+    parts = [first_filled(fields, PROMPT_FIELDS), *(fields.get(name) for name in PARTS["context"])]
+    return "\n\n".join(filter(None, (cell_text(part, "prompt") for part in parts)))

@@ -4,17 +4,20 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, TextIO
 
-from lmexp.data.readers.file_source import FileSource, Unusable, found_fields
-from lmexp.data.readers.files import binary_error, name_of, open_text, suffix_of
+from lmexp.checks import UserError
+from lmexp.data.readers.fields import found_fields
+from lmexp.data.readers.file_source import FileSource, Unusable
+from lmexp.data.readers.files import name_of, open_text, suffix_of
 from lmexp.data.readers.tables import TABLE_SUFFIXES
 from lmexp.data.readers.tables.cells import cell_text
 from lmexp.data.records import Record, Rejected
 
 SEPARATOR = "<|endoftext|>"
+SEPARATOR_IN_A_LINE = f"{SEPARATOR} stands inside a line. To end a document, give it a line of its own"
 MAX_PART_CHARS = 65_536
 MIN_PART_CHARS = 512
 LONE_FILE_PARTS = 256
-BINARY = "\0" * 8
+BINARY = "\0" * 8  # decodes without an error, but no text has it
 
 
 class TextData(FileSource):
@@ -46,12 +49,11 @@ class TextData(FileSource):
                 limit = _part_chars_of_lone_file(text)
             for record in _documents(text, limit, name_of(file), str(file)):
                 if BINARY in record.content:
-                    raise binary_error(file)
-                if SEPARATOR in record.content and not self.special_tokens:
-                    warning = (
-                        f"{SEPARATOR} stands inside a line. To end a document, give it a line of its own"
+                    raise UserError(
+                        f"{file} holds binary data. Convert it to text, or give it its type's ending."
                     )
-                    self.notes.setdefault(warning, str(file))
+                if SEPARATOR in record.content and not self.special_tokens:
+                    self.notes.setdefault(SEPARATOR_IN_A_LINE, str(file))
                 yield record
 
 

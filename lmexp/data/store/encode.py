@@ -5,8 +5,10 @@ from collections.abc import Iterable
 
 import numpy as np
 
-from lmexp.data.chat.answers import Conversation, Example, encode_examples
+from lmexp.data.chat.answers import Conversation, Encoded, Example, encode_examples
+from lmexp.data.chat.messages import KNOWN_DETAILS
 from lmexp.data.chat.template import any_of
+from lmexp.data.readers.fields import may_matter
 from lmexp.data.records import BadRow, Record, Rejected, Turn, message_of, with_system
 from lmexp.data.store.writer import StoreWriter
 from lmexp.data.tokenizer import Tokenizer
@@ -58,17 +60,17 @@ class TextEncoder(Encoder):
         texts = [record.text() for _, record in group]
         encodings = self.backend.encode_batch_fast(texts, add_special_tokens=False)
         for (split, record), text, encoding in zip(group, texts, encodings, strict=True):
-            ids, is_open = encoding.ids, record.complete
+            ids, needs_end = encoding.ids, record.complete
             if self.special_tokens:  # the text may spell its own start and end
                 ids = ids[1:] if ids[:1] == [start] else ids
-                is_open = is_open and ids[-1:] != [end]
+                needs_end = needs_end and ids[-1:] != [end]
             elif spelled := self.spelling.search(text):
                 self.writer.note(
                     f"The text holds {spelled[0]}, which is trained on as letters. "
                     "To make it the model's token, set data.special_tokens=true",
                     record.where,
                 )
-            tokens = np.array([start, *ids, *[end] * is_open])
+            tokens = np.array([start, *ids, end] if needs_end else [start, *ids])
             self.writer.add(split, tokens, np.ones(len(tokens), dtype=bool), record.domain, record.where)
 
 
@@ -78,28 +80,39 @@ class ChatEncoder(Encoder):
     ) -> None:
         super().__init__(writer, tokenizer, skip_bad_rows)
         self.system = system
+        self.named_fields: set[str] = set()
 
     def write_group(self, group: list[Placed]) -> None:
-        owners, examples = [], []
+        owners = []
+        examples: list[Example] = []
         for split, record in group:
             try:
-                own = self._examples(record.content, record)
+                conversations = [self._examples(turns, record) for turns in self.conversations_of(record)]
             except BadRow as error:
                 self.reject(split, Rejected(record.where, str(error)))
                 continue
-            if not own:
-                self.writer.drop(split, "no supervised token", record.where)
-            owners.append((split, record, len(own)))
-            examples += own
+            owners.append((split, record, conversations))
+            examples += itertools.chain(*conversations)
         encoded = encode_examples(self.tokenizer.template, examples)
-        for split, record, count in owners:
-            sequences = [sequence for each in itertools.islice(encoded, count) for sequence in each]
-            self.writer.divided_conversations += len(sequences) > 1
-            for tokens, supervised in sequences:
-                self.writer.add(split, tokens, supervised, record.domain, record.where)
+        for split, record, conversations in owners:
+            sequences = [list(itertools.chain(*itertools.islice(encoded, len(own)))) for own in conversations]
+            self.add(split, record, sequences)
+
+    def conversations_of(self, record: Record) -> list[str | list[Turn]]:
+        return [record.content]
+
+    def add(self, split: str, record: Record, sequences: list[list[Encoded]]) -> None:
+        """`sequences` has a list for each of the record's conversations."""
+        if not sequences[0]:
+            self.writer.drop(split, "no supervised token", record.where)
+        if len(sequences[0]) > 1:
+            self.writer.divided_conversations += 1
+        for tokens, supervised in sequences[0]:
+            self.writer.add(split, tokens, supervised, record.domain, record.where)
 
     def _examples(self, content: str | list[Turn], record: Record) -> list[Example]:
         assert isinstance(content, list), "a source of kind chat yields lists of turns"
+        self._note_unread(content, record)
         turns = with_system(content, self.system)
         # Each answer renders all before it, and no more turns than this fit in a sequence.
         turns = turns[: (self.writer.limit or len(turns)) // 2 + 2]
@@ -111,3 +124,19 @@ class ChatEncoder(Encoder):
         for note in sorted(conversation.notes):
             self.writer.note(note, record.where)
         return examples
+
+    def _note_unread(self, turns: list[Turn], record: Record) -> None:
+        """The reader passes on what it does not know. If the template ignores it too, it is named once."""
+        reads = self.tokenizer.template.reads
+        unread = {repr(name) for name in record.template_args or () if name != "tools" and not reads(name)}
+        for turn in turns:
+            for name, value in getattr(turn, "details", {}).items():
+                if name not in KNOWN_DETAILS and not reads(name) and may_matter(name, value):
+                    unread.add(f"{name[:40]!r} of {turn.role} turns")
+        if new := sorted(unread - self.named_fields):
+            self.named_fields.update(new)
+            self.writer.note(
+                f"Neither lmexp nor the chat template acts on {', '.join(new)}. An answer is trained on in full "
+                "unless its weight is 0; if another field says that, set 'data.fields={weight: NAME}'",
+                record.where,
+            )

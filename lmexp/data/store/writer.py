@@ -7,11 +7,12 @@ from typing import Any
 
 import numpy as np
 
+from lmexp.data.chat.answers import Encoded
 from lmexp.data.store.corpus import FORMAT_VERSION, SPLITS, UNSUPERVISED, Corpus, is_supervised
 from lmexp.runtime.files import digest, write_json
 
 MAX_DOMAINS = 200  # a `source` field may hold a different address in every row
-MAX_NOTES = 10
+MAX_NOTES = 30
 
 
 class _ArrayFile:
@@ -68,9 +69,8 @@ class StoreWriter:
         labels = np.where(supervised, tokens, UNSUPERVISED)[: self.limit]
         targets = int(supervised[1 : self.limit].sum())  # nothing predicts a document's first token
         if not targets:
-            self.drop(
-                split, f"no answer within seq_len={self.limit}" if truncated else "no supervised token", where
-            )
+            reason = f"no answer within seq_len={self.limit}" if truncated else "no supervised token"
+            self.drop(split, reason, where)
             return
         self.counts[split].update(supervised_tokens=targets, truncated=int(truncated))
         if domain not in self.domains and len(self.domains) >= MAX_DOMAINS:
@@ -81,15 +81,8 @@ class StoreWriter:
         arrays["offsets"].extend([arrays["tokens"].length])
         arrays["domains"].extend([self.domains.setdefault(domain, len(self.domains))])
 
-    def add_pair(
-        self,
-        split: str,
-        chosen: tuple[np.ndarray, np.ndarray],
-        rejected: tuple[np.ndarray, np.ndarray],
-        domain: str,
-        where: str,
-    ) -> None:
-        """Both or neither. Each is its tokens, and a mask of the supervised ones."""
+    def add_pair(self, split: str, chosen: Encoded, rejected: Encoded, domain: str, where: str) -> None:
+        """Adds both sides or neither."""
         if not all(supervised[1 : self.limit].any() for _, supervised in (chosen, rejected)):
             self.drop(split, f"no answer within seq_len={self.limit}", where)
         elif np.array_equal(chosen[0][: self.limit], rejected[0][: self.limit]):
@@ -108,9 +101,8 @@ class StoreWriter:
             arrays["domains"].extend(np.full(len(split), index, dtype=np.int32))
             for _, tokens, labels in split.blocks():
                 arrays["tokens"].extend(tokens)
-                arrays["labels"].extend(
-                    np.where(is_supervised(labels), tokens.astype(np.int32), UNSUPERVISED)
-                )
+                signed = tokens.astype(np.int32)  # an unsigned type could not hold UNSUPERVISED
+                arrays["labels"].extend(np.where(is_supervised(labels), signed, UNSUPERVISED))
             self.counts[name].update(corpus.metadata["counts"][name])
         for reason, entry in corpus.metadata["drop_reasons"].items():
             self.reasons.setdefault(reason, entry | {"rows": 0})["rows"] += entry["rows"]

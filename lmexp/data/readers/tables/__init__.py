@@ -2,11 +2,12 @@
 
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import TypeVar
 
 from lmexp.checks import UserError
+from lmexp.data.readers.fields import Fields, field_name
 from lmexp.data.readers.files import open_text, suffix_of
-from lmexp.data.readers.tables.cells import HeaderCheck, Note, Row, field_name
+from lmexp.data.readers.tables.cells import HeaderCheck, Note, Row
 from lmexp.data.readers.tables.delimited import delimited_rows
 from lmexp.data.readers.tables.json_files import json_rows
 from lmexp.data.records import BadRow, Rejected
@@ -18,7 +19,10 @@ ARROW_SUFFIXES = (".parquet", ".arrow", ".feather")
 TABLE_SUFFIXES = frozenset({*JSON_SUFFIXES, *ARROW_SUFFIXES, ".csv", ".tsv", ".xlsx"})
 
 
-def read_rows(path: Path, encoding: str, check_header: HeaderCheck, note: Note) -> Iterator[Row | Rejected]:
+def read_rows(path: Path, encoding: str, check_fields: HeaderCheck, note: Note) -> Iterator[Row | Rejected]:
+    def check_header(cells: list[str]) -> str | None:
+        return check_fields([field_name(cell) for cell in cells])
+
     suffix = suffix_of(path)
     if suffix in (".xls", ".ods", ".numbers"):
         raise UserError(f"{path} is a workbook of a kind that lmexp cannot read. Save it as .xlsx or CSV.")
@@ -43,20 +47,20 @@ def read_rows(path: Path, encoding: str, check_header: HeaderCheck, note: Note) 
 
 
 def convert_rows(
-    path: Path, encoding: str, check_fields: HeaderCheck, convert: Callable[[dict[str, Any], str], T]
+    path: Path, encoding: str, check_fields: HeaderCheck, convert: Callable[[Fields, str], T]
 ) -> list[T]:
-    """Of a table in which no row may be skipped. `convert` gets each with its names in lower case, and its place."""
+    """Reads a table in which no row may be skipped. `convert` gets each row and its place."""
 
     def warn(warning: str, where: str) -> None:
         console.warn(f"{where}: {warning}.")
 
     converted = []
-    for row in read_rows(path, encoding, lambda cells: check_fields(list(map(field_name, cells))), warn):
+    for row in read_rows(path, encoding, check_fields, warn):
         if isinstance(row, Rejected):
             raise UserError(f"{row.where}: {row.reason}.")
         where, raw = row
-        fields = {field_name(name): value for name, value in raw.items()}
         try:
+            fields = Fields(raw)
             if problem := check_fields(list(fields)):
                 raise BadRow(problem)
             converted.append(convert(fields, where))

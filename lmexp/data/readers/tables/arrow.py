@@ -50,7 +50,8 @@ def _batches(path: Path) -> Iterator[Any]:
         is_stream = file.read(len(FILE_MAGIC)) != FILE_MAGIC
         file.seek(0)
         reader = pyarrow.ipc.open_stream(file) if is_stream else pyarrow.ipc.open_file(file)
-        for batch in reader if is_stream else map(reader.get_batch, range(reader.num_record_batches)):
+        batches = reader if is_stream else map(reader.get_batch, range(reader.num_record_batches))
+        for batch in batches:
             yield from (batch.slice(start, BATCH_ROWS) for start in range(0, len(batch), BATCH_ROWS))
 
 

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any, TextIO
 
 from lmexp.checks import UserError
+from lmexp.data.readers.fields import field_name
 from lmexp.data.records import BadRow
 
 MAX_RECORD_CHARS = 16_000_000
@@ -37,14 +38,10 @@ class _Spelled(float):
 DECODER = json.JSONDecoder(parse_float=_Spelled, parse_constant=lambda name: None if name == "NaN" else name)
 
 
-def field_name(name: str) -> str:
-    return name.strip().casefold()
-
-
 def cell_text(value: Any, name: str) -> str:
     """A cell as text. Numbers and truth values are spelled as in JSON."""
-    if value is None or isinstance(value, str):
-        return value or ""
+    if value is None:
+        return ""
     if isinstance(value, list | dict | bytes):
         raise BadRow(f"{name!r} should be text, not a {type(value).__name__}")
     return json.dumps(value) if isinstance(value, bool) else str(value)
@@ -57,8 +54,7 @@ def parse_json(text: str) -> Any:
         raise BadRow(TOO_DEEP) from None
     except ValueError as error:
         raise BadRow(f"not valid JSON ({getattr(error, 'msg', error)}); each record takes one line") from None
-    check_json(value, text)
-    return value
+    return checked_json(value, text)
 
 
 def parse_cell(text: str) -> Any:
@@ -72,7 +68,8 @@ def parse_cell(text: str) -> Any:
         raise
 
 
-def check_json(value: Any, text: str) -> None:
+def checked_json(value: Any, text: str) -> Any:
+    """Refuses what later steps would fail on. A look at its JSON `text` spares most values the slow checks."""
     if text.count("[") + text.count("{") > MAX_NESTING:
         level = [value]
         for _ in range(MAX_NESTING):
@@ -85,6 +82,7 @@ def check_json(value: Any, text: str) -> None:
             json.dumps(value, ensure_ascii=False).encode()
         except UnicodeEncodeError:
             raise BadRow("it holds half of a \\ud… surrogate pair, which is not text; remove it") from None
+    return value
 
 
 def limited_lines(file: TextIO, path: Path) -> Iterator[str]:
@@ -92,6 +90,11 @@ def limited_lines(file: TextIO, path: Path) -> Iterator[str]:
         if len(line) > MAX_RECORD_CHARS:
             raise UserError(f"{path}, line {number}: {TOO_LARGE}.")
         yield line.removeprefix("\ufeff")  # files joined with `cat` keep their marks
+
+
+def likeliest_header(rows: list[list[str]]) -> list[str]:
+    """The row to quote when none has the expected names. A title has one cell, so more cells are preferred."""
+    return max(rows, key=lambda row: min(sum(map(bool, row)), 2), default=[])
 
 
 def check_distinct(header: list[str], where: str) -> None:

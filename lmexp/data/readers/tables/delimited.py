@@ -13,6 +13,7 @@ from lmexp.data.readers.tables.cells import MAX_TITLE_LINES, HeaderCheck, Note, 
 from lmexp.data.records import Rejected
 
 NO_DELIMITER = "\x1f"  # for a single column, whose commas are text
+SWALLOWED_ROWS = "A quoted cell holds what look like further rows. If they are, remove the stray quote"
 
 
 def delimited_rows(
@@ -36,46 +37,43 @@ def delimited_rows(
         if len(header) == 1:
             note("Its quotes do not pair up as in CSV, so each line is a row and quotes are text", str(path))
 
-    reader = csv.reader(body(), **style)
-    while True:
-        where = f"{path}, line {header_line + reader.line_num + 1}"
-        try:
-            row = next(reader)
-        except StopIteration:
-            return
-        except csv.Error as error:
-            if "field limit" in str(error):
-                raise UserError(f"{where}: {cells.TOO_LARGE}.") from None
-            # Not skippable: after a stray quote nobody knows where the next row starts.
-            raise UserError(
-                f'{where}: a quote is out of place ({error}). Enclose such a cell in " and double those in it.'
-            ) from None
+    for where, row in _placed_rows(csv.reader(body(), **style), path, header_line):
         if not any(cell.strip() for cell in row) or row == header:
             continue
         if len(row) != len(header):
-            counts = f"{len(row)} cells under a header of {len(header)}"
-            yield Rejected(
-                where, f"{counts}; put quotes around a cell that holds {delimiter!r} or a line break"
-            )
+            fix = f"put quotes around a cell that holds {delimiter!r} or a line break"
+            yield Rejected(where, f"{len(row)} cells under a header of {len(header)}; {fix}")
             continue
         if any("\n" in cell and _holds_rows(cell, delimiter, len(header)) for cell in row):
-            note(
-                "A quoted cell holds what look like further rows. If they are, remove the stray quote", where
-            )
+            note(SWALLOWED_ROWS, where)
         yield where, dict(zip(header, row, strict=True))
+
+
+def _placed_rows(reader: Any, path: Path, header_line: int) -> Iterator[tuple[str, list[str]]]:
+    where = f"{path}, line {header_line + 1}"
+    try:
+        for row in reader:
+            yield where, row
+            where = f"{path}, line {header_line + reader.line_num + 1}"
+    except csv.Error as error:
+        if "field limit" in str(error):
+            raise UserError(f"{where}: {cells.TOO_LARGE}.") from None
+        # This cannot be skipped, since after a stray quote nobody knows where the next row starts.
+        fix = 'Enclose such a cell in " and double those in it.'
+        raise UserError(f"{where}: a quote is out of place ({error}). {fix}") from None
 
 
 def _find_header(lines: Iterator[str], path: Path, check_header: HeaderCheck) -> tuple[int, str, str]:
     """The number, delimiter and text of the first line with the expected names."""
-    likeliest: list[str] = []
+    tried = []
     for number, line in enumerate(itertools.islice(lines, MAX_TITLE_LINES), start=1):
         for delimiter in "\t,;|" if suffix_of(path) == ".tsv" else ",;\t|":
             names = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])
             if check_header(names) is None:
                 return number, delimiter, line
-            if len(likeliest) < 2 and sum(map(bool, names)) > len(likeliest):
-                likeliest = names
-    raise UserError(f"{path} has no header in its first {MAX_TITLE_LINES} lines: {check_header(likeliest)}.")
+            tried.append(names)
+    problem = check_header(cells.likeliest_header(tried))
+    raise UserError(f"{path} has no header in its first {MAX_TITLE_LINES} lines: {problem}.")
 
 
 def _quotes_are_text(body: Callable[[], Iterator[str]], style: dict[str, Any], columns: int) -> bool:

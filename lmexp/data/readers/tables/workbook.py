@@ -13,7 +13,8 @@ from openpyxl.utils.escape import unescape
 
 from lmexp.checks import UserError
 from lmexp.data.readers.files import check_expansion
-from lmexp.data.readers.tables.cells import MAX_TITLE_LINES, HeaderCheck, Note, Row, cell_text, check_distinct
+from lmexp.data.readers.tables import cells
+from lmexp.data.readers.tables.cells import MAX_TITLE_LINES, HeaderCheck, Note, Row
 
 Cells = tuple[int, list[str]]  # with the row's number
 
@@ -31,21 +32,20 @@ def workbook_rows(path: Path, check_header: HeaderCheck, note: Note) -> Iterator
 
 
 def _sheets(book: Any, path: Path, check_header: HeaderCheck, note: Note) -> Iterator[Row]:
-    likeliest: list[str] = []
+    tried = []
     has_header = False
     for sheet in book.worksheets:
         if sheet.sheet_state != "visible":
             continue
         rows, place = _filled_rows(sheet), f"{path}, sheet {sheet.title}"
-        seen = False
+        header: list[str] = []
         for number, header in itertools.islice(rows, MAX_TITLE_LINES):
             if check_header(header) is None:
-                check_distinct(header, f"{place}, row {number}")
+                cells.check_distinct(header, f"{place}, row {number}")
                 break
-            seen = True
-            likeliest = header if sum(map(bool, likeliest)) < 2 else likeliest
+            tried.append(header)
         else:
-            if seen:
+            if header:  # an empty sheet needs no warning
                 note("A sheet without the expected header is left out", place)
             continue
         has_header = True
@@ -53,7 +53,7 @@ def _sheets(book: Any, path: Path, check_header: HeaderCheck, note: Note) -> Ite
             if texts != header:
                 yield f"{place}, row {number}", dict(itertools.zip_longest(header, texts, fillvalue=""))
     if not has_header:
-        raise UserError(f"{path} has no header in any sheet: {check_header(likeliest)}.")
+        raise UserError(f"{path} has no header in any sheet: {check_header(cells.likeliest_header(tried))}.")
 
 
 def _filled_rows(sheet: Any) -> Iterator[Cells]:
@@ -69,4 +69,4 @@ def _text(value: Any) -> str:
         return value.date().isoformat()
     if isinstance(value, float):
         return f"{value:.15g}"  # as the spreadsheet shows it
-    return unescape(cell_text(value, "a cell")).replace("\r\n", "\n")
+    return unescape(cells.cell_text(value, "a cell")).replace("\r\n", "\n")
