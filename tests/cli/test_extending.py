@@ -19,7 +19,7 @@ PAGE = ROOT / "docs/extending.md"
 
 @pytest.fixture
 def commands():
-    assert len(write_files_of(PAGE)) == 8
+    assert len(write_files_of(PAGE)) == 10
     return commands_of(PAGE)
 
 
@@ -38,6 +38,19 @@ def test_the_model_and_optimizer_train_evaluate_and_generate(commands, script, t
     prompt, new = load_tokenizer(trained.folder).encode("The"), generation["token_ids"]
     logits = load_model(trained.folder)(torch.tensor([prompt + new[:-1]])).logits[0, len(prompt) - 1 :]
     assert len(new) > 7 and logits.argmax(1).tolist() == new  # past the reach, so the cache is cut
+
+
+def test_the_search_stops_where_the_loss_rises_and_continues_without_training(commands, script, quick):
+    words = [*commands[-1], *quick, "lr=0.16"]
+    first = script(*words, folder="search")
+    results = {
+        file.parent.name: json.loads(file.read_text()) for file in Path("search").glob("*/result.json")
+    }
+    losses = [results[name]["best_val_loss"] for name in sorted(results, reverse=True)]
+    assert first.code == 0 and 2 < len(losses) < 8 and "winner" in first.out
+    assert losses[:-1] == sorted(losses[:-1], reverse=True) and losses[-1] > losses[-2]
+    again = script(*words, folder="search")
+    assert again.code == 0 and "starts a round" not in again.out and f"{len(losses)} finished" in again.out
 
 
 @pytest.fixture

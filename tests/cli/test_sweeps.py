@@ -4,6 +4,8 @@ import json
 import re
 import shlex
 import signal
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -112,3 +114,28 @@ def test_job_names():
     assert len(long) == 2 and all(re.fullmatch(r"lr=0.1,\w{6}", each) for each in long)
     sweeps.begin(Path("sweep"), [word.partition("=")[0] for word in many])
     assert name(*many, "lr=1") != name(*many, "lr=2") and len(name(*many)) < 255
+
+
+def test_a_second_launch_on_a_live_sweep_is_refused(script, quick, monkeypatch):
+    step, seconds = Trainer.step, []
+
+    def launching_again(self, number, lr):
+        words = ["-m", *quick, "lr=0.02", "hydra.sweep.dir=live"]
+        if number == 1:
+            command = [sys.executable, ROOT / "train.py", *words]
+            seconds.append(subprocess.run(command, capture_output=True, text=True))
+        return step(self, number, lr)
+
+    monkeypatch.setattr(Trainer, "step", launching_again)
+    first = script("train", "-m", *quick, "lr=0.01", folder="live")
+    assert first.code == 0 and "1 finished" in first.out
+    assert seconds[0].returncode == 1 and "Another sweep is running" in seconds[0].stderr
+
+
+def test_the_advised_grid_is_not_handed_to_another_sweeper(script, quick):
+    Path("own/hydra/sweeper").mkdir(parents=True)
+    # Hydra loads sweepers only from its own packages, so this is its plain one, in batches.
+    Path("own/hydra/sweeper/sampling.yaml").write_text("defaults: [basic]\n")
+    words = ["--config-dir=own", "hydra/sweeper=sampling", "hydra.sweeper.max_batch_size=1"]
+    advised = re.search(r"on fresh seeds +(.*)", script("train", "-m", *words, *quick, "lr=0.01,0.02").out)[1]
+    assert "sweeper" not in advised and "--config-dir=own" in advised and "seed=1,2,3" in advised

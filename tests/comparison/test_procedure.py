@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 from scipy import stats
 
+from lmexp import Metric
 from lmexp.comparison.contest.outcome import Stage, trends
 from lmexp.comparison.contest.procedure import standing_of
 from lmexp.comparison.contest.rules import Rules, Score
@@ -105,3 +106,28 @@ def test_a_sure_lead_within_the_margin_names_no_winner():
     standing = simulate(np.random.default_rng(0), {"a": 0, "b": 0.003}, {"a": 1e-5, "b": 1e-5})
     [verdict] = standing.verdicts.values()
     assert verdict.outcome == "equal" and verdict.interval[0] > 0
+
+
+@pytest.mark.parametrize("seeds", [{1, 2, 3}, {2}, {5}])
+def test_an_entrant_that_diverges_on_a_fresh_seed_loses_and_has_no_mean(seeds):
+    def score(trial):
+        if trial.entrant == "a" and trial.seed in seeds:
+            return Score(None, diverged=True)
+        noise = np.random.default_rng([ord(trial.entrant), trial.seed]).normal(0, NOISE)
+        return Score(noise + 5 * (trial.entrant == "c"))
+
+    standing, _ = hold("abc", score, ())
+    stage = Stage("", standing, Metric("loss", higher_is_better=False), {})
+    assert stage.ranked == ["b", "c", "a"] and not stage.scores("a") and stage.scores("b")
+    outcomes = [(each.ahead, each.behind, each.outcome, each.lead is None) for each in stage.verdicts]
+    assert outcomes == [("b", "c", "better", False), ("b", "a", "better", True), ("c", "a", "better", True)]
+
+
+@pytest.mark.parametrize("seeds", [{0}, {2}, {1, 2, 3}])
+def test_an_entrant_that_crashed_is_neither_first_nor_better(seeds):
+    def score(trial):
+        is_first = trial.entrant == "a"
+        return Score(None if is_first and trial.seed in seeds else 1e-3 * trial.seed**2 - is_first)
+
+    stage = Stage("", hold("ab", score, ())[0], None, {})
+    assert stage.ranked == ["b", "a"] and not winners(stage.standing) and list(stage.open_points())

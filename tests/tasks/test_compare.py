@@ -224,3 +224,12 @@ def test_a_lead_within_the_margin_is_called_equal(compare):
     for lr, seed in itertools.product((1, 2), range(3)):
         save(made_up(2 + seed + NOISE[seed] * lr / 100, {"lr": lr, "seed": seed}))
     assert "are equal within 0.01" in compare().out and "undecided" in compare("task.margin=1e-5").out
+
+
+def test_a_setting_that_diverged_with_one_seed_is_not_ranked_by_the_others():
+    runs = [made_up(3.0 - lr, {"lr": lr, "seed": seed}) for lr in (1, 2) for seed in range(3)]
+    runs[-1].result |= {"status": "failed", "diverged": True}
+    runs[-1].problem = "diverged"
+    comparison = compare_runs(runs)
+    assert comparison.winner.config["lr"] == 1 and len(comparison.groups) == 1
+    assert sum("diverged with seed 2" in each.reason for each in comparison.left_out) == 2

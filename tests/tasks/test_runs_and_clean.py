@@ -73,3 +73,29 @@ def test_best_and_final_share_their_bytes_only_while_they_are_equal(script, quic
     assert script("train", *quick, "lr=5", folder="worse").result["best_step"] == 0
     assert not Path("worse/best/model.safetensors").samefile("worse/final/model.safetensors")
     assert json.loads(Path("worse/final/lmexp.json").read_text())["step"] == 2
+
+
+def test_clean_leaves_a_users_files_and_follows_no_link(script, quick, monkeypatch):
+    monkeypatch.setenv("LMEXP_CACHE", "cache")
+    for folder in "outputs/a", "outputs/z", "elsewhere":
+        script("train", *quick, folder=folder)
+    Path("outputs/latest").symlink_to("a")
+    Path("outputs/other").symlink_to("../elsewhere")
+    Path("outputs/sweep/.stale/old.1").mkdir(parents=True)
+    script("train", "-m", *quick, folder="outputs/sweep")
+    notes = [
+        Path(place, "note.txt")
+        for place in (
+            "outputs/a/checkpoints",
+            "outputs/a/checkpoints/step-2",
+            "outputs/sweep/.stale/old.1",
+            "cache/stores",
+        )
+    ]
+    for note in notes:
+        note.write_text("mine")
+    lmexp.evaluate("task=clean", "task.confirm=true", "task.cache=true")
+    places = "outputs/a/checkpoints", "outputs/z/checkpoints", "outputs/sweep/.stale", "cache/stores"
+    assert {file for place in places for file in Path(place).rglob("*") if file.is_file()} == set(notes)
+    assert Path("elsewhere/checkpoints/step-2/state.json").exists()
+    assert script("train", "resume=outputs/a", "max_steps=4", folder=False).refused("kept no checkpoint")

@@ -225,6 +225,23 @@ def test_non_finite_steps_are_skipped_and_counted(script, job, before_step):
     assert [row["step"] for row in outcome.metrics[1:] if row["train_loss"] is None] == [2, 3]
 
 
+def test_a_stop_among_skipped_steps_saves_as_it_says(script, job, before_step):
+    before_step({2: poison, 3: send(signal.SIGINT)})
+    stopped = script("train", *job)
+    assert "Stopped and saved" in stopped.out and checkpoints(stopped.folder) == ["step-3"]
+
+
+def test_a_stop_during_the_final_scoring_leaves_a_result_and_continues(script, chat_args, monkeypatch):
+    words = [*chat_args, "max_steps=2", "score_samples=2", "task.max_new_tokens=2"]
+    with monkeypatch.context() as patch:
+        patch.setattr("lmexp.evaluation.scoring.Scoring.run", lambda *_: signal.raise_signal(signal.SIGTERM))
+        stopped = script("train", *words, folder="run")
+    result = json.loads(Path("run/result.json").read_text())
+    assert stopped.code == 143 and "resume=run" in stopped.out and result["status"] == "interrupted"
+    finished = script("train", "resume=run", folder="run").result
+    assert finished["val_loss"] == result["val_loss"] and "rouge_l" in finished
+
+
 def test_a_run_of_them_stops_with_the_last_good_checkpoint(script, job, before_step):
     before_step({6: poison})
     stopped = script("train", *job, "max_steps=60")

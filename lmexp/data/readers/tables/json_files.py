@@ -14,6 +14,7 @@ from lmexp.data.readers.tables.cells import HeaderCheck, Row
 from lmexp.data.records import BadRow, Rejected
 
 CHUNK_CHARS = 1 << 18
+ENCODER = json.JSONEncoder(ensure_ascii=False)
 NOT_SPACE = re.compile(r"\S")
 
 Placed = tuple[str, Any]  # a JSON value, after its file and line
@@ -25,7 +26,7 @@ def json_rows(file: TextIO, path: Path, check_header: HeaderCheck) -> Iterator[R
     items = _lines(file, path) if is_lines else _Document(file, path).rows(check_header)
     for where, item in items:
         try:
-            value = cells.parse_json(item) if is_lines else cells.checked_json(item, json.dumps(item))
+            value = cells.parse_json(item) if is_lines else cells.checked_json(item, _as_text(item))
             yield where, _as_row(value)
         except BadRow as error:
             yield Rejected(where, str(error))
@@ -43,6 +44,11 @@ def _lines(file: TextIO, path: Path) -> Iterator[Placed]:
     for number, line in enumerate(cells.limited_lines(file, path), start=1):
         if line.strip():
             yield f"{path}, line {number}", line
+
+
+def _as_text(value: Any) -> str:
+    """JSON in which only half of a surrogate pair is escaped, since the checks look for such escapes."""
+    return ENCODER.encode(value).encode(errors="backslashreplace").decode()
 
 
 def _as_row(value: Any) -> dict[str, Any]:
