@@ -40,11 +40,8 @@ class AccessGuard:
         scheme, _, given = headers.get("authorization", "").partition(" ")
         is_right = scheme.lower() == "bearer" and secrets.compare_digest(given.encode(), self.key.encode())
         if path.startswith("/v1/") and not is_right:  # the page itself is open, and asks for the key
-            return ApiError(
-                401,
-                "The key is wrong or missing. Send it as Authorization: Bearer <key>.",
-                code="invalid_api_key",
-            )
+            message = "The key is wrong or missing. Send it as Authorization: Bearer <key>."
+            return ApiError(401, message, code="invalid_api_key")
         return None
 
 

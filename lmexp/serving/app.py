@@ -2,7 +2,7 @@
 
 import json
 import time
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -18,7 +18,7 @@ from starlette.types import Receive, Scope, Send
 
 from lmexp.serving.access import AccessGuard
 from lmexp.serving.errors import ApiError
-from lmexp.serving.protocol import Body, ChatBody, CompletionBody, parse_body
+from lmexp.serving.protocol import ChatBody, CompletionBody, parse_body
 from lmexp.serving.replies import ChatReply, CompletionReply, Reply
 from lmexp.serving.scheduler import Scheduler, Ticket
 from lmexp.serving.served import Served
@@ -30,11 +30,12 @@ PAGE_FILES = {
     "/chat.js": ("chat.js", "text/javascript"),
     "/chat.css": ("chat.css", "text/css"),
 }
+NO_CACHE = {"Cache-Control": "no-cache"}
 # The browser runs and loads the page's own files only, and lets no other site frame it.
 PAGE_HEADERS = {
     "Content-Security-Policy": "default-src 'self'; img-src data:; base-uri 'none'; frame-ancestors 'none'",
     "X-Content-Type-Options": "nosniff",
-    "Cache-Control": "no-cache",
+    **NO_CACHE,
 }
 
 
@@ -47,12 +48,10 @@ def build_app(scheduler: Scheduler, key: str | None) -> Starlette:
         Route("/v1/completions", api.complete, methods=["POST"]),
         *(Route(path, _page_file) for path in PAGE_FILES),
     ]
-    handlers: dict[Any, Callable[..., Any]] = dict.fromkeys(
-        (ApiError, HTTPException, ClientDisconnect, Exception), _refuse
-    )
-    return Starlette(
-        routes=routes, middleware=[Middleware(AccessGuard, key=key)], exception_handlers=handlers
-    )
+    app = Starlette(routes=routes, middleware=[Middleware(AccessGuard, key=key)])
+    for kind in (ApiError, HTTPException, ClientDisconnect, Exception):
+        app.add_exception_handler(kind, _refuse)
+    return app
 
 
 class Api:
@@ -70,15 +69,11 @@ class Api:
 
     async def chat(self, request: Request) -> Response:
         body = parse_body(ChatBody, await _read_body(request))
-        served = self._served(body.model)
-        requests = await self.in_thread(served.chat_requests, body)
-        return _Answer(self.scheduler, served, body, ChatReply(served, body, requests))
+        return _Answer(self.scheduler, await self.in_thread(ChatReply, self._served(body.model), body))
 
     async def complete(self, request: Request) -> Response:
         body = parse_body(CompletionBody, await _read_body(request))
-        served = self._served(body.model)
-        requests = await self.in_thread(served.completion_requests, body)
-        return _Answer(self.scheduler, served, body, CompletionReply(served, body, requests))
+        return _Answer(self.scheduler, await self.in_thread(CompletionReply, self._served(body.model), body))
 
     def _served(self, name: str) -> Served:
         """A lone model answers to any name, since many programs have one built in."""
@@ -98,21 +93,20 @@ class Api:
 class _Answer(Response):
     """Holds a place in the batch for as long as the client is there."""
 
-    def __init__(self, scheduler: Scheduler, served: Served, body: Body, reply: Reply) -> None:
-        self.scheduler, self.served, self.asked, self.reply = scheduler, served, body, reply
+    def __init__(self, scheduler: Scheduler, reply: Reply) -> None:
+        self.scheduler, self.reply = scheduler, reply
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        ticket = self.scheduler.submit(self.served, self.reply.requests)
+        ticket = self.scheduler.submit(self.reply.served, self.reply.requests)
         try:
             async with anyio.create_task_group() as group:
                 group.start_soon(_cancel_on_hang_up, receive, group.cancel_scope)
-                if self.asked.stream:
-                    headers = {"Cache-Control": "no-cache"}
-                    await StreamingResponse(
-                        self._events(ticket), 200, headers, "text/event-stream"
-                    ).stream_response(send)
+                if self.reply.body.stream:
+                    response = StreamingResponse(self._events(ticket), 200, NO_CACHE, "text/event-stream")
+                    await response.stream_response(send)
                 else:
-                    await (await self._whole(ticket))(scope, receive, send)
+                    whole = await self._whole(ticket)
+                    await whole(scope, receive, send)
                 group.cancel_scope.cancel()
         finally:
             self.scheduler.release(ticket)
@@ -131,7 +125,7 @@ class _Answer(Response):
             async for token in ticket.tokens():
                 if chunk := self.reply.add(token):
                     yield _event(chunk)
-            if self.asked.stream_options.include_usage:
+            if self.reply.body.stream_options.include_usage:
                 yield _event(self.reply.usage_chunk())
         except ApiError as error:
             yield _event(error.body())
@@ -153,11 +147,8 @@ async def _read_body(request: Request) -> bytes:
     async for part in request.stream():
         content += part
         if len(content) > MAX_BODY_BYTES:
-            raise ApiError(
-                413,
-                f"The body is above the limit of {MAX_BODY_BYTES:,} bytes. Shorten it.",
-                code="request_too_large",
-            )
+            message = f"The body is above the limit of {MAX_BODY_BYTES:,} bytes. Shorten it."
+            raise ApiError(413, message, code="request_too_large")
     return bytes(content)
 
 
@@ -167,9 +158,9 @@ async def _page_file(request: Request) -> Response:
 
 
 async def _refuse(request: Request, error: Exception) -> Response:
+    if isinstance(error, ApiError):
+        return error.response()
     if isinstance(error, HTTPException):
         routes = "GET /v1/models, POST /v1/chat/completions and POST /v1/completions"
-        error = ApiError(error.status_code, f"{error.detail}. This server has {routes}.")
-    return (
-        error if isinstance(error, ApiError) else ApiError(500, f"The server failed: {type(error).__name__}.")
-    ).response()
+        return ApiError(error.status_code, f"{error.detail}. This server has {routes}.").response()
+    return ApiError(500, f"The server failed: {type(error).__name__}.").response()

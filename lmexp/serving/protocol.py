@@ -15,9 +15,7 @@ MAX_STOP_CHARS = 256
 MAX_TOP_LOG_PROBS = 20
 SMALLEST = 1e-5  # a smaller temperature is greedy, and a smaller top_p would be rounded to nothing
 # These tell OpenAI how to bill, store or speed up a request.
-WITHOUT_EFFECT = {
-    "user", "metadata", "store", "service_tier", "safety_identifier", "prompt_cache_key",
-}  # fmt: skip
+WITHOUT_EFFECT = {"user", "metadata", "store", "service_tier", "safety_identifier", "prompt_cache_key"}
 # Taken only with the value that switches them off.
 OFF: dict[str, Any] = {
     "frequency_penalty": 0, "presence_penalty": 0, "logit_bias": {}, "best_of": 1, "suffix": "",
@@ -50,21 +48,20 @@ class Body(BaseModel):
 
     @model_validator(mode="before")
     @classmethod
-    def _in_one_form(cls, fields: Any) -> Any:
+    def _normalize(cls, fields: Any) -> Any:
         if not isinstance(fields, dict):
             return fields
         given = {name: value for name, value in fields.items() if value is not None}
-        return given | ({"stop": [given["stop"]]} if isinstance(given.get("stop"), str) else {})
+        if isinstance(given.get("stop"), str):
+            given["stop"] = [given["stop"]]
+        return given
 
     def sampling(self, defaults: Sampling) -> Sampling:
         given = vars(defaults) | self.model_dump(include=set(vars(defaults)), exclude_none=True)
-        temperature = given["temperature"] if given["temperature"] >= SMALLEST else 0
-        bounded = {
-            "temperature": temperature,
-            "top_p": max(given["top_p"], SMALLEST),
-            "top_k": max(given["top_k"], 0),
-        }
-        return Sampling(**given | bounded)
+        if given["temperature"] < SMALLEST:
+            given["temperature"] = 0
+        given |= {"top_p": max(given["top_p"], SMALLEST), "top_k": max(given["top_k"], 0)}
+        return Sampling(**given)
 
 
 class CompletionBody(Body):

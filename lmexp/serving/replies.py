@@ -13,6 +13,7 @@ from lmexp.serving.served import Served
 from lmexp.serving.tool_calls import ToolCallFilter
 
 Json = dict[str, Any]
+Scored = tuple[TokenScore, list[int]]  # a token's score, and the token before it
 FINISH_REASONS = {"stop": "stop", "length": "length", "context": "length"}
 LOWEST_LOG_PROB = -9999.0  # JSON has no infinity
 
@@ -23,21 +24,19 @@ class Reply:
     chunk_kind: str
 
     def __init__(self, served: Served, body: Body, requests: Sequence[Request]) -> None:
-        self.tokenizer, self.requests, self.n = served.engine.tokenizer, requests, body.n
-        self.head = {
-            "id": f"{self.prefix}-{secrets.token_hex(12)}",
-            "created": int(time.time()),
-            "model": served.name,
-        }
+        self.served, self.body, self.requests = served, body, requests
+        self.tokenizer = served.engine.tokenizer
+        reply_id = f"{self.prefix}-{secrets.token_hex(12)}"
+        self.head = {"id": reply_id, "created": int(time.time()), "model": served.name}
         self.parts: list[list[Json]] = [[] for _ in requests]
         self.new_tokens = self.reused_tokens = 0
 
     def add(self, token: Token) -> Json | None:
         """The chunk for this token, if it has anything to tell."""
         self.new_tokens += 1
-        if token.place == 0 and token.choice % self.n == 0:
+        if token.place == 0 and token.choice % self.body.n == 0:
             self.reused_tokens += token.generation.reused
-        part = self._part(token)
+        part = self._part(token, FINISH_REASONS.get(token.finish_reason or ""))
         if part is None:
             return None
         self.parts[token.choice].append(part)
@@ -57,14 +56,14 @@ class Reply:
             choices.append({"index": index, **self._joined(parts), **ending})
         return self.head | {"object": self.kind, "choices": choices, "usage": self._usage()}
 
-    def _part(self, token: Token) -> Json | None:
+    def _part(self, token: Token, reason: str | None) -> Json | None:
         raise NotImplementedError
 
     def _joined(self, parts: list[Json]) -> Json:
         raise NotImplementedError
 
     def _usage(self) -> Json:
-        prompt_tokens = sum(len(request.prompt) for request in self.requests[:: self.n])
+        prompt_tokens = sum(len(request.prompt) for request in self.requests[:: self.body.n])
         return {
             "prompt_tokens": prompt_tokens,
             "completion_tokens": self.new_tokens,
@@ -78,22 +77,23 @@ class Reply:
         joined = self.tokenizer.decode([*before, token], False)
         return joined[len(context) :] if joined.startswith(context) else self.tokenizer.decode([token], False)
 
-    def _token_before(self, token: Token) -> list[int]:
-        ids = token.generation.token_ids
-        return [ids[token.place - 1] if token.place else self.requests[token.choice].prompt[-1]]
+    def _scored(self, token: Token) -> list[Scored]:
+        """Empty unless the request asks for log-probabilities."""
+        ids, scores = token.generation.token_ids, token.generation.scores
+        before = ids[token.place - 1] if token.place else self.requests[token.choice].prompt[-1]
+        return [(scores[token.place], [before])] if scores else []
 
 
 class ChatReply(Reply):
     prefix, kind, chunk_kind = "chatcmpl", "chat.completion", "chat.completion.chunk"
 
-    def __init__(self, served: Served, body: ChatBody, requests: Sequence[Request]) -> None:
-        super().__init__(served, body, requests)
+    def __init__(self, served: Served, body: ChatBody) -> None:
+        super().__init__(served, body, served.chat_requests(body))
         self.most_calls = None if body.parallel_tool_calls else 1
-        self.filters = [ToolCallFilter(body.tool_names) for _ in requests]
+        self.filters = [ToolCallFilter(body.tool_names) for _ in self.requests]
 
-    def _part(self, token: Token) -> Json | None:
+    def _part(self, token: Token, reason: str | None) -> Json | None:
         text = self.filters[token.choice].push(token.piece)
-        reason = FINISH_REASONS.get(token.finish_reason or "")
         delta: Json = {} if token.place else {"role": "assistant"}
         if reason:
             rest, calls = self.filters[token.choice].finish()
@@ -103,22 +103,17 @@ class ChatReply(Reply):
                     {"index": index, **call} for index, call in enumerate(calls[: self.most_calls])
                 ]
                 reason = "tool_calls" if reason == "stop" else reason
-        scores = token.generation.scores[token.place : token.place + 1]
-        if not (text or delta or reason or scores):
+        entries = [self._log_probs(*each) for each in self._scored(token)]
+        if not (text or delta or reason or entries):
             return None
-        entries = [self._scored(score, self._token_before(token)) for score in scores]
         logprobs = {"content": entries} if entries else None
         return {"delta": delta | {"content": text}, "logprobs": logprobs, "finish_reason": reason}
 
-    def _scored(self, score: TokenScore, before: list[int]) -> Json:
+    def _log_probs(self, score: TokenScore, before: list[int]) -> Json:
         def entry(token: int, log_prob: float) -> Json:
             text = self._spelling(token, before)
-            is_whole = "\ufffd" not in text  # else it is a part of a character
-            return {
-                "token": text,
-                "logprob": _finite(log_prob),
-                "bytes": list(text.encode()) if is_whole else None,
-            }
+            encoded = None if "\ufffd" in text else list(text.encode())  # None for a part of a character
+            return {"token": text, "logprob": _finite(log_prob), "bytes": encoded}
 
         likeliest = [entry(*each) for each in score.likeliest.items()]
         return entry(score.token, score.log_prob) | {"top_logprobs": likeliest}
@@ -134,32 +129,31 @@ class ChatReply(Reply):
 
 class CompletionReply(Reply):
     prefix, kind, chunk_kind = "cmpl", "text_completion", "text_completion"
+    body: CompletionBody
 
-    def __init__(self, served: Served, body: CompletionBody, requests: Sequence[Request]) -> None:
-        super().__init__(served, body, requests)
-        self.body, self.offsets = body, [0] * len(requests)
+    def __init__(self, served: Served, body: CompletionBody) -> None:
+        super().__init__(served, body, served.completion_requests(body))
+        self.offsets = [0] * len(self.requests)
 
-    def _part(self, token: Token) -> Json | None:
-        text, reason = token.piece, FINISH_REASONS.get(token.finish_reason or "")
-        scores = token.generation.scores[token.place : token.place + 1]
-        scored = [(score, self._token_before(token)) for score in scores]
+    def _part(self, token: Token, reason: str | None) -> Json | None:
+        text, scored = token.piece, self._scored(token)
         if self.body.max_tokens == 0:
             text, reason, scored = "", "length", []
             self.new_tokens -= 1
         is_echo = self.body.echo and token.place == 0
         if is_echo:
-            given = self.body.prompts[token.choice // self.n]
+            given = self.body.prompts[token.choice // self.body.n]
             text = (given if isinstance(given, str) else self.tokenizer.decode(given, False)) + text
         if not (text or reason or scored):
             return None
         logprobs = None if self.body.logprobs is None else self._log_probs(token, scored, is_echo)
         return {"text": text, "logprobs": logprobs, "finish_reason": reason}
 
-    def _log_probs(self, token: Token, scored: list[tuple[TokenScore, list[int]]], is_echo: bool) -> Json:
+    def _log_probs(self, token: Token, scored: list[Scored], is_echo: bool) -> Json:
         prompt = self.requests[token.choice].prompt
         rows: list[tuple[str, float | None, Json | None]] = []
         if is_echo:
-            was_text = isinstance(self.body.prompts[token.choice // self.n], str)
+            was_text = isinstance(self.body.prompts[token.choice // self.body.n], str)
             # A start token that the tokenizer added is not part of the text, so it gets no row.
             if not (was_text and self.tokenizer.encode("")):
                 rows.append((self._spelling(prompt[0], []), None, None))

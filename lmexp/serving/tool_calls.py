@@ -52,16 +52,12 @@ class ToolCallFilter:
         is_shaped = all(isinstance(call, dict) and call.keys() <= CALL_KEYS for call in calls)
         if not (is_shaped and all(call.get("name") in self.names for call in calls)):
             return []
-        return [
-            _in_openai_form(call["name"], call.get("arguments", call.get("parameters"))) for call in calls
-        ]
+        return [_in_openai_form(call) for call in calls]
 
 
-def _in_openai_form(name: str, arguments: Any) -> dict[str, Any]:
-    spelled = arguments if isinstance(arguments, str) else json.dumps(arguments or {}, ensure_ascii=False)
-    # Mistral's template wants an id of nine letters and digits.
-    return {
-        "id": secrets.token_hex(5)[:9],
-        "type": "function",
-        "function": {"name": name, "arguments": spelled},
-    }
+def _in_openai_form(call: dict[str, Any]) -> dict[str, Any]:
+    arguments = call.get("arguments", call.get("parameters"))
+    if not isinstance(arguments, str):
+        arguments = json.dumps(arguments or {}, ensure_ascii=False)
+    call_id = secrets.token_hex(5)[:9]  # Mistral's template wants nine letters and digits
+    return {"id": call_id, "type": "function", "function": {"name": call["name"], "arguments": arguments}}
