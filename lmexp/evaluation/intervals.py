@@ -58,7 +58,7 @@ def paired_difference(values: Sequence[float], baseline: Sequence[float]) -> dic
     differences = [ours - theirs for ours, theirs in zip(values, baseline, strict=True)]
     is_binary = _is_binary([*values, *baseline])
     interval = _agresti_min(differences) if is_binary else mean_interval(differences, CONFIDENCE)
-    return {"mean": fmean(differences), "interval": interval and list(interval)}
+    return {"mean": fmean(differences), "interval": list(interval) if interval else None}
 
 
 def _agresti_min(differences: list[float]) -> Interval:
@@ -77,6 +77,5 @@ def _is_binary(values: Sequence[float]) -> bool:
 
 def with_interval(mean: float, interval: Sequence[float] | None, sign: str = "") -> str:
     """As in "0.612 (0.592 to 0.631)"."""
-    return f"{mean:{sign}.3f}" + (
-        f" ({interval[0]:{sign}.3f} to {interval[1]:{sign}.3f})" if interval else ""
-    )
+    text = f"{mean:{sign}.3f}"
+    return f"{text} ({interval[0]:{sign}.3f} to {interval[1]:{sign}.3f})" if interval else text

@@ -77,7 +77,8 @@ def _final_number(text: str) -> Fraction | None:
     plain = final_answer(text).replace("−", "-").replace("$", "").replace("{,}", ",")
     plain = re.sub(r"\\d?frac\{(\d+)\}\{(\d+)\}", r"\1/\2", plain)
     _, *marked = RESULT_MARK.split(plain)
-    numbers = NUMBER.findall("".join(marked[-1:]))[:1] or NUMBER.findall(plain)[-1:]
+    after_mark = NUMBER.findall(marked[-1]) if marked else []
+    numbers = after_mark or NUMBER.findall(plain)[-1:]
     return Fraction(numbers[0].replace(",", "")[:LONGEST_NUMBER]) if numbers else None
 
 

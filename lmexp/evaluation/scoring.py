@@ -1,6 +1,5 @@
 """Generated answers to held-out prompts, measured against the references."""
 
-import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass
 from statistics import fmean
@@ -74,28 +73,25 @@ class Scoring:
         return answers
 
     def _add_scorers(self, questions: list[Row], answers: list[Row]) -> None:
-        for (question, answer), name in itertools.product(zip(questions, answers, strict=True), self.scorers):
+        for question, answer in zip(questions, answers, strict=True):
             texts = answer["prediction"], question["reference"], question["prompt"]
-            try:
-                answer["scores"][name] = float(self.scorers[name](*texts))
-            except Exception as error:
-                raise UserError(
-                    f"The scorer {name} failed ({type(error).__name__}: {error}). "
-                    "It takes (prediction, reference, prompt) and returns a number."
-                ) from None
+            for name, scorer in self.scorers.items():
+                try:
+                    answer["scores"][name] = float(scorer(*texts))
+                except Exception as error:
+                    raise UserError(
+                        f"The scorer {name} failed ({type(error).__name__}: {error}). "
+                        "It takes (prediction, reference, prompt) and returns a number."
+                    ) from None
 
     def _result(self, rows: list[Row]) -> dict[str, Any]:
         scores = _columns(rows)
-        domains = sorted({row["domain"] for row in rows})
-        result = _means(rows) | {
-            "scored": len(rows),
-            "domain_scores": {
-                each: _means([row for row in rows if row["domain"] == each]) for each in domains
-            },
-            "intervals": {
-                name: list(score_interval(values) or ()) or None for name, values in scores.items()
-            },
-        }
+        result: dict[str, Any] = _means(rows) | {"scored": len(rows), "domain_scores": {}, "intervals": {}}
+        for domain in sorted({row["domain"] for row in rows}):
+            result["domain_scores"][domain] = _means([row for row in rows if row["domain"] == domain])
+        for name, values in scores.items():
+            interval = score_interval(values)
+            result["intervals"][name] = list(interval) if interval else None
         if "baseline" not in rows[0]:
             return result
         theirs = [row["baseline"] for row in rows]
@@ -107,11 +103,8 @@ class Scoring:
 
 def _question_row(example: Example, tokenizer: Tokenizer) -> Row:
     reference = tokenizer.decode([token for token in example.answer if token not in tokenizer.stop_ids])
-    return {
-        "domain": example.domain,
-        "prompt": tokenizer.decode(example.prompt, False),
-        "reference": reference,
-    }
+    prompt = tokenizer.decode(example.prompt, skip_special_tokens=False)
+    return {"domain": example.domain, "prompt": prompt, "reference": reference}
 
 
 def _answer_row(answer: Generation, reference: str) -> Row:

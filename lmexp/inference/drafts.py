@@ -10,8 +10,6 @@ from lmexp.data.tokenizer import Tokenizer
 from lmexp.models.base import LanguageModel
 from lmexp.models.formats.folder import load_model, load_tokenizer, locate_loadable
 
-FIX = "Use a draft that shares the target's tokenizer, or train one with task=distill."
-
 
 def load_draft(
     path: str | Path,
@@ -47,5 +45,6 @@ def check_vocabularies(
         )
         raise UserError(
             f"The tokenizer of the draft {name} gives other ids than the target's: "
-            f"{first} is {ours} to the target, but {theirs} to the draft. {FIX}"
+            f"{first} is {ours} to the target, but {theirs} to the draft. "
+            "Use a draft that shares the target's tokenizer, or train one with task=distill."
         )

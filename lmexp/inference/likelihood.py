@@ -64,9 +64,9 @@ def log_likelihoods(model: LanguageModel, pairs: Sequence[Pair]) -> list[Likelih
             "It reads only their ends."
         )
     found = {pair: Likelihood(0.0, True) for pair in fitted if not pair.continuation}
-    wanted = dict.fromkeys(pair for pair in fitted if pair.continuation)
+    wanted = list(dict.fromkeys(pair for pair in fitted if pair.continuation))
     with console.bar("Scoring", len(wanted)) as progress:
-        for scored, hidden in _passes(model, _by_context(list(wanted))):
+        for scored, hidden in _passes(model, _by_context(wanted)):
             found.update(zip(scored, _read_out(model, hidden, scored), strict=True))
             progress.update(len(found))
     return [found[pair] for pair in fitted]

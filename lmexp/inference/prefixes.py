@@ -19,7 +19,7 @@ class KeptPrefixes:
         exact = fork(cache, len(tokens), capacity=len(tokens)) if tokens else None  # without its spare room
         if exact is None:
             return
-        # An entry that the new one starts with can serve no prompt that the new one cannot.
+        # Drop the entries that are prefixes of the new one, since it can serve all their prompts.
         self._kept = deque((old, kept) for old, kept in self._kept if tokens[: len(old)] != old)
         self._kept.append((tokens, exact))
         while len(self._kept) > MAX_KEPT or (len(self._kept) > 1 and self._tokens() > MAX_KEPT_TOKENS):

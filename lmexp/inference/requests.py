@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -44,6 +44,10 @@ class Generation:
     reused: int = field(default=0, compare=False)  # tokens of the prompt that a kept cache had read
     scores: list[TokenScore] = field(default_factory=list, compare=False)
     prompt_scores: list[TokenScore] = field(default_factory=list, compare=False)
+
+    def as_result(self) -> dict[str, Any]:
+        """What result.json keeps of it."""
+        return {"text": self.text, "token_ids": self.token_ids, "finish_reason": self.finish_reason}
 
 
 def acceptance_rate(generations: Sequence[Generation]) -> float | None:

@@ -92,7 +92,7 @@ def comparison_of(text, tokens, loss):
     ],
 )
 def test_each_measure_of_coherence_catches_its_own_fault(text, tokens, loss, faults):
-    assert judge([comparison_of(text, tokens, loss)]).faults == faults
+    assert judge([comparison_of(text, tokens, loss)])["faults"] == faults
 
 
 @pytest.mark.parametrize("length", [1, 4])

@@ -1,4 +1,4 @@
-"""Prompts from a file: one on each line of a text, or in the prompt column of a table."""
+"""A task's prompts. A file has one on each line of a text, or in the prompt column of a table."""
 
 import os
 from pathlib import Path
@@ -14,8 +14,13 @@ from lmexp.data.readers.tables.cells import cell_text
 PROMPT_FIELDS = (*PARTS["prompt"], "text")
 
 
-def read_prompts(path: str, encoding: str) -> list[str]:
-    file = Path(path).expanduser()
+def check_system(system: str | None, chat: bool) -> None:
+    if system and not chat:
+        raise UserError("task.system is a turn of a conversation. Add task.chat=true, or drop it.")
+
+
+def read_prompts(path: str, encoding: str | None) -> list[str]:
+    file, encoding = Path(path).expanduser(), encoding or "utf-8"
     if not os.path.isfile(file):  # noqa: PTH113  (Path.is_file raises if this is a long prompt)
         raise UserError(
             f"task.prompts: there is no file {path[:80]}. For a prompt itself, write 'task.prompts=[\"…\"]'."

@@ -16,7 +16,7 @@ SLACK = 8  # tokens that a question may have more at either end, where other tex
 
 def found_in(questions: Sequence[str], split: Split, tokenizer: Tokenizer) -> set[str]:
     """A hash of a few tokens finds the places to look at. The decoded text there decides."""
-    wanted: dict[int, dict[int, list[tuple[str, int]]]] = {width: defaultdict(list) for width in WIDTHS}
+    wanted: dict[int, dict[int, list[tuple[str, int]]]] = defaultdict(lambda: defaultdict(list))
     for question in set(questions):
         tokens = tokenizer.encode(question.strip(), add_special_tokens=False)
         inner = np.array(tokens[1:-1])  # the outer ones may merge with their neighbours
@@ -25,7 +25,7 @@ def found_in(questions: Sequence[str], split: Split, tokenizer: Tokenizer) -> se
 
     found = set()
     for width, by_hash in wanted.items():
-        for place, key in _places(split, width, list(by_hash)) if by_hash else ():
+        for place, key in _places(split, width, list(by_hash)):
             for question, length in by_hash[key]:
                 if question in found:
                     continue

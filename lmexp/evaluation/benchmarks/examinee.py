@@ -47,9 +47,9 @@ class Examinee:
         return before if before.isspace() else ""
 
     def encode(self, context: str) -> list[int]:
-        return (
-            self.engine.tokenizer.template.encode([context])[0] if self.chat else self.engine.encode(context)
-        )
+        if self.chat:
+            return self.engine.tokenizer.template.encode([context])[0]
+        return self.engine.encode(context)
 
     def log_likelihood(self, pairs: Iterable[tuple[str, str]]) -> list[Likelihood]:
         if not self.chat:

@@ -58,18 +58,16 @@ class HarnessModel(LM):
             options = normalize_gen_kwargs(given)
             length = min(options["max_gen_toks"], engine.target.context // 2)
             prompt, room = self.examinee.encode(context), engine.target.context - length
-            changes["lose their start, to fit the model's context"] += len(prompt) > room
-            changes[f"get only {length} new tokens, half of the model's context"] += (
-                length < options["max_gen_toks"]
-            )
-            changes.update(
-                f"ask for {name}, which lmexp ignores" for name in options.keys() - GENERATION_KEYS
-            )
+            if len(prompt) > room:
+                changes["lose their start, to fit the model's context"] += 1
+            if length < options["max_gen_toks"]:
+                changes[f"get only {length} new tokens, half of the model's context"] += 1
+            for name in options.keys() - GENERATION_KEYS:
+                changes[f"ask for {name}, which lmexp ignores"] += 1
             sampling = Sampling.of(options.get("temperature", 0), *map(options.get, SAMPLING_KEYS))
-            prepared.append(
-                Request(prompt[-room:], length, sampling, index, list(filter(None, options["until"])))
-            )
-        for change, count in (+changes).items():
+            stop = [text for text in options["until"] if text]
+            prepared.append(Request(prompt[-room:], length, sampling, index, stop))
+        for change, count in changes.items():
             console.warn(f"{count:,} of {len(requests):,} prompts {change}.")
         return [generation.text for generation in engine.complete(prepared, label="Answering")]
 
@@ -87,11 +85,9 @@ class HarnessSuite:
                 console.warn(f"{name} is defined without shots, so it ignores task.shots.")
             elif shots is not None or task.get_config("num_fewshot") is None:
                 task.set_config("num_fewshot", shots or 0)
-        asked = [
-            list(map(str, itertools.islice(task.eval_docs, samples)))
-            for task in self.loaded["tasks"].values()
-        ]
-        self.fingerprint = digest(asked, file and file_digest(file))
+        tasks = self.loaded["tasks"].values()
+        asked = [list(map(str, itertools.islice(task.eval_docs, samples))) for task in tasks]
+        self.fingerprint = digest(asked, file_digest(file) if file else None)
 
     def answers(self, examinee: Examinee) -> list[Answer]:
         for task in self.loaded["tasks"].values():

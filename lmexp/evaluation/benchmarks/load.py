@@ -33,9 +33,8 @@ def _load(entry: str, shots: int | None, samples: int | None, reading: dict[str,
         encoding = reading.get("encoding") or "utf-8"
         check_encoding(encoding)
         for file, _ in find_files(entry, "benchmarks", TABLE_SUFFIXES):
-            yield OwnQuestions(
-                name_of(file), read_questions(file, encoding, reading.get("fields")), shots or 0, samples
-            )
+            questions = read_questions(file, encoding, reading.get("fields"))
+            yield OwnQuestions(name_of(file), questions, shots or 0, samples)
         return
     require_extra("benchmarks", f"The benchmark {entry}", "lm_eval")
     from lmexp.evaluation.benchmarks.harness import HarnessSuite

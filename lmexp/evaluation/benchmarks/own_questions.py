@@ -40,7 +40,9 @@ class OwnQuestions:
 def _pairs(examinee: Examinee, shots: list[Question], question: Question) -> list[tuple[str, str]]:
     """The context with each choice."""
     if examinee.chat:
-        turns = [turn for each in shots for turn in (_asking(each), _answering(each))]
+        turns = []
+        for shot in shots:
+            turns += [_asking(shot), {"role": "assistant", "content": shot.choices[shot.answer]}]
         context = examinee.prompt([*turns, _asking(question)])
         return [(context, examinee.gap + choice) for choice in question.choices]
     solved = [f"{_prompt(each)} {each.choices[each.answer]}" for each in shots]
@@ -50,10 +52,6 @@ def _pairs(examinee: Examinee, shots: list[Question], question: Question) -> lis
 
 def _asking(question: Question) -> Message:
     return {"role": "user", "content": f"{question.passage}\n{question.text}".lstrip("\n")}
-
-
-def _answering(question: Question) -> Message:
-    return {"role": "assistant", "content": question.choices[question.answer]}
 
 
 def _prompt(question: Question) -> str:

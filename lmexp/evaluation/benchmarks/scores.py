@@ -1,5 +1,6 @@
 """From the answers to the keys of result.json, and to a table."""
 
+from collections.abc import Iterator
 from statistics import fmean
 from typing import Any
 
@@ -21,7 +22,11 @@ def benchmark_result(answers: Answers, baseline: Answers | None, seen: set[str] 
             "in_training": None if seen is None else sum(each.question in seen for each in own),
         }
         if baseline:
-            scores[name] |= {"baseline": _accuracies(baseline[name])} | _differences(own, baseline[name])
+            scores[name]["baseline"] = _accuracies(baseline[name])
+            for ending, values in _columns(own).items():
+                if values:
+                    theirs = _columns(baseline[name])[ending]
+                    scores[name][f"difference{ending}"] = paired_difference(values, theirs)
     return {"benchmarks": scores, "mean_accuracy": fmean(each["accuracy"] for each in scores.values())}
 
 
@@ -39,42 +44,24 @@ def _accuracies(answers: list[Answer]) -> dict[str, Any]:
     return scores
 
 
-def _differences(answers: list[Answer], baseline: list[Answer]) -> dict[str, Any]:
-    theirs = _columns(baseline)
-    return {
-        f"difference{ending}": paired_difference(values, theirs[ending])
-        for ending, values in _columns(answers).items()
-        if values
-    }
-
-
 def benchmark_table(result: dict[str, Any]) -> tuple[list[str], list[list[Any]]]:
     columns = ["benchmark", "questions", "accuracy ± stderr", "by length ± stderr", "chance"]
     rows = []
     for name, scores in result["benchmarks"].items():
-        chance = scores["chance"] and f"{scores['chance']:.3f}"
-        rows.append(
-            [name, scores["questions"], _with_error(scores, ""), _with_error(scores, "_norm"), chance]
-        )
+        chance = None if scores["chance"] is None else f"{scores['chance']:.3f}"
+        rows.append([name, scores["questions"], *_accuracy_cells(scores), chance])
         if "baseline" in scores:
-            rows.append(
-                ["  baseline", "", *(_with_error(scores["baseline"], each) for each in ("", "_norm")), ""]
-            )
+            rows.append(["  baseline", "", *_accuracy_cells(scores["baseline"]), ""])
     return columns, rows
 
 
 def show_benchmarks(result: dict[str, Any]) -> None:
     console.table("Benchmarks", *benchmark_table(result))
-    compared = {
-        name: scores["difference"] for name, scores in result["benchmarks"].items() if "difference" in scores
-    }
-    if compared:
-        verdicts = {
-            name: f"{with_interval(**each, sign='+')}: {_verdict(*each['interval'] or (0, 0))}"
-            for name, each in compared.items()
-        }
+    benchmarks = result["benchmarks"].items()
+    verdicts = {name: _verdict(**each["difference"]) for name, each in benchmarks if "difference" in each}
+    if verdicts:
         console.facts("Accuracy minus the baseline's, with its 95% interval", verdicts)
-    for name, scores in result["benchmarks"].items():
+    for name, scores in benchmarks:
         if scores["in_training"]:
             console.warn(
                 f"{scores['in_training']:,} of the {scores['questions']:,} questions of {name} occur in the "
@@ -82,10 +69,16 @@ def show_benchmarks(result: dict[str, Any]) -> None:
             )
 
 
-def _with_error(scores: dict[str, Any], ending: str) -> str | None:
-    accuracy, error = scores[f"accuracy{ending}"], scores[f"stderr{ending}"]
-    return None if accuracy is None else f"{accuracy:.3f}" + ("" if error is None else f" ± {error:.3f}")
+def _accuracy_cells(scores: dict[str, Any]) -> Iterator[str | None]:
+    for ending in ("", "_norm"):
+        numbers = scores[f"accuracy{ending}"], scores[f"stderr{ending}"]
+        yield " ± ".join(f"{number:.3f}" for number in numbers if number is not None) or None
 
 
-def _verdict(low: float, high: float) -> str:
-    return "better" if low > 0 else "worse" if high < 0 else "these questions show no difference"
+def _verdict(mean: float, interval: list[float] | None) -> str:
+    verdict = "these questions show no difference"
+    if interval and interval[0] > 0:
+        verdict = "better"
+    elif interval and interval[1] < 0:
+        verdict = "worse"
+    return f"{with_interval(mean, interval, sign='+')}: {verdict}"

@@ -7,7 +7,7 @@ from typing import Any
 
 from lmexp.checks import UserError
 from lmexp.evaluation.drafts import speedup
-from lmexp.evaluation.drafts.agreement import Comparison, Pair, Timed, agreement_interval, compare
+from lmexp.evaluation.drafts.agreement import Comparison, Pair, agreement_interval, compare
 from lmexp.evaluation.drafts.coherence import judge
 from lmexp.evaluation.scorers import word_error_rate
 from lmexp.inference.requests import Request
@@ -58,34 +58,23 @@ def assess(
 
 def _quality(comparisons: Sequence[Comparison], speech: bool) -> dict[str, Any]:
     matches = [match for each in comparisons for match in each.matches]
+    quality = {"top1_agreement": statistics.fmean(matches), "positions": len(matches)}
+    if speech:
+        transcripts = [(each.target.generation.text, each.draft.generation.text) for each in comparisons]
+        quality["word_error_rate"] = word_error_rate(transcripts)
     coherence = judge(comparisons)
-    transcripts = [(each.target.generation.text, each.draft.generation.text) for each in comparisons]
-    return {
-        "top1_agreement": statistics.fmean(matches),
-        "positions": len(matches),
-        **({"word_error_rate": word_error_rate(transcripts)} if speech else {}),
-        "coherent": not coherence.faults,
-        "coherence": {
-            "target": coherence.target._asdict(),
-            "draft": coherence.draft._asdict(),
-            "faults": coherence.faults,
-        },
-    }
+    return quality | {"coherent": not coherence["faults"], "coherence": coherence}
 
 
 def _case(pair: Pair, name: str, comparison: Comparison, speech: bool) -> dict[str, Any]:
-    def output(run: Timed) -> dict[str, Any]:
-        said = {key: getattr(run.generation, key) for key in ("text", "token_ids", "finish_reason")}
-        return said | {"seconds": run.seconds}
-
     def spelled(token: int) -> str:
         return pair.vocabulary.decode([token], skip_special_tokens=False)
 
     choices = list(zip(comparison.target_choices, comparison.draft_choices, strict=True))[:SIDE_BY_SIDE]
     return {
         "input": name,
-        "target": output(comparison.target),
-        "draft": output(comparison.draft),
+        "target": comparison.target.generation.as_result() | {"seconds": comparison.target.seconds},
+        "draft": comparison.draft.generation.as_result() | {"seconds": comparison.draft.seconds},
         "identical": comparison.identical,
         **_quality([comparison], speech),
         "first_positions": [

@@ -4,11 +4,11 @@ import math
 import statistics
 import unicodedata
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from lmexp.evaluation.drafts.agreement import Comparison
 from lmexp.evaluation.loss import perplexity
-from lmexp.evaluation.scoring import repetition
+from lmexp.evaluation.scorers import repetition
 from lmexp.inference.requests import Generation
 
 FEWEST_NEW_GRAMS = 0.5  # as a multiple of the target's share of them
@@ -22,13 +22,8 @@ class Measures(NamedTuple):
     perplexity: float  # the target's
 
 
-class Coherence(NamedTuple):
-    target: Measures
-    draft: Measures
-    faults: list[str]  # none if the draft is coherent
-
-
-def judge(comparisons: Sequence[Comparison]) -> Coherence:
+def judge(comparisons: Sequence[Comparison]) -> dict[str, Any]:
+    """Each model's measures, and the draft's faults. A coherent draft has none."""
     target = _measure([(each.target.generation, each.target_loss) for each in comparisons])
     draft = _measure([(each.draft.generation, each.draft_loss) for each in comparisons])
     guessing = math.exp(comparisons[0].guessing_loss)
@@ -38,7 +33,8 @@ def judge(comparisons: Sequence[Comparison]) -> Coherence:
         "it has few letters": draft.letter_share < target.letter_share - FEWER_LETTERS,
         "the target finds it unlikely": draft.perplexity > ceiling,
     }
-    return Coherence(target, draft, [fault for fault, found in checks.items() if found])
+    faults = [fault for fault, found in checks.items() if found]
+    return {"target": target._asdict(), "draft": draft._asdict(), "faults": faults}
 
 
 def _measure(outputs: Sequence[tuple[Generation, float]]) -> Measures:

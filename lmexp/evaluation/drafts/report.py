@@ -19,19 +19,14 @@ def show(report: dict[str, Any], run: Run) -> None:
         console.say(f"\nThe other {len(cases) - SHOWN_CASES} outputs are in result.json.", "dim")
     _show_positions(min(cases, key=lambda case: case["top1_agreement"]))
 
-    keys = ["positions", "top1_agreement", "identical", "coherent", *(["word_error_rate"] if speech else [])]
+    keys = ["positions", "top1_agreement", "identical", "coherent"]
+    if speech:
+        keys.append("word_error_rate")
     rows = [[_one_line(case["input"], 50), *(case[key] for key in keys)] for case in cases]
     console.table("By clip" if speech else "By prompt", ["input", *keys], rows)
     outputs = [(role, key) for role in ROLES for key in ("text", "seconds")]
-    run.wandb.table(
-        "draft/cases",
-        ["input", *keys, *map("_".join, outputs)],
-        [
-            [case["input"], *(case[key] for key in keys), *(case[r][key] for r, key in outputs)]
-            for case in cases
-        ],
-        None,
-    )
+    rows = [[case[key] for key in ("input", *keys)] + [case[r][key] for r, key in outputs] for case in cases]
+    run.wandb.table("draft/cases", ["input", *keys, *map("_".join, outputs)], rows, None)
     coherence = [[role, *report["coherence"][role].values()] for role in ROLES]
     console.table("Each model's own text, with the target's perplexity", ["", *Measures._fields], coherence)
     predictions = [list(row.values()) for row in report["predictions"]]

@@ -115,7 +115,7 @@ def _step_costs(
 
     # As near the answer's middle as the contexts and chunk edges allow.
     first = len(request.prompt)
-    middle = len(request.prompt) + len(answer) // 2
+    middle = first + len(answer) // 2
     place = max(range(first, middle + longest + 2), key=lambda at: (longest_at(at), -abs(at - middle)))
     lengths = range(1, longest_at(place) + 1)
     if not lengths:

@@ -12,7 +12,7 @@ from pydantic import ValidationError
 from torch import Tensor
 from transformers.models.whisper.tokenization_whisper import TO_LANGUAGE_CODE
 
-from lmexp.checks import UserError
+from lmexp.checks import UserError, listed
 from lmexp.inference.decoder import Decoder
 
 WINDOW_SECONDS = 30  # both encoders take audio padded to this length
@@ -21,8 +21,7 @@ WINDOW_SECONDS = 30  # both encoders take audio padded to this length
 class SpeechVocabulary:
     def __init__(self, tokenizer: Any, end_ids: int | list[int] | None) -> None:
         self.tokenizer = tokenizer
-        ends = [end_ids] if isinstance(end_ids, int) else end_ids
-        self.stop_ids = frozenset(ends or [tokenizer.eos_token_id])
+        self.stop_ids = frozenset(listed(end_ids) or [tokenizer.eos_token_id])
 
     def decode(self, ids: Sequence[int], skip_special_tokens: bool = True) -> str:
         return self.tokenizer.decode(

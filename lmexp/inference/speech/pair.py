@@ -10,6 +10,7 @@ import torch
 
 from lmexp.checks import UserError, first_line, require_extra
 from lmexp.inference.drafts import check_vocabularies
+from lmexp.models.bridge.lookup import SPEECH_TYPES
 from lmexp.models.formats.adapter_base import base_folder
 from lmexp.models.formats.locate import locate
 from lmexp.models.formats.weights import weight_files
@@ -20,10 +21,6 @@ from lmexp.runtime.hub import download
 if TYPE_CHECKING:
     from lmexp.inference.speech.decoders import SpeechDecoder, SpeechVocabulary
 
-PACKAGES = {  # that each family needs
-    "whisper": ("transformers", "soundfile", "soxr"),
-    "voxtral": ("transformers", "soundfile", "soxr", "mistral_common"),
-}
 VOCABULARY_FILES = ("tokenizer.json", "tekken.json", "vocab.json")
 EXTRACTOR_FILES = ("preprocessor_config.json", "processor_config.json")
 PROCESSOR_FILES = (*VOCABULARY_FILES, *EXTRACTOR_FILES, "merges.txt", "added_tokens.json", "normalizer.json")
@@ -31,10 +28,10 @@ WEIGHT_SHARE = 0.7  # of the memory; the rest is for loading, activations and ev
 
 
 def speech_family(path: str) -> str | None:
-    """A key of PACKAGES, or None for another kind of model."""
+    """One of SPEECH_TYPES, or None for another kind of model."""
     folder = base_folder(locate(path, weights=False), weights=False)
     family = read_json(folder / "config.json").get("model_type")
-    return family if family in PACKAGES else None
+    return family if family in SPEECH_TYPES else None
 
 
 def speech_folders(target: str, draft: str) -> tuple[str, list[Path]]:
@@ -44,7 +41,9 @@ def speech_folders(target: str, draft: str) -> tuple[str, list[Path]]:
         raise UserError(f"task.audio needs a Whisper or Voxtral model, and {target} is neither.")
     if speech_family(draft) != family:
         raise UserError(f"The draft {draft} is not a {family.title()} model, as its target is.")
-    require_extra("speech", "task.audio", *PACKAGES[family])
+    require_extra("speech", "task.audio", "transformers", "soundfile", "soxr")
+    if family == "voxtral":
+        require_extra("speech", "task.audio", "mistral_common")
     return family, [_folder(target), _folder(draft)]
 
 
@@ -76,10 +75,10 @@ def load_speech_pair(
         model = _model(kind.model_class, folder, dtype).to(device)
         rules = decoders[0].rules if decoders else model.generation_config
         decoders.append(decoder := kind(model, own, rules, language, role))
-        sizes = model.get_input_embeddings().num_embeddings, decoder.mel_bins
-        if sizes[0] < decoder.ids or sizes[1] != own.feature_extractor.feature_size:
+        embeddings = model.get_input_embeddings().num_embeddings
+        if embeddings < decoder.ids or decoder.mel_bins != own.feature_extractor.feature_size:
             raise UserError(
-                f"{folder} has {sizes[0]:,} ids and {sizes[1]} mel bins, but its processor gives "
+                f"{folder} has {embeddings:,} ids and {decoder.mel_bins} mel bins, but its processor gives "
                 f"{decoder.ids:,} and {own.feature_extractor.feature_size}. Use a {role} that matches it."
             )
     return decoders[0], decoders[1], SpeechVocabulary(processor.tokenizer, decoders[0].rules.eos_token_id)

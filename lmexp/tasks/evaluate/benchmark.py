@@ -7,6 +7,7 @@ from typing import Any
 
 from lmexp.checks import Count, UserError, Whole, listed
 from lmexp.data.mixture import build_data
+from lmexp.data.readers.prompts import check_system
 from lmexp.evaluation.benchmarks.contamination import found_in
 from lmexp.evaluation.benchmarks.examinee import Examinee
 from lmexp.evaluation.benchmarks.load import load_suites
@@ -56,7 +57,11 @@ class Benchmark(Task):
             raise UserError(
                 "task=benchmark needs task.benchmarks=[arc_easy,…], or your questions in data.path=<file>."
             )
-        self._check_chat(job)
+        check_system(self.system, self.chat)
+        if self.chat and not job.tokenizer.chat_template:
+            raise UserError(
+                f"{job.model.path} has no chat template. Drop task.chat, or fine-tune it with task=sft."
+            )
         baseline = Pretrained(self.baseline) if self.baseline else None
         suites = load_suites(listed(self.benchmarks), self.shots, self.samples, job.config["data"])
         fingerprints = {"model": job.model.fingerprint, "data": note_questions(job.run, suites)}
@@ -76,14 +81,6 @@ class Benchmark(Task):
         if job.tokenizer.chat_template and not self.chat:
             console.say(
                 "\nThis chat model was asked in plain text. task.chat=true asks through its template."
-            )
-
-    def _check_chat(self, job: Job) -> None:
-        if self.system and not self.chat:
-            raise UserError("task.system is a turn of a conversation. Add task.chat=true, or drop it.")
-        if self.chat and not job.tokenizer.chat_template:
-            raise UserError(
-                f"{job.model.path} has no chat template. Drop task.chat, or fine-tune it with task=sft."
             )
 
     def _examinee(self, engine: InferenceEngine) -> Examinee:
@@ -126,14 +123,11 @@ def _record(run: Run, answers: Answers, baseline: Answers | None, seen: set[str]
     lines = []
     for name, own in answers.items():
         for index, answer in enumerate(own):
-            row = {
-                "benchmark": name,
-                **asdict(answer),
-                "in_training": None if seen is None else answer.question in seen,
-            }
-            lines.append(
-                to_json(row | ({"baseline_correct": baseline[name][index].correct} if baseline else {}))
-            )
+            in_training = None if seen is None else answer.question in seen
+            row = {"benchmark": name, **asdict(answer), "in_training": in_training}
+            if baseline:
+                row["baseline_correct"] = baseline[name][index].correct
+            lines.append(to_json(row))
     write_text(run.folder / "benchmark_answers.jsonl", "\n".join(lines) + "\n")
     result = benchmark_result(answers, baseline, seen)
     columns, rows = benchmark_table(result)

@@ -53,8 +53,8 @@ class Doctor(Task):
             "services": lambda: {"wandb": _wandb(self.network), "Hub": _hub(self.network)},
         }
         result = {}
-        for name, examine in sections.items():
-            result[name] = {key: value.replace(str(Path.home()), "~") for key, value in examine().items()}
+        for name, section in sections.items():
+            result[name] = {key: value.replace(str(Path.home()), "~") for key, value in section().items()}
             console.facts(name.replace("_", " ").capitalize(), result[name])
         return result
 
@@ -96,16 +96,8 @@ def _fast_paths(hardware: Hardware) -> dict[str, str]:
         PACKED_ATTENTION: PACKED_ATTENTION.obstacle(device, dtype, 64, False),
         DECODING_STEP: DECODING_STEP.obstacle(device, dtype, model=model),
     }
-    for path in (
-        FUSED_ADAMW,
-        FUSED_LOSS,
-        SHORT_NORM,
-        ONEDNN,
-        INT4_KERNEL,
-        INT8_KERNEL,
-        INT8_WEIGHT_KERNEL,
-        COMPILING,
-    ):
+    int_kernels = INT4_KERNEL, INT8_KERNEL, INT8_WEIGHT_KERNEL
+    for path in (FUSED_ADAMW, FUSED_LOSS, SHORT_NORM, ONEDNN, *int_kernels, COMPILING):
         obstacles[path] = path.obstacle(device)
     facts = {
         path.name: f"not used: {obstacle}" if obstacle else "works" for path, obstacle in obstacles.items()
@@ -160,15 +152,11 @@ def _hub(network: bool) -> str:
         return f"{login}; not asked"
     headers = {"Authorization": f"Bearer {token}"} if token else {}
     try:
-        status = (
-            get_session()
-            .get(f"{constants.ENDPOINT}/api/whoami-v2", headers=headers, timeout=TIMEOUT)
-            .status_code
-        )
+        response = get_session().get(f"{constants.ENDPOINT}/api/whoami-v2", headers=headers, timeout=TIMEOUT)
     except Exception as error:
         return f"cannot be reached ({type(error).__name__}). Check the network, or give local folders."
     if not token:
         return f"reachable; {login}"
-    return (
-        "logged in" if status == 200 else f"the token is not accepted ({status}). Run `hf auth login` again."
-    )
+    if response.status_code != 200:
+        return f"the token is not accepted ({response.status_code}). Run `hf auth login` again."
+    return "logged in"

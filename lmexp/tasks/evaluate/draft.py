@@ -14,8 +14,6 @@ from lmexp.data.readers.prompts import read_prompts
 from lmexp.evaluation.drafts.agreement import Pair
 from lmexp.evaluation.drafts.assessment import assess
 from lmexp.evaluation.drafts.report import show
-from lmexp.inference.decoder import TextDecoder
-from lmexp.inference.drafts import load_draft
 from lmexp.inference.requests import Request
 from lmexp.inference.sampling import Sampling
 from lmexp.inference.speech.pair import fits_in_fp32, load_speech_pair, speech_family, speech_folders
@@ -54,7 +52,9 @@ class Draft(Task):
 
     @property
     def reads_data(self) -> Literal["any", "chat"] | None:
-        return None if self.prompts or self.audio else "chat" if self.chat else "any"
+        if self.prompts or self.audio:
+            return None
+        return "chat" if self.chat else "any"
 
     def run(self, job: Job) -> dict[str, Any]:
         if not self.draft:
@@ -65,9 +65,8 @@ class Draft(Task):
         cases = []
         for index, (name, prompt, audio) in enumerate(inputs):
             seed = derive_seed(job.settings.seed, "draft", index)
-            cases.append(
-                (name, pair.fitted(Request(prompt, self.max_new_tokens, sampling, seed, audio=audio)))
-            )
+            request = Request(prompt, self.max_new_tokens, sampling, seed, audio=audio)
+            cases.append((name, pair.fitted(request)))
         fingerprints = {role: model_fingerprint(locate(path)) for role, path in paths.items()}
         fingerprints["input"] = digest(
             [(prompt, None if audio is None else zlib.crc32(audio.tobytes())) for _, prompt, audio in inputs]
@@ -78,9 +77,9 @@ class Draft(Task):
         show(report, job.run)
         if report["recommended"] and not self.audio:
             used = {"task.draft": self.draft, "task.draft_length": str(report["draft_length"])}
-            used |= {"task.temperature": f"{self.temperature:g}"} | (
-                {"task.chat": "true"} if self.chat else {}
-            )
+            used["task.temperature"] = f"{self.temperature:g}"
+            if self.chat:
+                used["task.chat"] = "true"
             console.say(command("evaluate", {"task": "generate", "model.path": paths["model"], **used}))
         agreement = report["top1_agreement"]
         passed = None if self.min_agreement is None else agreement >= self.min_agreement
@@ -95,15 +94,15 @@ class Draft(Task):
     def _text(self, job: Job, model: str, draft: str) -> tuple[Pair, Inputs]:
         if family := speech_family(model):
             raise UserError(f"{model} is a {family.title()} model. Add task.audio=<a file or a folder>.")
-        encoding = job.config["data"].get("encoding") or "utf-8"
-        prompts = read_prompts(self.prompts, encoding) if isinstance(self.prompts, str) else self.prompts
-        engine, tokenizer = job.engine(), job.tokenizer
-        drafter = load_draft(draft, tokenizer, job.hardware.device, job.hardware.inference_dtype)
-        pair = Pair(engine.target, TextDecoder(drafter, tokenizer, "draft"), tokenizer)
+        data, prompts = job.config["data"], self.prompts
+        if isinstance(prompts, str):
+            prompts = read_prompts(prompts, data.get("encoding"))
+        engine, tokenizer = job.engine(draft), job.tokenizer
+        assert engine.draft is not None
+        pair = Pair(engine.target, engine.draft, tokenizer)
         if prompts:
             return pair, [
-                (prompt, engine.encode(prompt, self.chat, job.config["data"].get("system")), None)
-                for prompt in prompts
+                (each, engine.encode(each, self.chat, data.get("system")), None) for each in prompts
             ]
 
         if self.chat:
@@ -119,10 +118,8 @@ class Draft(Task):
         if self.prompts or self.chat:
             raise UserError("task.audio takes the place of task.prompts and task.chat. Drop either.")
         family, folders = speech_folders(model, draft)
-        from lmexp.data.readers.audio import (  # the extra is there, as was just checked
-            AUDIO_SUFFIXES,
-            read_audio,
-        )
+        # Imported only now that the speech extra is known to be installed.
+        from lmexp.data.readers.audio import AUDIO_SUFFIXES, read_audio
 
         files = [each.file for each in find_files(audio, "task.audio", AUDIO_SUFFIXES)]
         device = job.hardware.device

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from lmexp.checks import Count, UserError, listed
-from lmexp.data.readers.prompts import read_prompts
+from lmexp.data.readers.prompts import check_system, read_prompts
 from lmexp.inference.engine import InferenceEngine, warm_up
 from lmexp.inference.requests import Generation, Request, acceptance_rate
 from lmexp.inference.sampling import Sampling
@@ -54,16 +54,13 @@ class Generate(Task):
 
     def run(self, job: Job) -> dict[str, Any]:
         sampling = Sampling.of(self.temperature, self.top_p, self.top_k, self.repetition_penalty, self.min_p)
-        if self.system and not self.chat:
-            raise UserError("task.system is a turn of a conversation. Add task.chat=true, or drop it.")
+        check_system(self.system, self.chat)
         stop = self._unescaped(listed(self.stop))
         [system] = self._unescaped([self.system or ""])
-        encoding = job.config["data"].get("encoding") or "utf-8"
-        prompts = (
-            read_prompts(self.prompts, encoding)
-            if isinstance(self.prompts, str)
-            else self._unescaped(self.prompts or [])
-        )
+        if isinstance(self.prompts, str):
+            prompts = read_prompts(self.prompts, job.config["data"].get("encoding"))
+        else:
+            prompts = self._unescaped(self.prompts or [])
         if not prompts and not sys.stdin.isatty():
             prompts = [DEFAULT_PROMPTS[self.chat]]
             console.say(
@@ -92,23 +89,14 @@ class Generate(Task):
         else:
             pairs, seconds = self._converse(engine, request, job.settings.seed, system)
 
-        generations = [
-            {
-                "prompt": prompt,
-                "text": each.text,
-                "token_ids": each.token_ids,
-                "finish_reason": each.finish_reason,
-            }
-            for prompt, each in pairs
-        ]
+        generations = [{"prompt": prompt, **generation.as_result()} for prompt, generation in pairs]
         speed = sum(len(generation.token_ids) for _, generation in pairs) / seconds if pairs else 0.0
         rate = acceptance_rate([generation for _, generation in pairs])
         accepted = "" if rate is None else f", {rate:.0%} of the draft's tokens accepted"
         console.say(f"\n{speed:,.1f} tokens/s{accepted}", "dim")
         columns = ("prompt", "text", "finish_reason")
-        job.run.wandb.table(
-            "previews/generations", columns, [[row[key] for key in columns] for row in generations], None
-        )
+        rows = [[row[key] for key in columns] for row in generations]
+        job.run.wandb.table("previews/generations", columns, rows, None)
         drafted = {"acceptance_rate": rate} if self.draft else {}
         return {"generations": generations, "tokens_per_second": speed, **drafted}
 
@@ -162,9 +150,8 @@ class Generate(Task):
             asked, started = [*turns, {"role": "user", "content": prompt}], time.perf_counter()
             try:
                 tokens = engine.encode_chat(asked, system=system) if self.chat else engine.encode(prompt)
-                [generation] = self._show(
-                    ["" if self.chat else prompt], engine.decode([request(tokens, line_seed)])
-                )
+                stream = engine.decode([request(tokens, line_seed)])
+                [generation] = self._show(["" if self.chat else prompt], stream)
             except UserError as error:
                 console.error(str(error))
             except KeyboardInterrupt:  # ends this answer only

@@ -31,16 +31,11 @@ class Runs(Task):
         if not result["runs"]:
             console.say(f"{self.path} holds no run.")
             return
-        lines = [
-            [
-                short_path(Path(row["folder"])),
-                row["task"],
-                row["state"],
-                None if row["value"] is None else f"{row['headline']} {console.cell(row['value'])}",
-                console.size(row["bytes"]),
-            ]
-            for row in result["runs"]
-        ]
+        lines = []
+        for row in result["runs"]:
+            folder, size = short_path(Path(row["folder"])), console.size(row["bytes"])
+            headline = None if row["value"] is None else f"{row['headline']} {console.cell(row['value'])}"
+            lines.append([folder, row["task"], row["state"], headline, size])
         title = f"{len(lines)} run(s), {console.size(result['bytes'])}, the newest last"
         console.table(title, ["run", "task", "state", "headline", "size"], lines)
 

@@ -48,6 +48,5 @@ class Score(Task):
             baseline = as_baseline(job.engine_of(other), examples, job.data, job.tokenizer)
             fingerprints["baseline"] = other.fingerprint
         job.run.start(fingerprints)
-        return Scoring(self.max_new_tokens, sampling, job.settings.seed, scorers).run(
-            engine, examples, job.run, baseline
-        )
+        scoring = Scoring(self.max_new_tokens, sampling, job.settings.seed, scorers)
+        return scoring.run(engine, examples, job.run, baseline)

@@ -64,9 +64,8 @@ class Serve(Task):
             scheduler, url = Scheduler(models), url_of(listener)
             with web_server(scheduler, listener, key), suppress(KeyboardInterrupt):
                 facts = {"chat page": f"{url}/", "API": f"{url}/v1", "models": ", ".join(engines)}
-                console.facts(
-                    "Serving. Ctrl-C stops it.", facts | {"key": f"that of {KEY_VARIABLE}" if key else "none"}
-                )
+                facts["key"] = f"that of {KEY_VARIABLE}" if key else "none"
+                console.facts("Serving. Ctrl-C stops it.", facts)
                 scheduler.run()
         return {"url": url}
 
