@@ -7,29 +7,34 @@ import ctypes
 import os
 import sys
 import threading
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from functools import partial
 
 import psutil
 
-LOOK_SECONDS = 0.25
+POLL_SECONDS = 0.25
 SLACK = 0.5  # of a core; less than that is no competition
 
 
-@contextmanager
-def giving_way(threads: int) -> Iterator[None]:
-    """For a job that computes on so many threads."""
+def giving_way(threads: int) -> AbstractContextManager[None]:
+    """For a job that computes on this many threads."""
     if threads < 2 or not (openmp := _gnu_openmp()):
-        yield
-        return
+        return nullcontext()
+    return _in_background(partial(_watch, openmp, threads))
+
+
+@contextmanager
+def _in_background(work: Callable[[threading.Event], None]) -> Iterator[None]:
+    """Runs `work` on a thread, with an event that is set when the block ends."""
     ended = threading.Event()
-    watcher = threading.Thread(target=_watch, args=(openmp, threads, ended), daemon=True)
-    watcher.start()
+    thread = threading.Thread(target=work, args=(ended,), daemon=True)
+    thread.start()
     try:
         yield
     finally:
         ended.set()
-        watcher.join()
+        thread.join()
 
 
 def _gnu_openmp() -> ctypes.CDLL | None:
@@ -44,39 +49,28 @@ def _gnu_openmp() -> ctypes.CDLL | None:
 
 def _watch(openmp: ctypes.CDLL, threads: int, ended: threading.Event) -> None:
     cores = psutil.Process().cpu_affinity()
-    looks = (threads + others > len(cores) + SLACK for others in _others_load(cores, ended))
-    for is_crowded in looks:
+    polls = (threads + others > len(cores) + SLACK for others in _others_load(cores, ended))
+    for is_crowded in polls:
         if is_crowded:
-            with _spare_threads(openmp, len(cores) + 1):
-                all(looks)  # until it is not
+            with _in_background(partial(_hold_spare_threads, openmp, len(cores) + 1)):
+                while next(polls, False):  # wait until the cores are free again
+                    pass
 
 
 def _others_load(cores: list[int], ended: threading.Event) -> Iterator[float]:
-    """How many of these cores the other processes have kept busy since the last look."""
+    """How many of these cores the other processes have kept busy since the last poll."""
     own = psutil.Process()
     psutil.cpu_percent(percpu=True)
     own.cpu_percent()
-    while not ended.wait(LOOK_SECONDS):
+    while not ended.wait(POLL_SECONDS):
         busy = sum(load for core, load in enumerate(psutil.cpu_percent(percpu=True)) if core in cores)
         yield (busy - own.cpu_percent()) / 100
 
 
-@contextmanager
-def _spare_threads(openmp: ctypes.CDLL, count: int) -> Iterator[None]:
-    """GNU's OpenMP has no call to change its spinning, but all but stops it while it has more threads than cores.
+def _hold_spare_threads(openmp: ctypes.CDLL, count: int, released: threading.Event) -> None:
+    """GNU's OpenMP has no call to turn spinning off, but it hardly spins while it has more threads than cores.
 
     A team's threads stay, asleep, until the thread that started them ends.
     """
-    released = threading.Event()
-
-    def hold() -> None:
-        openmp.GOMP_parallel(openmp.omp_get_thread_num, None, count, 0)  # any function that does nothing
-        released.wait()
-
-    holder = threading.Thread(target=hold, daemon=True)
-    holder.start()
-    try:
-        yield
-    finally:
-        released.set()
-        holder.join()
+    openmp.GOMP_parallel(openmp.omp_get_thread_num, None, count, 0)  # any function that does nothing
+    released.wait()

@@ -161,10 +161,11 @@ def recover(parent: Path) -> None:
 
 def rename(source: Path, target: Path) -> Path:
     """Replaces a file. On Windows a virus scanner or a reader that has one open holds this up for a moment."""
-    for pause in RENAME_PAUSES if os.name == "nt" else ():
-        with suppress(PermissionError):
-            return source.replace(target)
-        time.sleep(pause)
+    if os.name == "nt":
+        for pause in RENAME_PAUSES:
+            with suppress(PermissionError):
+                return source.replace(target)
+            time.sleep(pause)
     return source.replace(target)
 
 

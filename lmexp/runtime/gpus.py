@@ -37,11 +37,8 @@ def card_at(index: int) -> Card:
 
 def has_kernels_for(card: Card) -> bool:
     """torch calls a card available even if it was built for newer ones only."""
-    built_for = [
-        int(match[1])
-        for name in torch.cuda.get_arch_list()
-        if (match := re.match(r"(?:sm|compute)_(\d+)", name))
-    ]
+    architectures = " ".join(torch.cuda.get_arch_list())
+    built_for = [int(number) for number in re.findall(r"(?:sm|compute)_(\d+)", architectures)]
     return not built_for or 10 * card.capability[0] + card.capability[1] >= min(built_for)
 
 

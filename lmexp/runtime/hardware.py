@@ -26,7 +26,8 @@ LAPTOP_TOKENS = 2048  # more is no faster on a CPU, and only takes memory
 FROZEN_TOKENS = 512  # with an adapter, a pass has no large gradients to add up, so a short one is as fast
 MAX_TOKENS = 131072
 SMALLEST_FOR_MPS = 128 * 4  # up to size=tiny, launching a kernel takes longer than its work
-SMALLEST_FOR_CPU_BF16 = 512 * 12  # from size=base on, matrix products are most of a step
+SMALLEST_FOR_CPU_BF16 = 512 * 12  # from size=base on, matmuls are most of a step
+TINY_ON_CPU = "A model this small is trained on the CPU. To try the GPU, add hardware=mps."
 
 
 def tier_of(card: Card) -> Tier:
@@ -35,7 +36,9 @@ def tier_of(card: Card) -> Tier:
 
 def precision_of(card: Card) -> Precision:
     # Cards before Ampere claim bf16 but emulate it, and those before Volta have no fast fp16 either.
-    return "bf16" if card.capability >= (8, 0) else "fp16" if card.capability >= (7, 0) else "fp32"
+    if card.capability >= (8, 0):
+        return "bf16"
+    return "fp16" if card.capability >= (7, 0) else "fp32"
 
 
 def cpu_has_bf16() -> bool:
@@ -65,7 +68,7 @@ def upload(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
 
 
 class Hardware:
-    """The device of this process and how to compute on it. `auto` and None are settled by probing."""
+    """The device of this process and how to compute on it. `auto` and None are resolved by probing."""
 
     def __init__(
         self,
@@ -89,11 +92,7 @@ class Hardware:
         elif tier == "auto" and has_mps and processes.count() == 1:  # MPS has no process groups
             is_tiny = model_size is not None and model_size <= SMALLEST_FOR_MPS
             tier = "cpu" if is_tiny else "mps"
-            self.note = (
-                "A model this small is trained on the CPU. To try the GPU, add hardware=mps."
-                if is_tiny
-                else None
-            )
+            self.note = TINY_ON_CPU if is_tiny else None
         elif tier == "auto":
             tier = "cpu"
         if (tier == "mps" and not has_mps) or (tier in TIER_TOKENS and card is None):
@@ -105,7 +104,8 @@ class Hardware:
         self.tier: Tier = tier
         self.device = torch.device("cuda", index) if card else torch.device(tier)
         self.threads = min(threads or torch.get_num_threads(), torch.get_num_threads())
-        self.name = card.name if card else "Apple GPU" if tier == "mps" else f"CPU, {self.threads} threads"
+        built_in = "Apple GPU" if tier == "mps" else f"CPU, {self.threads} threads"
+        self.name = card.name if card else built_in
         if precision == "auto" and card:
             self.precision: Precision = precision_of(card)
         elif precision == "auto":
@@ -145,11 +145,9 @@ class Hardware:
     def micro_batch_tokens(self, width: int, layers: int, is_frozen: bool = False) -> int:
         if self._micro_batch_tokens:
             return self._micro_batch_tokens
-        return (
-            FROZEN_TOKENS
-            if is_frozen and self.tier == "cpu"
-            else micro_batch_tokens_of(self.tier, width, layers)
-        )
+        if is_frozen and self.tier == "cpu":
+            return FROZEN_TOKENS
+        return micro_batch_tokens_of(self.tier, width, layers)
 
     def memory_bytes(self) -> int:
         if self.device.type == "cuda":
@@ -196,8 +194,7 @@ def machine_memory_bytes() -> int:
 
 def is_out_of_memory(error: BaseException) -> bool:
     """Only CUDA has an exception class for it; the CPU and MPS allocators raise RuntimeError."""
+    if isinstance(error, torch.OutOfMemoryError | MemoryError):
+        return True
     text = str(error)
-    said = "can't allocate memory" in text or "out of memory" in text
-    return isinstance(error, torch.OutOfMemoryError | MemoryError) or (
-        isinstance(error, RuntimeError) and said
-    )
+    return isinstance(error, RuntimeError) and ("can't allocate memory" in text or "out of memory" in text)

@@ -1,7 +1,7 @@
 """Downloads from the Hugging Face Hub, with errors that say what to do."""
 
 import errno
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -24,8 +24,9 @@ def download(name: str, patterns: Sequence[str], repo_type: str = "model") -> Pa
             super().__init__(*arguments, **options | {"delay": 1})
 
         def display(self, *arguments: Any, **options: Any) -> Any:
-            is_late = self.last_print_t >= self.start_t + self.delay  # a new description would draw it early
-            return is_late and super().display(*arguments, **options)
+            if self.last_print_t < self.start_t + self.delay:  # a new description would draw it early
+                return False
+            return super().display(*arguments, **options)
 
     repo_id, _, revision = name.partition("@")
     try:
@@ -48,7 +49,9 @@ def download(name: str, patterns: Sequence[str], repo_type: str = "model") -> Pa
 def _explain(error: Exception, name: str, what: str) -> str:
     from huggingface_hub import constants, errors
 
-    causes = list(_causes(error))
+    causes: list[BaseException] = [error]
+    while (earlier := causes[-1].__cause__) is not None:
+        causes.append(earlier)
     statuses = {getattr(getattr(cause, "response", None), "status_code", None) for cause in causes}
     codes = {getattr(cause, "errno", None) for cause in causes}
     detail = first_line(causes[-1])
@@ -75,9 +78,3 @@ def _explain(error: Exception, name: str, what: str) -> str:
         f"There is no folder {name}, and it could not be downloaded from the Hub ({detail}). "
         "Check the network connection, or give a local folder."
     )
-
-
-def _causes(error: BaseException | None) -> Iterator[BaseException]:
-    while error is not None:
-        yield error
-        error = error.__cause__
