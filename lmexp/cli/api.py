@@ -33,12 +33,10 @@ def _call(script: str, overrides: tuple[str, ...], settings: dict[str, Any]) -> 
         raise UserError(f'lmexp.{script} takes overrides such as "model=llama", and keywords such as seed=1.')
     words = list(overrides)
     for name, value in settings.items():
-        entries = (
-            {f"{name}.{key}": entry for key, entry in value.items()}
-            if isinstance(value, dict)
-            else {name: value}
-        )
-        words += [f"{key}={spell(entry)}" for key, entry in entries.items()]
+        if isinstance(value, dict):
+            words += [f"{name}.{key}={spell(entry)}" for key, entry in value.items()]
+        else:
+            words.append(f"{name}={spell(value)}")
     line = CommandLine.parse(script, words)
     with hydra_app(line) as app:
         config, is_sweep = compose(app, line)

@@ -74,9 +74,8 @@ def hydra_app(line: CommandLine) -> Iterator[Hydra]:
     log_handlers, log_level = list(logging.root.handlers), logging.root.level
     try:
         version.setbase("1.3")
-        search_path = create_config_search_path(
-            _location(line.flags.config_path or str(CONF), "--config-path")
-        )
+        place = _location(line.flags.config_path or str(CONF), "--config-path")
+        search_path = create_config_search_path(place)
         if line.flags.config_dir:
             place = _location(line.flags.config_dir, "--config-dir")
             search_path.prepend("command-line", place, anchor=SearchPathQuery(provider="schema"))

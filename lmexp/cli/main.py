@@ -4,7 +4,7 @@ import gc
 import os
 import sys
 from functools import partial
-from typing import Any, NoReturn
+from typing import Any
 
 from hydra._internal.utils import get_args_parser
 from omegaconf import DictConfig
@@ -45,7 +45,9 @@ def _main(script: str) -> None:
     except JobFailed:
         sys.exit(1)  # each job has shown its own error
     except (UserError, OSError) as error:
-        _fail(str(error))
+        if os.environ.get("RANK", "0") == "0":
+            print(f"Error: {error}", file=sys.stderr)
+        sys.exit(1)
     except KeyboardInterrupt as interrupt:
         sys.exit(getattr(interrupt, "exit_code", 130))
 
@@ -73,9 +75,3 @@ def _job(script: str, config: DictConfig) -> Any:
     from lmexp.cli.job import run_for_hydra  # torch is imported only for a config that composes
 
     return run_for_hydra(script, config)
-
-
-def _fail(message: str) -> NoReturn:
-    if os.environ.get("RANK", "0") == "0":
-        print(f"Error: {message}", file=sys.stderr)
-    sys.exit(1)

@@ -31,7 +31,7 @@ def is_config_error(error: Exception) -> bool:
 def explain_flag(flag: str, words: list[str]) -> str:
     """For a setting that is written as other programs take it."""
     name, _, value = flag.lstrip("-").partition("=")
-    following = next(iter(words[words.index(flag) + 1 :]), "--") if flag in words else "--"
+    following = words[words.index(flag) + 1] if flag in words[:-1] else "--"
     if not value:
         value = "true" if following.startswith("--") or "=" in following else following
     return f"{flag} is not a flag. Settings take no dashes: write {name.replace('-', '_')}={value}"
@@ -52,9 +52,8 @@ def explain_config_error(error: Exception, conf: Path, script: str, overrides: l
         return f"{text.splitlines()[0]}. To sweep over the values, add -m. {QUOTING}"
     if type(error).__name__ == "OverrideParseException":
         return f"{getattr(error, 'override', '')!r} is not a key=value override ({text.splitlines()[0]}). {QUOTING}"
-    return " ".join(
-        filter(None, (str(each).strip().partition("\n")[0] for each in (error, error.__cause__ or "")))
-    )
+    lines = [str(each).strip().partition("\n")[0] for each in (error, error.__cause__) if each]
+    return " ".join(line for line in lines if line)
 
 
 def _not_an_option(conf: Path, overrides: list[str]) -> str:

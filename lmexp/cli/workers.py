@@ -97,9 +97,8 @@ class LostWorker(BaseException):
 def workers_for(job: Job, sweep: DictConfig, jobs_at_once: int) -> Iterator[Workers]:
     """Another launcher or sweeper, or a callback, expects a job to be over when its function returns."""
     hydra = sweep.hydra
-    is_plain = hydra.launcher._target_.endswith(".BasicLauncher") and hydra.sweeper._target_.endswith(
-        ".BasicSweeper"
-    )
+    launcher, sweeper = hydra.launcher._target_, hydra.sweeper._target_
+    is_plain = launcher.endswith(".BasicLauncher") and sweeper.endswith(".BasicSweeper")
     is_alone = int(os.environ.get("WORLD_SIZE", 1)) == 1
     prepares_process = hydra.callbacks or hydra.job.chdir or hydra.job.env_set
     workers = Workers(job, jobs_at_once if is_plain and is_alone and not prepares_process else 1)
@@ -125,14 +124,12 @@ def _share(config: DictConfig, jobs: int) -> tuple[int, int]:
     def setting(key: str) -> Any:
         return OmegaConf.select(config, key, throw_on_resolution_failure=False)
 
-    dim, layers, steps, asked = map(
-        setting, ("model.dim", "model.num_layers", "max_steps", "hardware.threads")
-    )
+    dim, layers = setting("model.dim"), setting("model.num_layers")
+    steps, asked = setting("max_steps"), setting("hardware.threads")
     if not (isinstance(dim, int) and isinstance(layers, int) and isinstance(asked, int | None)):
         return 1, 0
-    has_gpu = torch.cuda.is_available() or (
-        torch.backends.mps.is_available() and dim * layers > SMALLEST_FOR_MPS
-    )
+    uses_mps = torch.backends.mps.is_available() and dim * layers > SMALLEST_FOR_MPS
+    has_gpu = torch.cuda.is_available() or uses_mps
     is_on_cpu = setting("hardware.tier") == "cpu" or (setting("hardware.tier") == "auto" and not has_gpu)
     is_short = isinstance(steps, int) and steps < FEWEST_STEPS
     if not is_on_cpu or dim * layers > LARGEST_MODEL or is_short:
@@ -177,14 +174,13 @@ def _run(job: Job, config: DictConfig, hydra: Any, is_brief: bool) -> str | None
     """In a worker. Gives the reason if the job fails."""
     HydraConfig.instance().cfg = hydra
     label = f"[{hydra.hydra.job.num + 1}] "
+    is_due = one_line_in(console.PLAIN_INTERVAL)
     try:
         with (
             _busy,
             handled_by(interrupt, [signal.SIGTERM]),
             harmless_output(),
-            redirect_stdout(
-                LabelledLines(sys.stdout, label, one_line_in(console.PLAIN_INTERVAL) if is_brief else None)
-            ),
+            redirect_stdout(LabelledLines(sys.stdout, label, is_due if is_brief else None)),
             redirect_stderr(LabelledLines(sys.stderr, label, is_no_repeated_warning if is_brief else None)),
         ):
             if _stopping.is_set():

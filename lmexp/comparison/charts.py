@@ -1,5 +1,6 @@
 """The report's charts. Each is a matplotlib figure, or None where the runs have nothing to draw."""
 
+import math
 import textwrap
 from collections.abc import Sequence
 from typing import Any
@@ -113,8 +114,8 @@ def heat_map(comparison: Comparison) -> Figure | None:
     figure, (ax,) = _figure(1, 1.3 + 0.4 * len(rows))
     colours = colormaps["viridis" if metric.higher_is_better else "viridis_r"]
     mesh = ax.pcolormesh(np.ma.masked_invalid(grid), cmap=colours, edgecolors="white", linewidth=1)
-    for (row, column), value in np.ndenumerate(grid if len(columns) <= 14 else grid[:0]):
-        if not np.isnan(value):
+    for (row, column), value in np.ndenumerate(grid):
+        if len(columns) <= 14 and not np.isnan(value):  # more columns leave no room for numbers
             ink = "black" if colours(mesh.norm(value))[1] > 0.6 else "white"
             ax.text(column + 0.5, row + 0.5, cell(float(value)), ha="center", va="center", color=ink)
     ax.set_xticks(np.arange(len(columns)) + 0.5, [_text(value, 16) for value in columns])
@@ -151,9 +152,8 @@ def speed_and_memory(groups: Sequence[Group]) -> Figure | None:
     figure, axes = _figure(len(panels), 0.8 + 0.3 * len(groups))
     places = range(len(groups))
     for ax, (key, (name, scale)) in zip(axes, panels.items(), strict=True):
-        ax.barh(
-            places, [(group.average(key) or 0) / scale for group in groups], color=[f"C{i}" for i in places]
-        )
+        widths = [(group.average(key) or 0) / scale for group in groups]
+        ax.barh(places, widths, color=[f"C{i}" for i in places])
         ax.set_yticks(places, [_text(group.label, 56) if ax is axes[0] else "" for group in groups])
         ax.set(xlabel=name, ylim=(len(groups) - 0.5, -0.5))
     return figure
@@ -166,7 +166,8 @@ def quality_against_size(groups: Sequence[Group]) -> Figure | None:
             size, perplexity = group.average(f"{stage}.bytes"), group.average(f"{stage}.perplexity")
             if size and perplexity:
                 place = size / 1e6, perplexity
-                name = "float" if stage == "before" else group.label if group.settings else "quantized"
+                label = group.label if group.settings else "quantized"
+                name = "float" if stage == "before" else label
                 points[place] = f"{points[place]}; {name}" if points.get(place, name) != name else name
     if not points:
         return None
@@ -204,7 +205,7 @@ def leads(stages: Sequence[Stage]) -> Figure | None:
 
 def _figure(panels: int, height: float) -> tuple[Figure, list[Axes]]:
     columns = min(panels, 3)
-    rows = -(-panels // columns)
+    rows = math.ceil(panels / columns)
     figure = Figure((WIDTH, height * rows), layout="constrained")
     return figure, [figure.add_subplot(rows, columns, index + 1) for index in range(panels)]
 
@@ -228,7 +229,7 @@ def _text(value: Any, width: int = 40) -> str:
 
 
 def _short(number: float) -> str:
-    scale, suffix = next(
-        (pair for pair in ((1e9, "B"), (1e6, "M"), (1e3, "k")) if number >= pair[0]), (1, "")
-    )
-    return f"{number / scale:g}{suffix}"
+    for scale, suffix in ((1e9, "B"), (1e6, "M"), (1e3, "k")):
+        if number >= scale:
+            return f"{number / scale:g}{suffix}"
+    return f"{number:g}"

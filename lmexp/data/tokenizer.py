@@ -141,23 +141,23 @@ class Tokenizer:
         named = {"eos_token": str(self.backend.id_to_token(self.end_id))}
         if self._prefix:
             named["bos_token"] = str(self.backend.id_to_token(self.start_id))
-        return self._changed(template, CHAT_TOKENS, self.named_tokens | named)
+        return self._changed(template, CHAT_TOKENS, **named)
 
     def with_template(self, source: str) -> "Tokenizer":
         """A copy with this chat template. Its markers, such as <|im_end|>, become tokens if they are none."""
-        sample = self._changed(source, (), self.named_tokens).template.sample
+        sample = self._changed(source).template.sample
         added = {token.content for token in self.backend.get_added_tokens_decoder().values()}
         missing = [marker for marker in dict.fromkeys(MARKER.findall(sample)) if marker not in added]
-        return self._changed(source, missing, self.named_tokens)
+        return self._changed(source, missing)
 
     def with_template_args(self, arguments: dict[str, Any]) -> "Tokenizer":
-        return self._changed(with_defaults(self.chat_template or "", arguments), (), self.named_tokens)
+        return self._changed(with_defaults(self.chat_template or "", arguments))
 
-    def _changed(self, template: str, new_tokens: Sequence[str], named_tokens: dict[str, str]) -> "Tokenizer":
+    def _changed(self, template: str, new_tokens: Sequence[str] = (), **renamed: str) -> "Tokenizer":
         backend = self.backend_with_special_tokens()
         backend.add_special_tokens(list(new_tokens))
-        stop_ids = [*self._declared_stop_ids, *self._eos_ids]
-        return Tokenizer(backend, named_tokens, template, stop_ids, self.settings, self.generation_settings)
+        named, stop_ids = self.named_tokens | renamed, [*self._declared_stop_ids, *self._eos_ids]
+        return Tokenizer(backend, named, template, stop_ids, self.settings, self.generation_settings)
 
     @cached_property
     def template(self) -> ChatTemplate:

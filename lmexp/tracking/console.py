@@ -41,9 +41,8 @@ def say(text: str = "", style: str = "", end: str = "\n") -> None:
 def say_parts(parts: Iterable[tuple[str, str]], end: str = "\n") -> None:
     """Print (text, style) pairs. Of the processes of a torchrun job, only the first speaks."""
     if processes.is_main():
-        _console.print(
-            Text.assemble(*((printable(text), style) for text, style in parts)), end=end, soft_wrap=True
-        )
+        styled = [(printable(text), style) for text, style in parts]
+        _console.print(Text.assemble(*styled), end=end, soft_wrap=True)
 
 
 def warn(text: str, from_any_process: bool = False) -> None:
@@ -99,8 +98,7 @@ class Bar:
     def __init__(self, label: str, total: int, done: int, live: Progress | None) -> None:
         self.label, self.total, self.live = label, total, live
         self.first = done
-        self.started = time.monotonic()
-        self.printed = time.monotonic()
+        self.started = self.printed = time.monotonic()
         self.task = live.add_task(label, total=total, completed=done, note="") if live else None
 
     def restart_clock(self) -> None:
@@ -114,9 +112,8 @@ class Bar:
             fields: dict[str, Any] = {"note": note} if note else {}
             self.live.update(self.task, completed=done, **fields)
         elif note or now - self.printed > PLAIN_INTERVAL:
-            left = timedelta(
-                seconds=round((now - self.started) / max(done - self.first, 1) * max(self.total - done, 0))
-            )
+            seconds_each = (now - self.started) / max(done - self.first, 1)
+            left = timedelta(seconds=round(seconds_each * max(self.total - done, 0)))
             say("  ".join(filter(None, [f"{self.label} {done}/{self.total}", note, f"{left} left"])))
             self.printed = now
 

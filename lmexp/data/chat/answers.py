@@ -160,7 +160,7 @@ class Conversation:
 def encode_examples(template: ChatTemplate, examples: Sequence[Example]) -> Iterator[list[Encoded]]:
     """For each example, one sequence. Or several, if a later prompt has other tokens for an earlier answer."""
     exchanges = [exchange for example in examples for exchange in example.exchanges]
-    # A control token parts what is before it from what is after, so each exchange can be encoded by itself.
+    # No token reaches across a control token, so each exchange can be encoded by itself.
     texts = [after + context + ending for context, answer, after in exchanges for ending in ("", answer)]
     distinct = list(dict.fromkeys(texts))
     ids = dict(zip(distinct, template.encode(distinct), strict=True))

@@ -192,11 +192,8 @@ class ChatTemplate:
         return {content: self._call_form(content) for content in (None, "", "probe2")}
 
     def _call_form(self, content: str | None) -> Callable[[Message], Message]:
-        call = {
-            "id": "a" * 9,
-            "type": "function",
-            "function": {"name": "probe4", "arguments": {"key": "probe5"}},
-        }
+        function = {"name": "probe4", "arguments": {"key": "probe5"}}
+        call = {"id": "a" * 9, "type": "function", "function": function}
         message = normalized({"role": "assistant", "content": content, "tool_calls": [call]})
         for form in CALL_FORMS[:-1]:
             with suppress(BadRow):

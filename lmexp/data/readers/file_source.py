@@ -168,6 +168,6 @@ class FileSource(DataSource):
 
 
 def _version(file: Path) -> tuple[str, int]:
-    """The content, since a file can change and keep its date. The date, since it can change and change back."""
+    """Both the digest and the date: an edit may keep the date, and one that was undone keeps the digest."""
     modified = file.stat().st_mtime_ns
     return file_digest(file), modified

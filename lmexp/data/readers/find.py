@@ -50,8 +50,8 @@ def fetch(path: str) -> Path:
     if not revision and not _holds_data(folder / inside):
         with suppress(NoSuchRevision):  # it is made by a script, and the Hub keeps what that gave
             folder = download(f"{name}@{CONVERTED}", patterns, repo_type="dataset")
-            subsets = sorted(each.name for each in folder.glob("[!.]*/")) if not inside else []
-            if len(subsets) > 1:
+            subsets = sorted(each.name for each in folder.glob("[!.]*/"))
+            if not inside and len(subsets) > 1:
                 raise UserError(
                     f"{path} has the subsets {', '.join(subsets[:8])}. Name one: {path}/{subsets[0]}"
                 )
@@ -143,4 +143,7 @@ def _matches(pattern: Path, key: str, suffixes: Collection[str]) -> Iterator[Fou
             continue
         seen.add(place)
         inside = file.relative_to(root)
-        yield from _in_archive(file, inside, key, suffixes) if _is_archive(file) else [Found(file, inside)]
+        if _is_archive(file):
+            yield from _in_archive(file, inside, key, suffixes)
+        else:
+            yield Found(file, inside)

@@ -34,7 +34,7 @@ def model_card(folder: Path, repo_id: str) -> str:
     if isinstance(base := lineage[-1], str) and HUB_ID.fullmatch(base):
         metadata["base_model"] = base.partition("@")[0]
 
-    origin = _origin(folder)
+    stages = [f"{number}. {_text(_stage(each))}" for number, each in enumerate(reversed(lineage), start=1)]
     parts = [
         f"---\n{yaml.safe_dump(metadata, sort_keys=False)}---",
         f"# {_text(repo_id)}",
@@ -46,15 +46,14 @@ def model_card(folder: Path, repo_id: str) -> str:
             'print(engine.generate("Once upon a time"))\n',
         ),
         "## Lineage",
-        "\n".join(
-            f"{number}. {_text(_stage(each))}" for number, each in enumerate(reversed(lineage), start=1)
-        ),
+        "\n".join(stages),
     ]
-    for title, values in (("This model", origin), ("Its run, at the end", result)):
+    for title, values in (("This model", _origin(folder)), ("Its run, at the end", result)):
         measured = {key: value for key, value in values.items() if key not in NOT_MEASURES}
         numbers = {key: value for key, value in flatten(measured) if isinstance(value, int | float)}
         if rows := [f"| {_text(key)} | {cell(value)} |" for key, value in numbers.items()]:
-            parts += ["## Metrics"] * ("## Metrics" not in parts)
+            if "## Metrics" not in parts:
+                parts.append("## Metrics")
             parts += [f"### {title}", "\n".join(["| name | value |", "|---|---|", *rows])]
     if config:
         shared = without_local_paths({key: value for key, value in config.items() if key not in PRIVATE_KEYS})
@@ -89,10 +88,10 @@ def _stage(model: Path | str) -> str:
     if isinstance(model, str):
         return f"The weights of {model}"
     origin, (config, result) = _origin(model), _run_of(model)
+    if not config and "run" in origin:
+        return f"The model of the run {origin['run']}"
     if not config:
-        return (
-            f"The model of the run {origin['run']}" if "run" in origin else f"The model folder {model.name}"
-        )
+        return f"The model folder {model.name}"
     data = config.get("data") or {}
     source = without_local_paths(data.get("path")) or str(data.get("_target_")).rpartition(".")[2]
     start = "" if origin.get("source") else " from random weights"

@@ -37,9 +37,11 @@ def sectioned(row: dict[str, Any]) -> dict[str, Any]:
     for key, value in row.items():
         if key.startswith("val_"):
             named[f"validation/{key.removeprefix('val_')}"] = value
+        elif key == "step":
+            named[key] = value
         elif key != "domain_loss":
-            section = "" if key == "step" else "speed/" if key in SPEED_KEYS else "train/"
-            named[section + key.removeprefix("train_")] = value
+            section = "speed" if key in SPEED_KEYS else "train"
+            named[f"{section}/{key.removeprefix('train_')}"] = value
     return named
 
 
@@ -129,13 +131,15 @@ class WandbRun:
 
     def recall(self, rows: list[dict[str, Any]]) -> None:
         """Log the lowest of each loss again, since a continued run's minima start afresh."""
+        if not self._run:
+            return
         history = [sectioned(row) for row in rows]
         lowest: dict[int, dict[str, Any]] = {}
         for key in {key for row in history for key in row if _is_loss(key)}:
             if values := [(row[key], row["step"]) for row in history if row.get(key) is not None]:
                 value, step = min(values)
                 lowest.setdefault(step, {"step": step})[key] = value
-        for step in sorted(lowest) if self._run else ():
+        for step in sorted(lowest):
             with self._guard():
                 self._log(lowest[step])
 
@@ -151,17 +155,15 @@ class WandbRun:
             with self._guard():
                 import wandb
 
-                table = wandb.Table(
-                    columns=list(columns), data=[list(row) for row in rows], allow_mixed_types=True
-                )
+                data = [list(row) for row in rows]
+                table = wandb.Table(columns=list(columns), data=data, allow_mixed_types=True)
                 self._run.log({name: table} | ({} if step is None else {"step": step}))
 
     def finish(self, summary: dict[str, Any], succeeded: bool) -> None:
         if self._run:
             with self._guard():
-                self._run.summary.update(
-                    {key: value for key, value in summary.items() if not isinstance(value, list)}
-                )
+                kept = {key: value for key, value in summary.items() if not isinstance(value, list)}
+                self._run.summary.update(kept)
             with self._guard():
                 self._run.finish(exit_code=0 if succeeded else 1)
             self._run = None

@@ -16,8 +16,6 @@ from lmexp.data.readers.files import check_expansion
 from lmexp.data.readers.tables import cells
 from lmexp.data.readers.tables.cells import MAX_TITLE_LINES, HeaderCheck, Note, Row
 
-Cells = tuple[int, list[str]]  # with the row's number
-
 
 def workbook_rows(path: Path, check_header: HeaderCheck, note: Note) -> Iterator[Row]:
     try:
@@ -56,7 +54,7 @@ def _sheets(book: Any, path: Path, check_header: HeaderCheck, note: Note) -> Ite
         raise UserError(f"{path} has no header in any sheet: {check_header(cells.likeliest_header(tried))}.")
 
 
-def _filled_rows(sheet: Any) -> Iterator[Cells]:
+def _filled_rows(sheet: Any) -> Iterator[tuple[int, list[str]]]:
     sheet.reset_dimensions()  # some programs record a wrong size, and rows beyond it would be lost
     for number, values in enumerate(sheet.iter_rows(values_only=True), start=1):
         texts = [_text(value) for value in values]
