@@ -84,7 +84,7 @@ class Inputs:
         source = {"data source": self.data_source} if self.data_source else {}
         for name, fingerprint in (source | self.fingerprints).items():
             keys = (name,) if name in self.values else TAKEN_FROM.get(name, TASK_KEYS)
-            place = {key: str(value) for key, value in self.values.items() if value and matches(key, keys)}
+            place = {key: str(value) for key, value in flatten(self.config) if value and matches(key, keys)}
             place.pop("task.name", None)  # only a label
             if name in ("data", "tokenizer"):
                 place |= self.code  # the user's code may have made the tokens

@@ -41,7 +41,7 @@ def test_the_model_and_optimizer_train_evaluate_and_generate(commands, script, t
 
 
 def test_the_search_stops_where_the_loss_rises_and_continues_without_training(commands, script, quick):
-    words = [*commands[-1], *quick, "lr=0.16"]
+    words = [*commands[-1], *quick, "lr=0.64"]
     first = script(*words, folder="search")
     results = {
         file.parent.name: json.loads(file.read_text()) for file in Path("search").glob("*/result.json")

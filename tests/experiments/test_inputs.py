@@ -12,6 +12,7 @@ import pytest
 
 import lmexp
 from lmexp.data.tokenizer import Tokenizer
+from lmexp.tracking import runs
 from tests.plugins import forget_plugins, stop_at_step
 from tests.samples import SMALL, conversations, quiz, stories, write_jsonl, write_stories
 
@@ -165,7 +166,7 @@ def test_a_sweep_ranks_no_earlier_job_beside_a_new_one(case, train, trained, no_
             lmexp.load_tokenizer("sweep")
     else:
         assert "stale: it ran an earlier version of" in grown.out and "1 finished" in grown.out
-        assert "lr=1e-09" in lmexp.tracking.runs.best_run(Path("sweep")).name
+        assert runs.read_config(runs.best_run(Path("sweep")))["lr"] == 1e-9
     again = train(*words, "lr=1e-2", folder="sweep")
     assert "has finished this experiment already" not in again.out
 
