@@ -23,6 +23,7 @@ class Muon(Combined):
     """Matrices get an orthogonalized momentum. Embeddings, the head, adapters and vectors get AdamW.
 
     A group says which it holds in its "role". Without one, every parameter of two dimensions is a matrix.
+    One of three dimensions is a stack of matrices, such as experts, and each is updated as if it stood alone.
     """
 
     groups_by_role = True
@@ -42,9 +43,9 @@ class Muon(Combined):
         for group in groups:
             members = list(group["params"])
             holds_matrices = group.get("role", "matrix") == "matrix"
-            if matrices := [param for param in members if holds_matrices and param.ndim == 2]:
+            if matrices := [param for param in members if holds_matrices and _is_matrix(param)]:
                 matrix_groups.append(group | {"params": matrices})
-            if others := [param for param in members if not holds_matrices or param.ndim != 2]:
+            if others := [param for param in members if not holds_matrices or not _is_matrix(param)]:
                 other_groups.append(group | {"params": others})
         parts: list[torch.optim.Optimizer] = []
         if matrix_groups:
@@ -64,7 +65,7 @@ class _Orthogonalized(torch.optim.Optimizer):
             by_shape = defaultdict(list)
             for param in group["params"]:
                 if param.grad is not None:
-                    by_shape[tuple(sorted(param.shape)), param.device].append(param)
+                    by_shape[param.shape[:-2], tuple(sorted(param.shape[-2:])), param.device].append(param)
             for params in by_shape.values():
                 count = max(BATCH_ELEMENTS // params[0].numel(), 1)
                 for start in range(0, len(params), count):
@@ -73,10 +74,11 @@ class _Orthogonalized(torch.optim.Optimizer):
     def _update(self, params: list[Tensor], group: dict[str, Any]) -> None:
         """Orthogonalizes matrices of one shape, or its transpose, as one batch."""
         directions = [_wide(_whole(self._nesterov(param, group["momentum"]))) for param in params]
-        updates = orthogonalize(torch.stack(directions))
-        rate = group["lr"] * UPDATE_RMS * math.sqrt(max(params[0].shape))
+        stacked = torch.stack(directions)
+        updates = orthogonalize(stacked.flatten(0, -3)).view(stacked.shape)
+        rate = group["lr"] * UPDATE_RMS * math.sqrt(max(params[0].shape[-2:]))
         for param, update in zip(params, updates, strict=True):
-            update = update if update.shape == param.shape else update.T
+            update = update if update.shape == param.shape else update.mT
             param.mul_(1 - group["lr"] * group["weight_decay"])
             param.add_(_sharded_like(param, update.to(param.dtype)), alpha=-rate)
 
@@ -103,8 +105,15 @@ def orthogonalize(x: Tensor) -> Tensor:
     return x
 
 
+def _is_matrix(param: Tensor) -> bool:
+    """Or a stack of matrices. A convolution's kernel has three dimensions too, and is neither."""
+    if param.ndim == 3:
+        return min(param.shape[1:]) > 1 and not getattr(param, "is_convolution", False)
+    return param.ndim == 2
+
+
 def _wide(matrix: Tensor) -> Tensor:
-    return matrix.T if matrix.shape[0] > matrix.shape[1] else matrix
+    return matrix.mT if matrix.shape[-2] > matrix.shape[-1] else matrix
 
 
 def _whole(tensor: Any) -> Tensor:

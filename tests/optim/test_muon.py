@@ -65,3 +65,26 @@ def test_torchs_muon_as_a_plugin_trains_as_ours_does(script, quick, tmp_path):
     ours = script("train", *job, "optimizer=muon")
     assert theirs.result["val_loss"] == pytest.approx(ours.result["val_loss"], abs=5e-3)
     assert abs(ours.result["val_loss"] - script("train", *job).result["val_loss"]) > 0.02
+
+
+@pytest.mark.parametrize("shape", [(3, 16, 48), (4, 48, 16), (2, 8, 8), (64, 6, 5)])
+def test_stacked_matrices_move_as_they_would_apart(shape):
+    stacks = [torch.nn.Parameter(torch.randn(shape)), torch.nn.Parameter(torch.randn(shape).mT.contiguous())]
+    apart = [torch.nn.Parameter(matrix.detach().clone()) for stack in stacks for matrix in stack]
+    optimizers = Muon(stacks, lr=0.02), Muon(apart, lr=0.02)
+    for _ in range(3):
+        for stack in stacks:
+            stack.grad = torch.randn_like(stack) * torch.rand(len(stack), 1, 1)
+        for matrix, grad in zip(apart, [*stacks[0].grad, *stacks[1].grad], strict=True):
+            matrix.grad = grad.clone()
+        for optimizer in optimizers:
+            optimizer.step()
+    torch.testing.assert_close([*stacks[0], *stacks[1]], apart)
+
+
+def test_a_convolution_is_no_stack_of_matrices():
+    conv = torch.nn.Conv1d(8, 8, 4, bias=False)
+    twin = copy.deepcopy(conv)
+    found = change_after_steps([conv.weight], build_optimizer(Muon, conv))
+    adamw = torch.optim.AdamW([twin.weight], betas=(0.9, 0.95), weight_decay=0.1)
+    torch.testing.assert_close(found, change_after_steps([twin.weight], adamw))
