@@ -1,7 +1,8 @@
 """The contract that every model keeps."""
 
 import inspect
-from collections.abc import Callable, Sequence
+import itertools
+from collections.abc import Callable, Iterator, Sequence
 from fnmatch import fnmatchcase
 from typing import Any, ClassVar, NamedTuple, Protocol, Self
 
@@ -12,6 +13,7 @@ from torch.utils.checkpoint import checkpoint
 
 from lmexp.checks import UserError, listed
 from lmexp.data.batch import Batch
+from lmexp.kernels.matmul import Linear
 from lmexp.kernels.softmax import cross_entropy_
 from lmexp.models.architecture import Architecture
 from lmexp.models.loss import (
@@ -78,6 +80,7 @@ class LanguageModel(nn.Module):
     embedding_scale = 1.0  # what the model multiplies its embeddings by
     adapter_base: AdapterBase | None = None  # set while the model has an adapter
     source_dtype = torch.float32  # the dtype of the file that it was loaded from
+    _logit_softcap: float | None = None  # private, since a subclass may have a cap of its own under that name
 
     def __init_subclass__(cls, **options: Any) -> None:
         super().__init_subclass__(**options)
@@ -102,7 +105,18 @@ class LanguageModel(nn.Module):
 
     def head_logits(self, hidden: Tensor) -> Tensor:
         """(rows, vocabulary), from rows of the hidden states."""
-        return self.head(hidden)
+        return self.cap_logits(self.head(hidden))
+
+    def cap_logits(self, logits: Tensor) -> Tensor:
+        """Applies the model's `logit_softcap`, if it has one."""
+        cap = self._logit_softcap
+        return cap * torch.tanh(logits.float() / cap) if cap else logits
+
+    def head_parameters(self) -> Iterator[nn.Parameter]:
+        """Those that `head_logits` may use. If a subclass overrides it, that could be any."""
+        if type(self).head_logits is LanguageModel.head_logits:
+            return self.head.parameters()
+        return self.parameters()
 
     def new_cache(self, capacity: int | None = None) -> Cache:
         """An empty cache for one sequence of up to `capacity` tokens."""
@@ -152,7 +166,7 @@ class LanguageModel(nn.Module):
                 logits = logits.unflatten(0, tokens.shape)
             return Output(logits, None, None)
         count = max(len(batch.targets), 1)
-        if torch.is_grad_enabled() and hidden.requires_grad:
+        if torch.is_grad_enabled() and (hidden.requires_grad or _trained_in_head(self)):
             cross_entropy, z = self.summed_loss(hidden, batch)
         else:
             losses, logsumexp = self.token_losses(hidden, batch)
@@ -182,7 +196,7 @@ class LanguageModel(nn.Module):
 
     @property
     def device(self) -> torch.device:
-        return next(self.parameters()).device
+        return next(itertools.chain(self.parameters(), self.buffers())).device
 
     def num_parameters(self) -> int:
         """Includes the weights that quantized layers keep in packed buffers."""
@@ -210,11 +224,14 @@ def _named_arguments(model_class: type, args: tuple[Any, ...], kwargs: dict[str,
 
 
 def _head_of(model: LanguageModel) -> Head:
-    is_plain = type(model).head_logits is LanguageModel.head_logits and isinstance(model.head, nn.Linear)
+    is_plain = type(model).head_logits is LanguageModel.head_logits and type(model.head) in (Linear, nn.Linear)
     if is_plain and model.head.bias is None:
-        return LinearHead(model.head.weight)
-    trained = [param for param in model.head.parameters() if param.requires_grad]
-    return ModuleHead(model.head_logits, trained, model.vocab_size)
+        return LinearHead(model.head.weight, model._logit_softcap)
+    return ModuleHead(model.head_logits, _trained_in_head(model), model.vocab_size)
+
+
+def _trained_in_head(model: LanguageModel) -> list[nn.Parameter]:
+    return [param for param in model.head_parameters() if param.requires_grad]
 
 
 def head_loss(
@@ -235,7 +252,7 @@ def target_log_probs(model: LanguageModel, hidden: Tensor, batch: Batch) -> Tens
         return -F.cross_entropy(model.head_logits(rows).float(), targets, reduction="none")
 
     hidden = supervised_rows(hidden, batch)
-    if not any(param.requires_grad for param in model.head.parameters()):
+    if not _trained_in_head(model):
         return FrozenHeadLogProbs.apply(hidden, _head_of(model), batch.targets)
     slices = list(logit_slices(hidden, RECOMPUTED_SLICES * model.vocab_size)) or [slice(0)]
     return torch.cat(

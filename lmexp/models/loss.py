@@ -15,7 +15,8 @@ TEACHER_SLICES = 4  # with a teacher, this many tensors of a slice's size exist 
 # Another model's (rows, ids) log-probabilities, for a slice of the supervised positions.
 Teacher = Callable[[slice], Tensor]
 # Takes the gradient of some logits, and returns those of their hidden states and of the head's parameters.
-Backward = Callable[[Tensor], Sequence[Tensor]]
+# A parameter that the logits do not depend on gets None.
+Backward = Callable[[Tensor], Sequence[Any]]
 
 
 class LossWeights(NamedTuple):
@@ -38,16 +39,25 @@ def summed_kl_(log_p: Tensor, log_q: Tensor) -> tuple[Tensor, Tensor]:
 
 
 class LinearHead:
-    """A head that is just a weight matrix, so its gradients can be computed without autograd."""
+    """A weight matrix and perhaps a soft cap, whose gradients can be computed without autograd."""
 
-    def __init__(self, weight: Tensor) -> None:
+    def __init__(self, weight: Tensor, softcap: float | None = None) -> None:
         device = weight.device.type
         dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else weight.dtype
         self.params = [weight] if weight.requires_grad else []
-        self.row_size = len(weight)
+        self.softcap = softcap
+        self.row_size = 2 * len(weight) if softcap else len(weight)  # the cap's slope is kept too
         self.weight = weight.detach().to(dtype)
 
     def project(self, hidden: Tensor) -> tuple[Tensor, Backward]:
+        logits, backward = self._matmul(hidden)
+        if not self.softcap:
+            return logits, backward
+        tanh = logits.div_(self.softcap).tanh_()
+        slope = tanh.square().neg_().add_(1)
+        return tanh.mul_(self.softcap), lambda grad: backward(slope.mul_(grad))
+
+    def _matmul(self, hidden: Tensor) -> tuple[Tensor, Backward]:
         hidden = hidden.to(self.weight.dtype)
         logits = linear(hidden, self.weight).float()
         if not self.params:
@@ -56,7 +66,7 @@ class LinearHead:
 
 
 class ModuleHead:
-    """Any other head: quantized, biased or soft-capped. Only `params` get a gradient."""
+    """Any other head: quantized, biased or a subclass's own. Only `params` get a gradient."""
 
     def __init__(self, logits: Callable[[Tensor], Tensor], params: list[Any], vocab_size: int) -> None:
         self.logits, self.params = logits, params
@@ -67,7 +77,13 @@ class ModuleHead:
             inputs = [hidden.detach().requires_grad_(), *self.params]
             logits = self.logits(inputs[0])
         copy = logits.detach().to(torch.float32, copy=True)
-        return copy, lambda grad: torch.autograd.grad(logits, inputs, grad.to(logits.dtype))
+
+        def backward(grad: Tensor) -> Sequence[Tensor | None]:
+            # The graph is retained because the logits may use a tensor of the forward pass, as every slice will.
+            grad = grad.to(logits.dtype)
+            return torch.autograd.grad(logits, inputs, grad, retain_graph=True, allow_unused=True)
+
+        return copy, backward
 
 
 Head = LinearHead | ModuleHead
@@ -75,11 +91,11 @@ Head = LinearHead | ModuleHead
 
 def _sums_and_gradients(
     hidden: Tensor, head: Head, targets: Tensor, loss_weights: LossWeights, teacher: Teacher | None
-) -> tuple[tuple[Tensor, Tensor, Tensor], list[Tensor]]:
+) -> tuple[tuple[Tensor, Tensor, Tensor], list[Tensor | None]]:
     """Σ cross-entropy, Σ z and Σ KL, and the gradients of their weighted sum for `hidden` and the head's `params`."""
     cross_entropy, z, kl = hidden.new_zeros((3,), dtype=torch.float32)
     hidden_grad = torch.empty_like(hidden)
-    head_grads: list[Tensor] = []
+    head_grads: list[Tensor | None] = [None] * len(head.params)
     for rows in logit_slices(hidden, head.row_size * (TEACHER_SLICES if teacher else 1)):
         logits, backward = head.project(hidden[rows])  # (rows, vocabulary)
         if teacher:
@@ -97,14 +113,20 @@ def _sums_and_gradients(
             grad[:, : p.shape[1]].sub_(p, alpha=loss_weights.kl)
 
         hidden_grad[rows], *parts = backward(grad)
-        if head_grads:
-            for total, part in zip(head_grads, parts, strict=True):
-                total.add_(part)
-        else:
-            head_grads = [part.float() for part in parts]
-    if not head_grads:  # there were no rows
-        head_grads = [torch.zeros_like(param) for param in head.params]
+        head_grads = list(map(_accumulate, head_grads, parts))
+        del backward  # and the tensors that it holds, before the next slice makes its own
+    if not len(hidden):  # zero gradients, since FSDP needs the same parameters to have one on every process
+        logits, backward = head.project(hidden.new_zeros(1, hidden.shape[1]))
+        _, *head_grads = backward(torch.zeros_like(logits))
     return (cross_entropy, z, kl), [hidden_grad, *head_grads]
+
+
+def _accumulate(total: Tensor | None, part: Tensor | None) -> Tensor | None:
+    if part is None:
+        return total
+    if total is None:
+        return part.float().contiguous()  # autograd may give an expanded tensor, which cannot be added to
+    return total.add_(part)
 
 
 class HeadLoss(torch.autograd.Function):
@@ -138,12 +160,14 @@ class HeadLoss(torch.autograd.Function):
     ) -> tuple[Tensor | None, ...]:
         hidden, targets, *stored = ctx.saved_tensors
         # In fp32, because the incoming gradient carries fp16's loss scale.
-        grads = [part.float() * (0 if total_grad is None else total_grad) for part in stored]
+        scale = 0 if total_grad is None else total_grad
+        grads = [None if part is None else part.float() * scale for part in stored]
         if z_grad is not None:
             z_alone = LossWeights(cross_entropy=0.0, z=1.0)
             z_parts = _sums_and_gradients(hidden, ctx.head, targets, z_alone, None)[1]
             for grad, part in zip(grads, z_parts, strict=True):
-                grad.add_(part.float() * z_grad)
+                if grad is not None and part is not None:
+                    grad.add_(part.float() * z_grad)
         return grads[0], None, None, None, None, *grads[1:]
 
 
@@ -160,6 +184,7 @@ class FrozenHeadLogProbs(torch.autograd.Function):
             losses, _ = cross_entropy_(logits, targets[rows], softmax_weight=-1, target_weight=-1)
             log_probs[rows] = -losses
             hidden_grad[rows] = backward(logits)[0]
+            del backward
         ctx.save_for_backward(hidden_grad)
         return log_probs
 
