@@ -2,7 +2,7 @@
 and the loss are lmexp's, so they can be sliced, grown, adapted and quantized like any other model's.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import Any, Self
 
@@ -142,6 +142,9 @@ class TransformersModel(LanguageModel):
         if self.logit_scale != 1:
             logits = logits * self.logit_scale
         return torch.tanh(logits / self.soft_cap) * self.soft_cap if self.soft_cap else logits
+
+    def head_parameters(self) -> Iterator[nn.Parameter]:
+        return self.head.parameters()
 
     def new_cache(self, capacity: int | None = None) -> TransformersCache:
         if not self.can_cache and not vars(self).get("_has_warned"):
