@@ -32,7 +32,8 @@ def declared_inputs(config: dict[str, Any]) -> Inputs:
     inputs = settings_of(config)
     experiment = {key: value for key, value in config.items() if key not in RUNTIME_SECTIONS}
     scorers = names_in(config.get("scorers"))
-    inputs.code = code_fingerprints([*names_in(config.get("plugins")), *scorers, *targets_in(experiment)])
+    named = [*names_in(config.get("plugins")), *scorers, *targets_in(experiment), *inputs.code_names()]
+    inputs.code = code_fingerprints(named)
     for key, value in inputs.values.items():
         if value and matches(key, inputs.roles.file_keys):
             inputs.fingerprints[key] = files_fingerprint(key, value)

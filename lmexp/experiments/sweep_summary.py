@@ -5,7 +5,6 @@ from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from lmexp.checks import listed
 from lmexp.comparison import findings
 from lmexp.comparison.comparison import Comparison, compare_runs
 from lmexp.comparison.groups import spelled
@@ -104,10 +103,4 @@ def _fresh_seeds(comparison: Comparison) -> list[str]:
 
 def _generate(winner: SavedRun, path: str) -> str:
     chat = {"task.chat": "true"} if Path(path, "chat_template.jinja").exists() else {}
-    modules = listed(winner.config.get("plugins") or None)
-    # Training imports a model's class by its _target_, but loading imports nothing.
-    home = winner.values["model._target_"].rpartition(".")[0]
-    if home.partition(".")[0] != "lmexp" and home not in modules:
-        modules.append(home)
-    imports = " " + quoted([f"plugins=[{','.join(modules)}]"]) if modules else ""
-    return command("evaluate", {"task": "generate", "model.path": path} | chat) + imports
+    return command("evaluate", {"task": "generate", "model.path": path} | chat, winner.inputs.plugins())

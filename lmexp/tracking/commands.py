@@ -5,7 +5,7 @@ import re
 import shlex
 import shutil
 import sys
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 SCRIPT_FILES = ("train.py", "evaluate.py", "quantize.py")
@@ -39,7 +39,7 @@ def for_hydra(value: str) -> str:
     return mark + value.replace(mark, f"\\{mark}") + mark
 
 
-def command(script: str, overrides: dict[str, str]) -> str:
+def command(script: str, overrides: dict[str, str], plugins: Sequence[str] = ()) -> str:
     """Spelled as this job was started: from a checkout, with or without its environment active, or installed."""
     started = Path(sys.argv[0]).absolute()
     if started.name not in SCRIPT_FILES:
@@ -48,4 +48,7 @@ def command(script: str, overrides: dict[str, str]) -> str:
         is_active = Path(shutil.which("python") or "") == Path(sys.executable)
         python = "python" if is_active else str(Path(short_path(Path(sys.executable))))
         program = [python, short_path(started.with_name(f"{script}.py"))]
-    return " ".join([quoted(program), *(override(key, value) for key, value in overrides.items())])
+    words = [quoted(program), *(override(key, value) for key, value in overrides.items())]
+    if plugins:
+        words.append(quoted([f"plugins=[{','.join(plugins)}]"]))
+    return " ".join(words)

@@ -7,6 +7,7 @@ from dataclasses import asdict, dataclass, field
 from functools import cached_property
 from typing import Any, Literal, NamedTuple
 
+from lmexp.checks import listed
 from lmexp.runtime.files import digest
 from lmexp.tracking import older_runs
 from lmexp.tracking.keys import ROUNDING_KEYS, KeyRoles, flatten, matches
@@ -69,6 +70,22 @@ class Inputs:
                 settings[key] = value
         return settings
 
+    def code_names(self, prefix: str = "") -> list[str]:
+        """The classes and functions that the code keys name. A built-in name, such as relu2, has no module."""
+        names = []
+        for key, value in self.values.items():
+            if key.startswith(prefix) and matches(key, self.roles.code_keys):
+                names += [each for each in listed(value) if isinstance(each, str) and module_of(each)]
+        return names
+
+    def plugins(self) -> list[str]:
+        """What a later command has to import to load the run's model, since loading imports nothing itself."""
+        modules = [str(each) for each in listed(self.config.get("plugins")) if each]
+        for name in self.values.get("model._target_", ""), *self.code_names("model."):
+            if module_of(name).partition(".")[0] not in ("", "lmexp", "torch"):
+                modules.append(module_of(name))
+        return list(dict.fromkeys(modules))
+
     def rounding(self, key: str) -> Any:
         """The value of one of ROUNDING_KEYS, with `auto` resolved if the run recorded that."""
         if key == "hardware.precision" and self.precision:
@@ -91,6 +108,11 @@ class Inputs:
             if place:
                 versions[name, digest(place)] = fingerprint
         return versions
+
+
+def module_of(name: str) -> str:
+    """Of `module.Class` or `module:function`."""
+    return name.rpartition(":" if ":" in name else ".")[0]
 
 
 class Difference(NamedTuple):

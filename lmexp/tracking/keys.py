@@ -23,6 +23,7 @@ class KeyRoles:
     location_keys: tuple[str, ...] = ()  # the same, but the component fingerprints the content itself
     runtime_keys: tuple[str, ...] = ()  # do not change the result
     measuring_keys: tuple[str, ...] = ()  # change what the metrics measure, and not only the model
+    code_keys: tuple[str, ...] = ()  # name classes or functions, whose files count as the run's code
 
     @classmethod
     def declared_by(cls, component: Any, prefix: str = "") -> "KeyRoles":
