@@ -15,6 +15,7 @@ if "OMP_WAIT_POLICY" not in os.environ:
 # Imported on first use, so that a mistyped command fails before torch is loaded.
 _HOMES = {
     "AdamW": "lmexp.optim.adamw",
+    "Attention": "lmexp.models.llama.attention",
     "Batch": "lmexp.data.batch",
     "BatchSource": "lmexp.data.batch_source",
     "Contest": "lmexp.experiments.contest",
@@ -25,11 +26,14 @@ _HOMES = {
     "LuminaV": "lmexp.optim.luminav",
     "Metric": "lmexp.tracking.metric",
     "Muon": "lmexp.optim.muon",
+    "NanoChat": "lmexp.models.llama",
     "Objective": "lmexp.training.objectives.base",
     "Pretrained": "lmexp.models.sources",
     "Search": "lmexp.experiments.search",
     "UserError": "lmexp.checks",
     "XoneLM": "lmexp.models.xonelm",
+    "add_loss": "lmexp.models.auxiliary",
+    "add_metric": "lmexp.models.auxiliary",
     "estimate_model_size": "lmexp.quant.size",
     "evaluate": "lmexp.cli.api",
     "load_draft": "lmexp.inference.drafts",
