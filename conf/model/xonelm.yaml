@@ -15,3 +15,6 @@ use_window: true # false sees the whole document, without decay
 use_hub: true # false takes the memory with it
 use_memory: true # false carries nothing from one chunk to the next
 use_positions: true # false adds no position to the embeddings
+mlp: null # swiglu (as null), geglu, relu2, gelu, or your class as module.Class; a list is repeated over the layers
+norm: null # your class, in place of RMSNorm
+logit_softcap: null # c turns the logits into c × tanh(logits / c)

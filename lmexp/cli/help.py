@@ -10,8 +10,8 @@ HELP = {
 Train a model. Settings are key=value, as in: model=llama optimizer=adamw lr=3e-3
 
   task=        pretrain, sft, dpo, distill, prepare
-  model=       xonelm, llama, pretrained (with model.path=)    adapter=  none, lora
-  size=        tiny, small, base, 500m
+  model=       xonelm, llama, nanochat, pretrained (with model.path=)
+  size=        tiny, small, base, 500m             adapter=  none, lora
   optimizer=   luminav, muon, adamw
   data=        text, chat, preferences, tokens (each with data.path=); mix;
                or one of stdlib, stdlib_chat, tinystories, dolly

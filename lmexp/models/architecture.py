@@ -10,6 +10,8 @@ from torch import Tensor, nn
 from lmexp.checks import UserError
 from lmexp.models.folds import Fold
 
+# In a config.json of transformers, it names the lmexp class that wrote it and loads it again.
+OWN_TYPE_KEY = "lmexp_model_type"
 # Saving adds these keys to config.json. They are not arguments of the model's constructor.
 FOLDER_KEYS = (
     "model_type", "dtype", "bos_token_id", "eos_token_id", "quantization_config", "lmexp_compute_dtype",
@@ -17,7 +19,7 @@ FOLDER_KEYS = (
 
 
 class Architecture:
-    is_standard = False  # whether this is exactly the Llama that transformers and llama.cpp implement
+    is_standard = False  # whether this is Llama or NanoChat itself, and no subclass that may compute more
     runs_in_transformers = False  # whether transformers runs the model's blocks
     blocks_are_independent = False  # whether blocks pass nothing to one another but the hidden states
 
@@ -29,6 +31,10 @@ class Architecture:
         """The values of `model_type` in config.json that a class with this `model_type` loads."""
         return [model_type]
 
+    def fits_transformers(self, arguments: dict[str, Any]) -> bool:
+        """Whether a model with these arguments is saved in a format of transformers."""
+        return self.runs_in_transformers
+
     def write_config(self, model_type: str, arguments: dict[str, Any]) -> dict[str, Any]:
         """The contents of config.json, from the constructor's arguments."""
         return {"model_type": model_type, **arguments}
@@ -37,6 +43,11 @@ class Architecture:
         """The constructor's arguments, from config.json."""
         parameters = inspect.signature(model_class.__init__).parameters
         takes_any = any(each.kind is each.VAR_KEYWORD for each in parameters.values())
+        unknown = stored.keys() - parameters.keys() - set(FOLDER_KEYS)
+        if unknown and model_class.__module__.startswith("lmexp."):
+            raise UserError(
+                f"{min(unknown)} is no setting of {model_class.__name__}. Upgrade lmexp, or remove it."
+            )
         return {
             name: value
             for name, value in stored.items()

@@ -77,8 +77,16 @@ class LanguageModel(nn.Module):
     calls_blocks_once = True  # FSDP can shard block by block only if every batch calls each once
     reads_shared_starts = False  # whether it computes the tokens of `Batch.shared` once
     can_extend_context = True  # whether `max_positions` may be raised after loading
+    # These two are claims about a class's own code, so a subclass has to make them again.
+    is_thread_safe = False  # whether a forward pass keeps no state, and draws random numbers only for dropout
+    compiles_well = False  # whether `compile=auto` may compile its blocks
+    # A null for one of these keys is not passed on, since a subclass may lack it or have a default of its own.
+    optional_keys: tuple[str, ...] = ()
     embedding_scale = 1.0  # what the model multiplies its embeddings by
     adapter_base: AdapterBase | None = None  # set while the model has an adapter
+    context_settings: dict[str, Any] | None = (
+        None  # those changed since loading, which an adapter has to record
+    )
     source_dtype = torch.float32  # the dtype of the file that it was loaded from
     _logit_softcap: float | None = None  # private, since a subclass may have a cap of its own under that name
 
@@ -86,6 +94,8 @@ class LanguageModel(nn.Module):
         super().__init_subclass__(**options)
         if cls.__module__.startswith("torch."):
             return  # FSDP wraps a model in a subclass, which is still that model
+        cls.is_thread_safe = vars(cls).get("is_thread_safe", False)
+        cls.compiles_well = vars(cls).get("compiles_well", False)
         if "architecture" not in vars(cls):
             cls.architecture = cls.architecture.for_subclass()
         # A subclass needs a model_type of its own, and may not take over a standard one such as "llama".
@@ -105,12 +115,7 @@ class LanguageModel(nn.Module):
 
     def head_logits(self, hidden: Tensor) -> Tensor:
         """(rows, vocabulary), from rows of the hidden states."""
-        return self.cap_logits(self.head(hidden))
-
-    def cap_logits(self, logits: Tensor) -> Tensor:
-        """Applies the model's `logit_softcap`, if it has one."""
-        cap = self._logit_softcap
-        return cap * torch.tanh(logits.float() / cap) if cap else logits
+        return soft_capped(self.head(hidden), self._logit_softcap)
 
     def head_parameters(self) -> Iterator[nn.Parameter]:
         """Those that `head_logits` may use. If a subclass overrides it, that could be any."""
@@ -121,6 +126,25 @@ class LanguageModel(nn.Module):
     def new_cache(self, capacity: int | None = None) -> Cache:
         """An empty cache for one sequence of up to `capacity` tokens."""
         raise UserError(f"{type(self).__name__} has no new_cache(), which generation needs.")
+
+    def set_context(
+        self, max_positions: int | None, rope_scaling: dict[str, Any] | None = None, windows: Any = None
+    ) -> None:
+        """Changes how far a loaded model sees, and its `config` with it. None leaves a setting as it is."""
+        for key, value in {"rope_scaling": rope_scaling, "windows": windows}.items():
+            if value is not None:
+                raise UserError(f"A {self.model_type} model does not take model.{key}. Drop it.")
+        if max_positions is None:
+            return
+        if self.max_positions is None:
+            raise UserError(
+                f"A {self.model_type} model has no limit to its context. Drop model.max_positions."
+            )
+        if max_positions > self.max_positions and not self.can_extend_context:
+            raise UserError(
+                f"The context of this {self.model_type} model ends at {self.max_positions}. Drop model.max_positions."
+            )
+        self.max_positions = self.config["max_positions"] = max_positions
 
     def verify_after_load(self) -> None:
         """Called once the weights are loaded, so that a model can check what it is able to do with them."""
@@ -204,6 +228,16 @@ class LanguageModel(nn.Module):
         return packed + sum(param.numel() for param in self.parameters())
 
 
+def soft_capped(logits: Tensor, cap: float | None) -> Tensor:
+    return cap * torch.tanh(logits.float() / cap) if cap else logits
+
+
+def record_argument(model: LanguageModel, name: str, given: Any, value: Any) -> None:
+    """Keeps what an argument came to in `config`. A subclass may lack the argument, or mean another by it."""
+    if name in model.config and model.config[name] is given:
+        model.config[name] = value
+
+
 def _named_arguments(model_class: type, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
     """A constructor call's arguments by name, including defaults. *args get their names from the base class."""
     constructors = (vars(each)["__init__"] for each in model_class.__mro__ if "__init__" in vars(each))
@@ -224,7 +258,10 @@ def _named_arguments(model_class: type, args: tuple[Any, ...], kwargs: dict[str,
 
 
 def _head_of(model: LanguageModel) -> Head:
-    is_plain = type(model).head_logits is LanguageModel.head_logits and type(model.head) in (Linear, nn.Linear)
+    is_plain = type(model).head_logits is LanguageModel.head_logits and type(model.head) in (
+        Linear,
+        nn.Linear,
+    )
     if is_plain and model.head.bias is None:
         return LinearHead(model.head.weight, model._logit_softcap)
     return ModuleHead(model.head_logits, _trained_in_head(model), model.vocab_size)

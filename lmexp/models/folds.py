@@ -5,7 +5,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor, nn
 
-from lmexp.models.layers import Block
+from lmexp.models.layers import MLP, Block, GatedMLP, RMSNorm
+from lmexp.models.parts import is_builtin
 
 
 @dataclass(frozen=True)
@@ -33,15 +34,24 @@ class Fold:
             reader.weight.mul_(scales)
 
 
-def block_folds(block: Block, readers: tuple[nn.Linear, ...], values: Fold) -> list[Fold]:
-    """`readers` take the attention's normed input, and `values` leads into its output projection."""
-    mlp = block.mlp
-    return [
-        Fold(block.attention_norm, readers, input_channels(readers[0])),
-        values,
-        Fold(block.mlp_norm, (mlp.gate_proj, mlp.up_proj), input_channels(mlp.up_proj)),
-        Fold(mlp.up_proj, (mlp.down_proj,), input_channels(mlp.down_proj)),
-    ]
+def block_folds(block: Block, readers: tuple[nn.Linear, ...], values: Fold | None) -> list[Fold]:
+    """`readers` take the attention's normed input, and `values` leads into its output projection.
+
+    A scale is folded only through lmexp's own parts, and not into a norm that has no weight.
+    """
+    mlp, folds = block.mlp, []
+    if readers and type(block.attention_norm) is RMSNorm:
+        folds.append(Fold(block.attention_norm, readers, input_channels(readers[0])))
+    if values:
+        folds.append(values)
+    if not isinstance(mlp, GatedMLP | MLP) or not is_builtin(type(mlp)):
+        return folds
+    if type(block.mlp_norm) is RMSNorm:
+        mlp_readers = (mlp.gate_proj, mlp.up_proj) if isinstance(mlp, GatedMLP) else (mlp.up_proj,)
+        folds.append(Fold(block.mlp_norm, mlp_readers, input_channels(mlp.up_proj)))
+    if isinstance(mlp, GatedMLP):  # without a gate, the activation lies between the two layers
+        folds.append(Fold(mlp.up_proj, (mlp.down_proj,), input_channels(mlp.down_proj)))
+    return folds
 
 
 def input_channels(layer: nn.Linear) -> Tensor:

@@ -26,7 +26,16 @@ class RMSNorm(nn.Module):
         return rms_norm(x.to(self.weight.dtype), self.weight, self.eps)
 
 
-class SwiGLU(nn.Module):
+class WeightlessRMSNorm(RMSNorm):
+    """Its weight is a constant 1 that is neither trained nor saved, so RMSNorm's kernels serve it too."""
+
+    def __init__(self, dim: int, eps: float = 1e-6) -> None:
+        super().__init__(dim, eps)
+        del self.weight
+        self.register_buffer("weight", torch.ones(dim), persistent=False)
+
+
+class GatedMLP(nn.Module):
     def __init__(self, dim: int, hidden_dim: int, bias: bool = False) -> None:
         super().__init__()
         self.gate_proj = Linear(dim, hidden_dim, bias)
@@ -34,21 +43,64 @@ class SwiGLU(nn.Module):
         self.down_proj = Linear(hidden_dim, dim, bias)
 
     def forward(self, x: Tensor) -> Tensor:
-        return self.down_proj(F.silu(self.gate_proj(x)) * self.up_proj(x))
+        return self.down_proj(self.activation(self.gate_proj(x)) * self.up_proj(x))
+
+    def activation(self, x: Tensor) -> Tensor:
+        raise NotImplementedError
+
+
+class MLP(nn.Module):
+    def __init__(self, dim: int, hidden_dim: int, bias: bool = False) -> None:
+        super().__init__()
+        self.up_proj = Linear(dim, hidden_dim, bias)
+        self.down_proj = Linear(hidden_dim, dim, bias)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.down_proj(self.activation(self.up_proj(x)))
+
+    def activation(self, x: Tensor) -> Tensor:
+        raise NotImplementedError
+
+
+class SwiGLU(GatedMLP):
+    def activation(self, x: Tensor) -> Tensor:
+        return F.silu(x)
+
+
+class GeGLU(GatedMLP):
+    def activation(self, x: Tensor) -> Tensor:
+        return F.gelu(x, approximate="tanh")
+
+
+class ReLU2(MLP):
+    def activation(self, x: Tensor) -> Tensor:
+        return F.relu(x).square()
+
+
+class GELU(MLP):
+    def activation(self, x: Tensor) -> Tensor:
+        return F.gelu(x, approximate="tanh")
 
 
 class Block(nn.Module):
-    """Pre-norm attention, then SwiGLU, on (tokens, dim).
+    """Pre-norm attention, then an MLP, on (tokens, dim).
 
     The attention module has `project` and `output`, which treat each token alone, and `attend`, which handles
     documents and caches. `attend` is not compiled, so batches with any document lengths share the same graphs.
     """
 
-    def __init__(self, attention: nn.Module, mlp: SwiGLU, dim: int, norm_eps: float, dropout: float) -> None:
+    def __init__(
+        self,
+        attention: nn.Module,
+        mlp: nn.Module,
+        dim: int,
+        make_norm: Callable[[int], nn.Module],
+        dropout: float,
+    ) -> None:
         super().__init__()
-        self.attention_norm = RMSNorm(dim, norm_eps)
+        self.attention_norm = make_norm(dim)
         self.attention: Any = attention
-        self.mlp_norm = RMSNorm(dim, norm_eps)
+        self.mlp_norm = make_norm(dim)
         self.mlp = mlp
         self.dropout = dropout
         self.recompute = False  # activation checkpointing
@@ -92,7 +144,7 @@ def _for_any_length(half: Callable[..., Any]) -> Callable[..., Any]:
     def call(block: Block, *tensors: Tensor | None) -> Any:
         for tensor in tensors:
             if tensor is not None:
-                torch._dynamo.mark_dynamic(tensor, 0)
+                torch._dynamo.maybe_mark_dynamic(tensor, 0)  # a user's part may depend on the number
         return compiled(block, *tensors)
 
     return call
@@ -114,7 +166,8 @@ def initialize(model: nn.Module, num_layers: int) -> None:
     """Draws normal weights. Those that write to the residual stream are scaled down with depth, as in GPT-2."""
     for name, module in model.named_modules():
         if isinstance(module, nn.Linear | nn.Embedding):
-            depth = math.sqrt(2 * num_layers) if name.endswith((".o_proj", ".down_proj")) else 1
+            is_output = name.endswith((".o_proj", ".down_proj")) or hasattr(module, "writes_to_residual")
+            depth = math.sqrt(2 * num_layers) if is_output else 1
             nn.init.normal_(module.weight, std=INIT_STD / depth)
             if isinstance(module, nn.Linear) and module.bias is not None:
                 nn.init.zeros_(module.bias)

@@ -14,21 +14,83 @@ SCALING_KEYS = {
     "llama3": {"factor", "low_freq_factor", "high_freq_factor"},
     "yarn": {"factor", "attention_factor", "beta_fast", "beta_slow", "truncate", "mscale", "mscale_all_dim"},
 }
-INERT_KEYS = {"rope_type", "original_max_position_embeddings", "partial_rotary_factor", "finetuned"}
+INERT_KEYS = {"rope_type", "finetuned"}
+ORIGINAL = "original_max_position_embeddings"
+LLAMA3_DEFAULTS = {"low_freq_factor": 1.0, "high_freq_factor": 4.0}
+
+
+def complete_scaling(given: dict[str, Any] | None, max_positions: int) -> dict[str, Any] | None:
+    """Checks `rope_scaling`, and fills in what it leaves out as transformers would for this context.
+
+    The result no longer depends on `max_positions`, so raising that later leaves the frequencies as they are.
+    """
+    if not given:
+        return None
+    scaling = dict(given)
+    older_name = scaling.pop("type", None)
+    kind = scaling["rope_type"] = scaling.get("rope_type") or older_name
+    if kind == "default":
+        return None
+    if not isinstance(kind, str):
+        raise UserError("rope_scaling needs a rope_type, as in {rope_type: yarn, factor: 4}.")
+    if kind not in SCALING_KEYS:
+        raise UserError(f"rope_scaling {kind!r} is not supported; lmexp has {', '.join(SCALING_KEYS)}.")
+    if scaling.get("partial_rotary_factor") == 1:
+        del scaling["partial_rotary_factor"]
+    for key, value in scaling.items():
+        if value is None or key in INERT_KEYS:
+            continue
+        if key not in SCALING_KEYS[kind] | {ORIGINAL}:
+            raise UserError(f"rope_scaling {kind!r} with {key} is not supported.")
+        is_number = isinstance(value, int | float) and 0 <= value < math.inf
+        if not is_number or (value == 0 and key in ("factor", ORIGINAL)):
+            raise UserError(f"rope_scaling: {key}={value} is not valid. Give a positive number.")
+    if kind != "linear":
+        scaling[ORIGINAL] = scaling.get(ORIGINAL) or max_positions
+    if scaling.get("factor") is None:
+        if kind != "yarn":
+            raise UserError(f"rope_scaling {kind!r} needs a factor, as in {{rope_type: {kind}, factor: 4}}.")
+        scaling["factor"] = max_positions / scaling[ORIGINAL]
+    scaling["factor"] = float(scaling["factor"])
+    if kind == "llama3":
+        for key, default in LLAMA3_DEFAULTS.items():
+            scaling[key] = float(scaling.get(key) or default)
+        if scaling["high_freq_factor"] < scaling["low_freq_factor"]:
+            raise UserError("rope_scaling: high_freq_factor is below low_freq_factor. Raise it.")
+    return scaling
+
+
+def extended_scaling(
+    given: dict[str, Any], max_positions: int | None, current: dict[str, Any] | None, context: int
+) -> tuple[dict[str, Any] | None, int]:
+    """The scaling that replaces a trained model's `current` one, and the context that the model then has.
+
+    A factor counts from the context that the model had before any scaling. It follows from `max_positions`, or
+    the other way round, where only one of them is given.
+    """
+    unscaled = context
+    if current:
+        unscaled = current.get(ORIGINAL) or round(context / current["factor"])
+    if given.get("factor") is None:
+        if not max_positions and given.get("rope_type") != "default":
+            raise UserError("model.rope_scaling needs a factor, or model.max_positions to take one from.")
+        original = given.get(ORIGINAL) if isinstance(given.get(ORIGINAL), int) else None
+        given = given | {"factor": (max_positions or unscaled) / (original or unscaled)}
+    scaling = complete_scaling(given, unscaled)
+    if scaling is None:
+        return None, max_positions or unscaled
+    return scaling, max_positions or round(scaling["factor"] * (scaling.get(ORIGINAL) or unscaled))
 
 
 def rotary_frequencies(head_dim: int, theta: float, scaling: dict[str, Any] | None) -> tuple[Tensor, float]:
-    """(head_dim / 2,) radians per position, and the factor that YaRN puts on queries and keys."""
+    """(head_dim / 2,) radians per position, and the factor that YaRN puts on queries and keys.
+
+    `scaling` is what `complete_scaling` gave.
+    """
     frequencies = 1.0 / theta ** (torch.arange(0, head_dim, 2, device="cpu").float() / head_dim)
     if scaling is None:
         return frequencies, 1.0
-    kind, factor = scaling["rope_type"], scaling.get("factor", 1.0)
-    if kind not in SCALING_KEYS:
-        raise UserError(f"rope_scaling {kind!r} is not supported; lmexp has {', '.join(SCALING_KEYS)}.")
-    given = {key for key, value in scaling.items() if value is not None}
-    if unknown := given - SCALING_KEYS[kind] - INERT_KEYS:
-        raise UserError(f"rope_scaling {kind!r} with {min(unknown)} is not supported.")
-    context = scaling.get("original_max_position_embeddings", 0)
+    kind, factor, context = scaling["rope_type"], scaling["factor"], scaling.get(ORIGINAL, 0)
     amplitude = 1.0
     # Each scaling keeps a share of every frequency as it is, and slows the rest by `factor`.
     if kind == "linear":

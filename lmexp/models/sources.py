@@ -1,31 +1,46 @@
 """Where the model of a job comes from: random weights, a state dict, or a model that exists already."""
 
-from collections.abc import Callable
-from functools import cached_property
+from collections.abc import Callable, Mapping
+from functools import cached_property, partial
 from pathlib import Path
+from typing import Any
 
 import torch
 
-from lmexp.checks import UserError
+from lmexp.checks import Count, UserError
+from lmexp.components import factory
 from lmexp.data.tokenizer import Tokenizer
 from lmexp.models.base import LanguageModel
-from lmexp.models.formats.adapter_base import model_fingerprint
+from lmexp.models.formats.adapter_base import model_fingerprint, recorded_base
 from lmexp.models.formats.empty import build_empty
 from lmexp.models.formats.folder import (
-    check_reloadable,
     is_quantized,
     load_for_training,
+    load_model,
     load_tokenizer,
     locate_loadable,
     read_config,
 )
+from lmexp.models.formats.reloading import check_reloadable, check_same_shapes
 from lmexp.models.formats.weights import copy_weights, read_state_dict, weight_files
-from lmexp.models.transforms import extend_context, set_dropout
+from lmexp.models.llama.model import Windows
+from lmexp.models.parts import check_outputs, import_parts
+from lmexp.models.transforms import change_context, extend_context, set_dropout
 from lmexp.runtime.files import file_digest
 from lmexp.runtime.seeds import seeded
 
 LONGEST_DEFAULT_SEQ_LEN = 2048
 EMBEDDING_NAMES = ("embedding.weight", "embed_tokens.weight")
+
+
+def model_factory(node: Any) -> partial[Any]:
+    """The class that `model` names with its arguments bound, and with the modules of its parts imported."""
+    if isinstance(node, dict) and "_target_" in node:
+        target = factory({"_target_": node["_target_"]}, "model").func
+        optional = getattr(target, "optional_keys", ())
+        node = {key: value for key, value in node.items() if value is not None or key not in optional}
+        import_parts({key: node.get(key) for key in getattr(target, "code_keys", ())})
+    return factory(node, "model")
 
 
 class ModelSource:
@@ -57,11 +72,15 @@ class RandomWeights(ModelSource):
         self.model_class = model_class  # with every argument bound but vocab_size
 
     def check_trainable(self) -> None:
-        check_reloadable(build_empty(self.model_class, {"vocab_size": 256}))
+        model = build_empty(self.model_class, {"vocab_size": 256}).eval()
+        check_outputs(model)
+        check_same_shapes(model)
 
     def build(self, vocab_size: int, seq_len: int, dropout: float, seed: int) -> LanguageModel:
         with seeded(torch.device("cpu"), seed, "initial weights"):
-            return self.model_class(vocab_size=vocab_size)
+            model = self.model_class(vocab_size=vocab_size)
+        check_reloadable(model)
+        return model
 
 
 class StateDictWeights(RandomWeights):
@@ -91,12 +110,22 @@ class StateDictWeights(RandomWeights):
 
 
 class Pretrained(ModelSource):
-    """`model=pretrained`: a model folder, a run, a sweep or a Hub id."""
+    """`model=pretrained`: a model folder, a run, a sweep or a Hub id. The other keys change its context."""
 
     location_keys = ("path",)
+    optional_keys = ("max_positions", "rope_scaling", "windows")
+    context: Mapping[str, Any] = {}  # those of the three that are given
 
-    def __init__(self, path: str | None = None) -> None:
+    def __init__(
+        self,
+        path: str | None = None,
+        max_positions: Count | None = None,
+        rope_scaling: dict[str, Any] | None = None,
+        windows: Windows = None,
+    ) -> None:
         self.path = path
+        given = {"max_positions": max_positions, "rope_scaling": rope_scaling, "windows": windows}
+        self.context = {key: value for key, value in given.items() if value is not None}
 
     @cached_property
     def folder(self) -> Path:
@@ -113,8 +142,16 @@ class Pretrained(ModelSource):
 
     @property
     def default_seq_len(self) -> int:
-        context = read_config(self.folder)[1].get("max_positions") or LONGEST_DEFAULT_SEQ_LEN
-        return min(context, LONGEST_DEFAULT_SEQ_LEN)
+        if "max_positions" in self.context:
+            return self.context["max_positions"]
+        model_class, arguments = read_config(self.folder)
+        of_adapter = recorded_base(self.folder).get("context")
+        if changes := [each for each in (of_adapter, self.context) if each]:
+            model = build_empty(model_class, arguments)
+            for settings in changes:
+                change_context(model, settings)
+            arguments = model.config
+        return min(arguments.get("max_positions") or LONGEST_DEFAULT_SEQ_LEN, LONGEST_DEFAULT_SEQ_LEN)
 
     def own_tokenizer(self) -> Tokenizer:
         return load_tokenizer(self.folder)
@@ -126,5 +163,20 @@ class Pretrained(ModelSource):
             )
 
     def build(self, vocab_size: int, seq_len: int, dropout: float, seed: int) -> LanguageModel:
-        model = extend_context(load_for_training(self.folder), seq_len)
+        if seq_len > self.context.get("max_positions", seq_len):
+            raise UserError(f"seq_len={seq_len} is beyond model.max_positions. Lower it, or raise that.")
+        model = extend_context(self._with_context(load_for_training(self.folder)), seq_len)
         return set_dropout(model, dropout)
+
+    def load(self, device: torch.device, dtype: torch.dtype = torch.float32) -> LanguageModel:
+        """The model to evaluate, as `load_model` gives it."""
+        return self._with_context(load_model(self.folder, device, dtype))
+
+    def _with_context(self, model: LanguageModel) -> LanguageModel:
+        if not self.context:
+            return model
+        change_context(model, self.context)
+        is_subclass = not (model.architecture.is_standard or model.architecture.runs_in_transformers)
+        if is_subclass:  # its constructor may not take these settings
+            check_reloadable(model)
+        return model

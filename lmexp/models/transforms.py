@@ -1,6 +1,6 @@
 """Surgery on a model between its source and its training. Each transform takes a model and gives one."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -12,6 +12,7 @@ from lmexp.data.tokenizer import Tokenizer
 from lmexp.models.base import LanguageModel
 from lmexp.models.formats.empty import build_empty
 from lmexp.models.layers import Block
+from lmexp.models.parts import PER_LAYER_KEYS, per_layer
 from lmexp.runtime.seeds import derive_seed
 from lmexp.tracking import console
 
@@ -87,6 +88,17 @@ def _start_rows(
         weight[new.template.end_of_turn_id] = known[old.end_id]
 
 
+def change_context(model: LanguageModel, settings: Mapping[str, Any]) -> LanguageModel:
+    """`settings` has any of `max_positions`, `rope_scaling` and `windows`."""
+    model.set_context(settings.get("max_positions"), settings.get("rope_scaling"), settings.get("windows"))
+    # What the settings came to, so that applying them to the base again gives this model.
+    changed = {key: model.config[key] for key in (*settings, "max_positions") if key in model.config}
+    if "rope_scaling" in changed:
+        changed["rope_scaling"] = changed["rope_scaling"] or {"rope_type": "default"}
+    model.context_settings = (model.context_settings or {}) | changed
+    return model
+
+
 def extend_context(model: LanguageModel, seq_len: int) -> LanguageModel:
     if model.max_positions is not None and seq_len > model.max_positions:
         if not model.can_extend_context:
@@ -127,8 +139,10 @@ def keep_layers(model: LanguageModel, layers: list[int], dropout: float) -> Lang
     config: dict[str, Any] = model.config | {"num_layers": len(layers)}
     if "dropout" in config:
         config["dropout"] = dropout
-    if config.get("windows"):
-        config["windows"] = [config["windows"][layer] for layer in layers]
+    for key in PER_LAYER_KEYS:
+        if isinstance(config.get(key), list):
+            values = per_layer(config[key], len(model.blocks))
+            config[key] = [values[layer] for layer in layers]
     weights = {name: value for name, value in model.state_dict().items() if not name.startswith("blocks.")}
     for place, layer in enumerate(layers):
         weights |= model.blocks[layer].state_dict(prefix=f"blocks.{place}.")

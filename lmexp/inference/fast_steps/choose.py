@@ -12,6 +12,7 @@ from lmexp.inference.fast_steps.graphed_step import GraphedStep
 from lmexp.kernels.fast_path import FastPath, Pairs, Unavailable
 from lmexp.models.base import LanguageModel
 from lmexp.models.llama.model import Llama
+from lmexp.models.parts import part_classes
 from lmexp.models.quantized import INT4_KERNEL_TOKENS, quantized_layers
 
 
@@ -29,14 +30,14 @@ def choose_fast_step(model: LanguageModel) -> FastStep | None:
         return None  # the steps repeat Llama's forward pass, which a subclass may have changed
     modules = model.blocks[0].modules()
     layers = frozenset((type(layer), getattr(layer, "has_kernel", None)) for layer in modules)
-    case = model.norm.weight.dtype, model.head_dim, layers
+    case = model.cache_like.dtype, model.head_dim, layers, part_classes(model)
     return _step_for(model) if DECODING_STEP.works(model.device, *case, model=model) else None
 
 
 def _step_for(model: Llama) -> FastStep | None:
     if GraphedStep.suits(model):
         return GraphedStep(model)
-    if not model.norm.weight.is_cpu:
+    if not model.cache_like.is_cpu:
         return None
     from lmexp.inference.fast_steps.cpu_step import CpuStep  # imported late, since it loads numba
 
@@ -51,10 +52,10 @@ def _try_step(device: torch.device, *case: object, model: Llama) -> Pairs:
     short.windows = model.windows[:1]
     step = _step_for(short)
     if step is None:
-        raise Unavailable("it is for fp32, int8 and int4 on a CPU, and for CUDA")
+        raise Unavailable("it is for the parts that it knows, on CUDA or in fp32, int8 and int4 on a CPU")
     # With this many tokens, quantized layers on a CPU multiply in fp32, which makes a precise reference.
     tokens = [token % model.vocab_size for token in range(INT4_KERNEL_TOKENS["cpu"] + 1)]
-    plain = short.head(short.hidden_states(Batch.from_documents([tokens]).to(device))[:3])
+    plain = short.head_logits(short.hidden_states(Batch.from_documents([tokens]).to(device))[:3])
     if not plain.isfinite().all():
         return []  # the model is at fault, not the step, and the decoder will report it
     cache = short.new_cache(3)

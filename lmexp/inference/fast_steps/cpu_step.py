@@ -16,12 +16,15 @@ from lmexp.kernels.cpu import decode
 from lmexp.kernels.cpu.simd import LANES
 from lmexp.kernels.matmul import Linear
 from lmexp.kernels.packed import CpuTiles
-from lmexp.models.layers import RMSNorm
-from lmexp.models.llama.attention import KVCache
+from lmexp.models.base import soft_capped
+from lmexp.models.layers import RMSNorm, SwiGLU, WeightlessRMSNorm
+from lmexp.models.llama.attention import Attention, KVCache
 from lmexp.models.llama.model import Llama
+from lmexp.models.parts import part_classes
 from lmexp.models.quantized import INPUT_LEVELS, Int4Linear, Int8Linear
 from lmexp.models.rotary import rotation_at
 
+KNOWN_PARTS = {Attention, SwiGLU, RMSNorm, WeightlessRMSNorm}
 MAX_TOKENS = 16  # beyond this, torch's matmuls win
 BUFFERS = RESIDUAL, NORMED, QUERY, KEY, VALUE, GATE, UP = range(7)
 LOGITS = len(BUFFERS)
@@ -42,8 +45,9 @@ class CpuStep:
     def suits(model: Llama) -> bool:
         layers = [each for name, each in model.named_modules() if name.endswith(("_proj", "head"))]
         return (
-            model.norm.weight.is_cpu
-            and model.norm.weight.dtype == torch.float32
+            part_classes(model) <= KNOWN_PARTS
+            and model.cache_like.is_cpu
+            and model.cache_like.dtype == torch.float32
             and all(map(_has_kernel, [model.head, *layers]))
         )
 
@@ -53,13 +57,13 @@ class CpuStep:
     def __call__(self, batch: Batch, caches: Sequence[KVCache], rows: Sequence[int]) -> Tensor:
         """The logits after the tokens at `rows`."""
         tokens = self._reserve(batch, caches)
-        x = self.model.embedding(batch.tokens).numpy()
+        x = self.model.input_states(batch.tokens).numpy()
         buffers = [x, *np.empty((len(BUFFERS) - 1, len(x) * self._widest), np.float32)]
         decode.run(self._blocks, buffers, tokens, self._rotations)
         logits = np.empty((len(rows), self.model.vocab_size), np.float32)
         if len(rows):
             decode.run(self._head, [x[rows], *buffers[1:], logits], tokens[rows], self._rotations)
-        return torch.from_numpy(logits)
+        return soft_capped(torch.from_numpy(logits), self.model.config["logit_softcap"])
 
     def _reserve(self, batch: Batch, caches: Sequence[KVCache]) -> np.ndarray:
         """Each token's place in its cache. The table of rotations grows to cover them."""

@@ -11,11 +11,15 @@ from torch import Tensor
 
 from lmexp.data.batch import Batch
 from lmexp.kernels.attention import attention
-from lmexp.models.llama.attention import KVCache
+from lmexp.models.layers import RMSNorm, WeightlessRMSNorm
+from lmexp.models.llama.attention import Attention, KVCache
 from lmexp.models.llama.model import Llama
+from lmexp.models.parts import MLPS, part_classes
 from lmexp.models.rotary import rotation_at
 
 Replay = Callable[[Tensor], Tensor]
+# A user's part may branch on its input, as a router does, and a graph would repeat the first token's branch.
+KNOWN_PARTS = {Attention, *MLPS.values(), RMSNorm, WeightlessRMSNorm}
 
 
 class GraphedStep:
@@ -25,7 +29,7 @@ class GraphedStep:
 
     @staticmethod
     def suits(model: Llama) -> bool:
-        return model.norm.weight.is_cuda
+        return model.cache_like.is_cuda and part_classes(model) <= KNOWN_PARTS
 
     def takes(self, batch: Batch) -> bool:
         return len(batch.tokens) == 1
@@ -41,13 +45,14 @@ class GraphedStep:
 
     def _logits(self, stored: Tensor, inputs: Tensor) -> Tensor:
         model, (token, position) = self.model, inputs
-        x = model.embedding(token)
         rotation = rotation_at(position, self.frequencies, model.rotary[1])
         distance = position - torch.arange(stored.shape[-2], device=position.device)[None]
         masks = {window: (distance >= 0) & (distance < (window or 1 << 62)) for window in set(model.windows)}
-        for block, layer, window in zip(model.blocks, stored, model.windows, strict=True):
-            x, _ = block(x, rotation, partial(_attend, layer, position, masks[window]))
-        return model.head(model.norm(x))
+
+        def attend(query: Tensor, key: Tensor, value: Tensor, layer: int, window: int | None) -> Tensor:
+            return _attend(stored[layer], position, masks[window], query, key, value)
+
+        return model.head_logits(model.run_blocks(model.input_states(token), rotation, attend))
 
 
 def capture(compute: Replay, example: Tensor) -> Replay:

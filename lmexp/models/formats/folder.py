@@ -1,6 +1,5 @@
-"""The model folder. A Llama-family one is also a transformers folder."""
+"""The model folder. It is also a transformers folder, where an architecture there holds the model."""
 
-import json
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +10,7 @@ from lmexp.checks import UserError
 from lmexp.data.tokenizer import Tokenizer
 from lmexp.models import llama, xonelm  # noqa: F401  (they register their model types)
 from lmexp.models.adapters.merge import merge
+from lmexp.models.architecture import OWN_TYPE_KEY
 from lmexp.models.base import MODEL_TYPES, AdapterBase, LanguageModel
 from lmexp.models.bridge.lookup import transformers_class
 from lmexp.models.formats import compressed_tensors, peft
@@ -23,6 +23,7 @@ from lmexp.models.formats.adapter_base import (
 )
 from lmexp.models.formats.empty import build_empty
 from lmexp.models.formats.locate import is_hub_id, locate
+from lmexp.models.formats.reloading import check_reloadable
 from lmexp.models.formats.weights import (
     copy_weights,
     distinct_weights,
@@ -32,7 +33,8 @@ from lmexp.models.formats.weights import (
     write_tensors,
 )
 from lmexp.models.quantized import quantized_layers
-from lmexp.runtime.files import check_format, read_json, staged, to_json, write_json
+from lmexp.models.transforms import change_context
+from lmexp.runtime.files import check_format, read_json, staged, write_json
 from lmexp.tracking.runs import ADAPTER_CONFIG, is_adapter, is_model_file
 
 FORMAT_VERSION = 1
@@ -79,6 +81,8 @@ def _load_adapter(folder: Path) -> LanguageModel:
         )
     model = load_for_training(base_folder(folder))
     peft.read_adapter(model, folder)
+    if context := recorded.get("context"):
+        change_context(model, context)
     if recorded.get("max_positions"):
         model.max_positions = model.config["max_positions"] = recorded["max_positions"]
     model.adapter_base = base
@@ -140,7 +144,11 @@ def write_model(
     with staged(folder) as stage:
         if model.adapter_base:
             peft.write_adapter(model, stage)
-            base = record_of(model.adapter_base, folder) | {"max_positions": model.max_positions}
+            base: dict[str, Any] = record_of(model.adapter_base, folder) | {
+                "max_positions": model.max_positions
+            }
+            if model.context_settings:
+                base["context"] = model.context_settings
             origin = origin | {"base": base}
         else:
             _write_whole(model, tokenizer, stage, dtype)
@@ -153,7 +161,7 @@ def _write_whole(model: LanguageModel, tokenizer: Tokenizer, folder: Path, dtype
     if quantized_layers(model):
         quantization = compressed_tensors.describe(model)
         weights = compressed_tensors.stored_weights(model)
-        dtype = next(model.parameters()).dtype
+        dtype = next((param.dtype for param in model.parameters()), torch.float32)
     else:
         quantization = {}
         weights = {name: rounded(weight, dtype, name) for name, weight in distinct_weights(model).items()}
@@ -174,34 +182,34 @@ def read_config(folder: Path) -> tuple[type[LanguageModel], dict[str, Any]]:
     file = folder / "config.json"
     config = read_json(file)
     try:
-        model_class = MODEL_TYPES.get(str(config.get("model_type"))) or transformers_class(config)
-        if "quantization_config" in config:
+        model_type = str(config.get(OWN_TYPE_KEY) or config.get("model_type"))
+        model_class = MODEL_TYPES.get(model_type) or transformers_class(config)
+        _check_causal(config)
+        if config.get("quantization_config") is not None:
             compressed_tensors.check_config(config)
         return model_class, model_class.architecture.read_config(model_class, config)
     except UserError as error:
         raise UserError(f"{file}: {error}") from None
 
 
-def check_reloadable(model: LanguageModel) -> None:
-    """Refuse a model that its config.json would not build again."""
-    try:
-        stored = json.loads(to_json(model.architecture.write_config(model.model_type, model.config)))
-        rebuilt = build_empty(type(model), model.architecture.read_config(type(model), stored))
-    except (TypeError, ValueError) as error:
-        raise UserError(
-            f"A saved {type(model).__name__} could not be loaded again ({error}). "
-            "Its constructor must take JSON values, by name."
-        ) from None
-    if not (quantized_layers(model) or model.adapter_base) and _shapes(rebuilt) != _shapes(model):
-        raise UserError(
-            f"A saved {type(model).__name__} could not be loaded again: its constructor's arguments give "
-            "other weights than it has. Make every choice of layers or sizes an argument."
-        )
-
-
-def _shapes(model: LanguageModel) -> dict[str, torch.Size]:
-    return {name: weight.shape for name, weight in model.state_dict().items()}
+def saved_format(model: LanguageModel) -> str:
+    """For the user: the format of the folder that `write_model` makes of it."""
+    if model.adapter_base:
+        note = "; only lmexp applies its changed context" if model.context_settings else ""
+        return f"PEFT's format{note}"
+    if model.architecture.fits_transformers(model.config):
+        stored = model.architecture.write_config(model.model_type, model.config)
+        return f"transformers' format, as {stored['model_type']}"
+    return "lmexp's own format, since no architecture of transformers holds all of it"
 
 
 def is_quantized(folder: Path) -> bool:
-    return "quantization_config" in read_json(base_folder(folder, weights=False) / "config.json")
+    return (
+        read_json(base_folder(folder, weights=False) / "config.json").get("quantization_config") is not None
+    )
+
+
+def _check_causal(config: dict[str, Any]) -> None:
+    for each in config, config.get("text_config"):
+        if isinstance(each, dict) and each.get("is_causal", True) is False:
+            raise UserError("is_causal=false lets a token see those that it predicts. Use a causal model.")

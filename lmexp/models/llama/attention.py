@@ -1,13 +1,15 @@
 """Llama's grouped-query attention and its cache."""
 
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from lmexp.checks import UserError
 from lmexp.kernels.matmul import Linear
 from lmexp.models.attention import causal_attention
-from lmexp.models.layers import RMSNorm
+from lmexp.models.parts import Part, build_part, find_class
 from lmexp.models.rotary import rotate
 
 Attend = Callable[[Tensor, Tensor, Tensor], Tensor]
@@ -46,15 +48,21 @@ class KVCache:
 
 
 class Attention(nn.Module):
+    """Grouped-query attention with rotary positions. `model.attention` takes a subclass.
+
+    `project` and `output` treat each token alone. `attend` is given a function that mixes tokens, which keeps
+    to documents and windows and fills the cache.
+    """
+
     def __init__(
         self,
         dim: int,
         heads: int,
         kv_heads: int,
         head_dim: int,
-        qkv_bias: bool,
-        output_bias: bool,
-        qk_norm_eps: float | None,
+        qkv_bias: bool = False,
+        output_bias: bool = False,
+        qk_norm: Callable[[int], nn.Module] | None = None,
     ) -> None:
         super().__init__()
         self.head_dim = head_dim
@@ -62,8 +70,8 @@ class Attention(nn.Module):
         self.k_proj = Linear(dim, kv_heads * head_dim, qkv_bias)
         self.v_proj = Linear(dim, kv_heads * head_dim, qkv_bias)
         self.o_proj = Linear(heads * head_dim, dim, output_bias)
-        self.q_norm = RMSNorm(head_dim, qk_norm_eps) if qk_norm_eps else None
-        self.k_norm = RMSNorm(head_dim, qk_norm_eps) if qk_norm_eps else None
+        self.q_norm = qk_norm(head_dim) if qk_norm else None
+        self.k_norm = qk_norm(head_dim) if qk_norm else None
 
     def project(self, x: Tensor, rotation: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         shape = len(x), -1, self.head_dim
@@ -82,8 +90,19 @@ class Attention(nn.Module):
         return self.o_proj(attended)
 
 
+def build_attention(part: Part | None, *sizes: int, **options: Any) -> nn.Module:
+    """Only the options that are switched on are passed, so a subclass need not take the others."""
+    attention_class = find_class("attention", part or Attention)
+    if not issubclass(attention_class, Attention):
+        raise UserError(
+            f"model.attention: {attention_class.__name__} should be a subclass of lmexp.Attention."
+        )
+    chosen = {name: value for name, value in options.items() if value}
+    return build_part("attention", attention_class, *sizes, **chosen)
+
+
 def attend_cached(
-    caches: Sequence[KVCache], lengths: Sequence[int], layer: int, window: int | None, *projected: Tensor
+    caches: Sequence[KVCache], lengths: Sequence[int], *projected: Tensor, layer: int, window: int | None
 ) -> Tensor:
     if len(caches) == 1:
         query, key, value = projected

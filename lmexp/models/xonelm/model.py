@@ -9,12 +9,14 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from lmexp.checks import Count, Rate, UserError
+from lmexp.checks import Count, Positive, Rate, UserError
 from lmexp.data.batch import Batch
 from lmexp.kernels.matmul import Linear
-from lmexp.models.base import LanguageModel
-from lmexp.models.layers import Block, RMSNorm, SwiGLU, check_sizes, initialize
+from lmexp.models.auxiliary import collecting
+from lmexp.models.base import LanguageModel, record_argument
+from lmexp.models.layers import Block, check_sizes, initialize
 from lmexp.models.length_groups import LengthGroups
+from lmexp.models.parts import Part, as_setting, build_mlp, norm_factory, per_layer, reset_user_parts
 from lmexp.models.xonelm.architecture import XoneLMArchitecture
 from lmexp.models.xonelm.attention import Context, LatentAttention, Window
 from lmexp.models.xonelm.cache import LatentCache
@@ -22,6 +24,7 @@ from lmexp.models.xonelm.memory import GATE_BIAS, Memory
 from lmexp.runtime.hardware import upload
 
 CHEBYSHEV_DEGREE = 180
+NORM_EPS = 1e-6
 
 
 class XoneLM(LanguageModel):
@@ -30,6 +33,9 @@ class XoneLM(LanguageModel):
     model_type = "xonelm"
     architecture = XoneLMArchitecture()
     calls_blocks_once = False
+    is_thread_safe = compiles_well = True
+    code_keys = ("mlp", "norm")
+    optional_keys = ("mlp", "norm", "logit_softcap")
     parameter_role = "embedding"  # of the hub
 
     def __init__(
@@ -49,6 +55,10 @@ class XoneLM(LanguageModel):
         use_hub: bool = True,
         use_memory: bool = True,
         use_positions: bool = True,
+        *,
+        mlp: Part | list[Part] | None = None,
+        norm: Part | None = None,
+        logit_softcap: Positive | None = None,
     ) -> None:
         super().__init__()
         check_sizes(
@@ -67,13 +77,17 @@ class XoneLM(LanguageModel):
             raise UserError("model.chunk_size and model.hub_size must be at least 2.")
         self.chunk_size, self.kv_latent_dim = chunk_size, kv_latent_dim
         self.window = Window(num_heads, hub_size if use_hub else 0, chunk_size if use_window else None)
+        self._logit_softcap = logit_softcap
+        record_argument(self, "mlp", mlp, as_setting(mlp))
+        record_argument(self, "norm", norm, as_setting(norm))
+        make_norm = norm_factory(norm, NORM_EPS)
         self.embedding = nn.Embedding(vocab_size, dim)
         self.positions = Linear(CHEBYSHEV_DEGREE + 1, dim) if use_positions else None
-        self.blocks = nn.ModuleList(
-            Block(LatentAttention(dim, num_heads, kv_latent_dim), SwiGLU(dim, 3 * dim), dim, 1e-6, dropout)
-            for _ in range(num_layers)
-        )
-        self.norm = RMSNorm(dim)
+        self.blocks = nn.ModuleList()
+        for mlp_part in per_layer(mlp, num_layers):
+            attention = LatentAttention(dim, num_heads, kv_latent_dim)
+            self.blocks.append(Block(attention, build_mlp(mlp_part, dim, 3 * dim), dim, make_norm, dropout))
+        self.norm = make_norm(dim)
         self.head = Linear(dim, vocab_size)
         self.head.weight = self.embedding.weight
         # The first half of the hub's rows is static. The memory is added to the second half, and acts only there.
@@ -81,7 +95,10 @@ class XoneLM(LanguageModel):
         self.memory: Memory | None = None
         if use_hub and use_memory:
             self.memory = Memory(dim, num_terminals, slots_per_terminal, num_specialized_hubs)
+        # It has the model's width, and follows its device and dtype. A user's norm may have no weight that does.
+        self.cache_like: Tensor = nn.Buffer(torch.zeros(dim), persistent=False)
         initialize(self, num_layers)
+        reset_user_parts(self)
         if self.positions:
             nn.init.zeros_(self.positions.weight)
             self.positions.parameter_role = "embedding"
@@ -109,7 +126,7 @@ class XoneLM(LanguageModel):
         if capacity is None and not self.window.reach:
             raise ValueError("Without its window, XoneLM's cache needs a capacity.")
         capacity = None if self.window.reach else capacity
-        return LatentCache(len(self.blocks), capacity, self.kv_latent_dim, self.chunk_size, self.norm.weight)
+        return LatentCache(len(self.blocks), capacity, self.kv_latent_dim, self.chunk_size, self.cache_like)
 
     def revocable_tokens(self, length: int) -> int:
         """Only up to the end of the chunk. One more token would update the memory, which cannot be undone."""
@@ -196,9 +213,9 @@ class XoneLM(LanguageModel):
         return self.memory(hidden, memory, self.hub[len(self.hub) // 2 :])
 
     def _project_hub(self, rows: Tensor) -> list[Tensor]:
-        return [
-            block.attention.latents(block.attention_norm(rows)) for block in cast(list[Block], self.blocks)
-        ]
+        blocks = cast(list[Block], self.blocks)
+        with collecting():  # the hub's rows are no tokens, so what a norm adds for them is dropped
+            return [block.attention.latents(block.attention_norm(rows)) for block in blocks]
 
     def _static_hub_latents(self, like: Tensor) -> list[Tensor]:
         """Each layer's (1, hub, latent) for an empty memory, which all documents share."""
