@@ -18,10 +18,9 @@ from lmexp.data.store.corpus import Corpus
 from lmexp.data.tokenizer import Tokenizer
 from lmexp.evaluation.loss import Validation
 from lmexp.kernels.compiled import COMPILING, has_triton
+from lmexp.models.auxiliary import Auxiliary, collecting
 from lmexp.models.base import LanguageModel
 from lmexp.models.layers import Block
-from lmexp.models.llama import Llama
-from lmexp.models.xonelm import XoneLM
 from lmexp.optim.roles import OptimizerFactory, build_optimizer, relative_rates
 from lmexp.runtime import processes
 from lmexp.runtime.hardware import Hardware, is_out_of_memory
@@ -38,6 +37,8 @@ from lmexp.training.settings import Settings
 
 T = TypeVar("T")
 STEPS_WORTH_COMPILING = 5000
+# Among a micro-batch's sums: the parts' weighted losses, and the prefixes of each name's total and count.
+PARTS_LOSS, PART_SUM, PART_COUNT = "parts loss", "part sum ", "part count "
 
 
 class Trainer:
@@ -82,6 +83,7 @@ class Trainer:
         grad_norm, *own_totals = numbers.tolist()  # the step's one wait for the device
 
         totals = processes.total_by_key(dict(zip(sums, own_totals, strict=True)))
+        of_parts = _pop_part_means(totals)
         means = {name: total / data.divisor for name, total in totals.items()}
         loss = means.pop("objective")
         means.setdefault("train_loss", loss)  # NextToken logs its cross-entropy there, without the z-loss
@@ -93,6 +95,7 @@ class Trainer:
         self.hardware.synchronize()
         return {
             **means,
+            **({"parts": of_parts} if of_parts else {}),
             "lr": lr,
             "grad_norm": grad_norm,
             "skipped": skipped,
@@ -139,7 +142,7 @@ class Trainer:
         data = self.feed.get(step, self.model, self.micro_batch_tokens)
         sums: dict[str, Tensor] = {}
         self.model.train()
-        forward = partial(self._forward, step, data.divisor)
+        forward = partial(self._forward, data)
         with seeded(device, settings.seed, "dropout", step, processes.rank()):
             if self.in_halves:
                 passes = run_side_by_side(self.model, forward, data.batches)
@@ -160,16 +163,24 @@ class Trainer:
             if not batch.is_filler:
                 yield losses
 
-    def _forward(self, step: int, divisor: int, batch: Batch) -> tuple[Tensor, dict[str, Tensor]]:
-        """The micro-batch's share of the step's loss, and the objective's sums."""
-        noise = neftune(self.model, batch, self.settings.neftune_alpha, self.settings.seed, step)
-        with self.hardware.autocast(), noise:
-            losses = self.model(batch.to(self.hardware.device), readout=self._losses)
+    def _forward(self, data: StepData, batch: Batch) -> tuple[Tensor, dict[str, Tensor]]:
+        """The micro-batch's share of the step's loss, and the sums of the objective and of the model's parts."""
+        noise = neftune(self.model, batch, self.settings.neftune_alpha, self.settings.seed, data.step)
+        with self.hardware.autocast(), noise, collecting() as added:
+            losses = self.model(batch.to(self.hardware.device), readout=partial(self._losses, added))
+        total = losses["objective"]
+        if PARTS_LOSS in losses:
+            # It is a mean over the tokens that the blocks read, whatever the objective counts.
+            shared = sum(data.whole.shared) if self.model.reads_shared_starts else 0
+            total = total + losses.pop(PARTS_LOSS) * (data.divisor / (len(data.whole.tokens) - shared))
         # A filler adds nothing, but FSDP needs every process to make as many backward passes.
-        loss_scale = 0.0 if batch.is_filler else self.parallel.gradient_scale / divisor
-        return self.scaler.scale(losses["objective"] * loss_scale), losses
+        loss_scale = 0.0 if batch.is_filler else self.parallel.gradient_scale / data.divisor
+        return self.scaler.scale(total * loss_scale), losses
 
-    def _losses(self, model: LanguageModel, hidden: Tensor, batch: Batch) -> dict[str, Tensor]:
+    def _losses(
+        self, added: list[Auxiliary], model: LanguageModel, hidden: Tensor, batch: Batch
+    ) -> dict[str, Tensor]:
+        of_parts = _part_sums(added)  # first, since the objective may run a teacher, whose parts do not count
         losses: Any = self.objective.loss(model, hidden, batch)
         has_objective = isinstance(losses, dict) and "objective" in losses
         if not has_objective or not all(torch.is_tensor(each) and each.ndim == 0 for each in losses.values()):
@@ -177,7 +188,8 @@ class Trainer:
                 f'{type(self.objective).__name__}.loss should give {{"objective": tensor}}, '
                 "in which each tensor is one number: a sum over the micro-batch."
             )
-        return {name: value.clone() for name, value in losses.items()}  # FSDP warns of outputs that are views
+        # FSDP warns of outputs that are views.
+        return {name: value.clone() for name, value in losses.items()} | of_parts
 
     def _clip_gradients(self) -> Tensor:
         """Gives their norm before clipping."""
@@ -222,11 +234,29 @@ class Trainer:
         )
 
 
+def _part_sums(added: list[Auxiliary]) -> dict[str, Tensor]:
+    sums: dict[str, Tensor] = {}
+    for name, values, weight in added:
+        total = values.float().sum()
+        terms = {PART_SUM + name: total.detach(), PART_COUNT + name: total.new_full((), len(values))}
+        if weight:
+            terms[PARTS_LOSS] = weight * total
+        for key, term in terms.items():
+            sums[key] = sums.get(key, 0) + term
+    return sums
+
+
+def _pop_part_means(totals: dict[str, float]) -> dict[str, float]:
+    """Takes the parts' sums out of a step's totals. Gives each name's mean over all tokens and layers."""
+    names = [key.removeprefix(PART_SUM) for key in totals if key.startswith(PART_SUM)]
+    return {name: totals.pop(PART_SUM + name) / max(totals.pop(PART_COUNT + name), 1) for name in names}
+
+
 def compiling_pays(model: LanguageModel, hardware: Hardware, steps: int) -> bool:
     """It takes a minute or so, and saves launches. Other blocks than lmexp's own may not compile at all."""
-    is_own = type(model) in (Llama, XoneLM) and not model.adapter_base
     return (
-        is_own
+        model.compiles_well
+        and not model.adapter_base
         and steps >= STEPS_WORTH_COMPILING
         and hardware.device.type == "cuda"
         and has_triton(hardware.device)
