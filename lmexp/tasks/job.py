@@ -23,7 +23,7 @@ from lmexp.inference.engine import InferenceEngine
 from lmexp.models.adapters.lora import Lora
 from lmexp.models.base import LanguageModel
 from lmexp.models.formats.folder import load_model, load_tokenizer
-from lmexp.models.sources import ModelSource, Pretrained, RandomWeights, StateDictWeights
+from lmexp.models.sources import ModelSource, Pretrained, RandomWeights, StateDictWeights, model_factory
 from lmexp.optim.roles import ForRoles, OptimizerFactory
 from lmexp.runtime.hardware import Hardware
 from lmexp.tasks.settings import TaskSettings
@@ -71,12 +71,12 @@ class Job:
 
     @cached_property
     def source(self) -> ModelSource:
-        model_factory = factory(self.config.get("model"), "model")
-        if isinstance(model_factory.func, type) and issubclass(model_factory.func, ModelSource):
-            return model_factory()
+        bound = model_factory(self.config.get("model"))
+        if isinstance(bound.func, type) and issubclass(bound.func, ModelSource):
+            return bound()
         if self.settings.init_weights:
-            return StateDictWeights(model_factory, self.settings.init_weights)
-        return RandomWeights(model_factory)
+            return StateDictWeights(bound, self.settings.init_weights)
+        return RandomWeights(bound)
 
     @cached_property
     def adapter(self) -> Lora | None:
@@ -132,7 +132,7 @@ class Job:
         return tokenizer
 
     def load_model(self, dtype: torch.dtype) -> LanguageModel:
-        return load_model(self.model.folder, self.hardware.device, dtype)
+        return self.model.load(self.hardware.device, dtype)
 
     def engine(self, draft: str | None = None, draft_length: int = 3) -> InferenceEngine:
         device, dtype = self.hardware.device, self.hardware.inference_dtype

@@ -80,7 +80,8 @@ class Draft(Task):
             used["task.temperature"] = f"{self.temperature:g}"
             if self.chat:
                 used["task.chat"] = "true"
-            console.say(command("evaluate", {"task": "generate", "model.path": paths["model"], **used}))
+            overrides = {"task": "generate", "model.path": paths["model"], **used}
+            console.say(command("evaluate", overrides, job.run.inputs.plugins()))
         agreement = report["top1_agreement"]
         passed = None if self.min_agreement is None else agreement >= self.min_agreement
         return {"passed": passed, **report}

@@ -80,8 +80,9 @@ def notes(model: LanguageModel, scheme: Scheme) -> list[str]:
     table, reason = layers.get("embedding"), None
     if getattr(model, "transposed_weights", None):
         reason = f"quantized layers for {model.model_type}"
-    elif not (model.architecture.is_standard or model.architecture.runs_in_transformers):
-        reason = f"{type(model).__name__} architecture"
+    elif not model.architecture.fits_transformers(model.config):
+        parts = " with these parts" if model.architecture.is_standard else ""
+        reason = f"{type(model).__name__} architecture{parts}"
     elif scheme.is_int4 and scheme.double_quant:
         reason = "8-bit scales (quant.double_quant)"
     elif table and (table is model.head or isinstance(table.grid, Int4Grid)):
@@ -125,7 +126,7 @@ def show_result(run: Run, result: dict[str, Any]) -> None:
     chat = bool(load_tokenizer(run.folder / "model").chat_template)
     if not run.launch.sweep:
         overrides = {"task": "generate", "model.path": run.path} | ({"task.chat": "true"} if chat else {})
-        console.say(f"\nNext, try it: {command('evaluate', overrides)}")
+        console.say(f"\nNext, try it: {command('evaluate', overrides, run.inputs.plugins())}")
     if run.config.get("export"):
         file = quoted([f"{run.path}/model/model.gguf"])
         words = f"llama-cli -m {file}" if chat else f"llama-completion -m {file} -p The -n 64"

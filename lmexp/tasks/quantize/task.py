@@ -60,7 +60,7 @@ class Quantize(Task):
             raise UserError(
                 f"{run.path} lies in the source model's folder, which is never changed. Use another."
             )
-        source = load_model(job.model.folder, hardware.device)
+        source = job.model.load(hardware.device)
         if source.adapter_base or scheme.type in FLOAT_TYPES:
             source = merge(source).eval()
         check_context(source, job.seq_len)

@@ -6,13 +6,12 @@ from functools import cached_property, partial
 from typing import Any
 
 from lmexp.checks import Count, Share, UserError
-from lmexp.components import factory
 from lmexp.data.sampler import Sampler
 from lmexp.inference.drafts import check_tokenizers
 from lmexp.models.base import LanguageModel
 from lmexp.models.formats.earlier import mark_as_used
 from lmexp.models.formats.folder import is_quantized, load_model, load_tokenizer, read_config
-from lmexp.models.sources import Pretrained
+from lmexp.models.sources import Pretrained, model_factory
 from lmexp.models.transforms import Transform, chosen_layers, keep_layers
 from lmexp.tasks.job import Job, check_context
 from lmexp.tasks.train.base import TrainingTask
@@ -97,7 +96,9 @@ class Distill(TrainingTask):
         super().report(job, result)
         if not job.run.launch.sweep:
             overrides = {"task": "draft", "model.path": str(self.target), "task.draft": job.run.path}
-            console.say(f"Then see whether it pays: {command('evaluate', overrides)}")
+            console.say(
+                f"Then see whether it pays: {command('evaluate', overrides, job.run.inputs.plugins())}"
+            )
 
     def _check_cut(self, job: Job, wanted: int | list[int]) -> None:
         if job.settings.init_weights:
@@ -113,7 +114,7 @@ class Distill(TrainingTask):
         chosen_layers(wanted, arguments["num_layers"])
 
     def _check_chosen_model(self, node: dict[str, Any]) -> None:
-        chosen = factory(node, "model").func
+        chosen = model_factory(node).func
         target_class = read_config(self.teacher.folder)[0]
         if chosen is Pretrained:
             raise UserError(

@@ -8,6 +8,7 @@ from lmexp.data.sampler import Sampler
 from lmexp.data.store.corpus import Corpus
 from lmexp.data.store.overlap import validation_overlap
 from lmexp.evaluation.benchmarks.scores import show_benchmarks
+from lmexp.models.formats.folder import saved_format
 from lmexp.optim.combined import name_of
 from lmexp.runtime import processes
 from lmexp.tasks.job import Job
@@ -43,6 +44,7 @@ def show_start(
         "model": f"{model.model_type}, {model.num_parameters():,} parameters, "
         f"from {job.source.path or 'random weights'}",
         "adapter": f"LoRA, {trained_parameters(model):,} trained parameters" if model.adapter_base else None,
+        "saved in": saved_format(model),
         "memory": str(memory) if memory else None,
         "optimizer": f"{name_of(trainer.optimizer)}, lr {settings.lr:g}",
         "data": str(data),
@@ -98,4 +100,4 @@ def show_result(run: Run, result: dict[str, Any], is_chat: bool) -> None:
     )
     if not run.launch.sweep:
         overrides = {"task": "generate", "model.path": run.path} | ({"task.chat": "true"} if is_chat else {})
-        console.say(f"\nNext, try it: {command('evaluate', overrides)}")
+        console.say(f"\nNext, try it: {command('evaluate', overrides, run.inputs.plugins())}")

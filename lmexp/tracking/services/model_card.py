@@ -15,7 +15,7 @@ from lmexp.tracking.keys import flatten
 
 PRIVATE_KEYS = ("wandb", "hub", "resume")
 NOT_MEASURES = ("format_version", "headline", "metric")
-TRANSFORMERS_TYPES = ("llama", "mistral", "qwen2", "qwen3")
+TRANSFORMERS_TYPES = ("llama", "mistral", "qwen2", "qwen3", "arcee", "nanochat")
 HUB_ID = re.compile(r"\w[\w.-]*/[\w.-]+(@[\w./-]+)?")
 MARKUP = re.compile(r"[\\`*\[\]<>|&~]|(?<![^\W_])_|_(?![^\W_])")
 LOCAL_PATH = re.compile(r"~?[/\\]|[A-Za-z]:[/\\]")
