@@ -19,6 +19,7 @@ from lmexp.models.adapters.layers import LoraLinear
 from lmexp.models.base import LanguageModel
 from lmexp.models.bridge.architecture import TransformersArchitecture, build_config, with_vocab_size
 from lmexp.models.bridge.cache import TransformersCache
+from lmexp.models.bridge.context import rotary_name, set_rotary_context
 from lmexp.tracking import console
 
 SOFT_CAPS = ("final_logit_softcapping", "logits_soft_cap", "output_logit_soft_cap")
@@ -153,6 +154,15 @@ class TransformersModel(LanguageModel):
             )
             self._has_warned = True
         return TransformersCache(self.can_cache)
+
+    def set_context(
+        self, max_positions: int | None, rope_scaling: dict[str, Any] | None = None, windows: Any = None
+    ) -> None:
+        super().set_context(None, windows=windows)
+        if name := rotary_name(self):
+            set_rotary_context(self, name, max_positions, rope_scaling)
+        else:
+            super().set_context(max_positions, rope_scaling)
 
     def recompute_blocks(self) -> None:
         for block in self.blocks:
