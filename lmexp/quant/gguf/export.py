@@ -11,7 +11,8 @@ from lmexp.data.tokenizer import Tokenizer
 from lmexp.models.base import LanguageModel
 from lmexp.models.formats.compressed_tensors import narrowed
 from lmexp.models.grids import Fp8Grid, Grid, Int4Grid, QuantizedWeight
-from lmexp.models.llama.transformers_format import stored_name
+from lmexp.models.layers import SwiGLU
+from lmexp.models.llama.transformers_format import NATIVE_FAMILIES, stored_name
 from lmexp.models.quantized import quantized_layers
 from lmexp.models.rotary import rotary_frequencies
 from lmexp.quant.gguf.tokenizer import add_tokenizer, check_tokenizer
@@ -36,7 +37,8 @@ def write_gguf(
     import gguf
 
     config, layers = model.config, quantized_layers(model)
-    architecture = "llama" if config["family"] == "mistral" else config["family"]
+    family = _family(model)
+    architecture = "llama" if family == "mistral" else family
     names = gguf.get_tensor_name_map(gguf.MODEL_ARCH[architecture.upper()], config["num_layers"])
     stage = file.with_name(f".{file.name}.partial")
     writer = gguf.GGUFWriter(stage, architecture)
@@ -73,9 +75,17 @@ def write_gguf(
         stage.unlink(missing_ok=True)
 
 
+def _family(model: LanguageModel) -> str:
+    """What the model is saved as. A Llama with qk_norm, for example, is a qwen3."""
+    return model.architecture.write_config(model.model_type, model.config)["model_type"]
+
+
 def _obstacle(model: LanguageModel, grids: dict[str, Grid]) -> str | None:
     if not model.architecture.is_standard:
         return f"a {type(model).__name__}: llama.cpp has no such architecture"
+    family = _family(model)
+    if family not in NATIVE_FAMILIES or any(type(block.mlp) is not SwiGLU for block in model.blocks):
+        return f"this {type(model).__name__}: llama.cpp has no such architecture with its parts"
     for name, grid in grids.items():
         if isinstance(grid, Fp8Grid):
             return "fp8 weights, only int4 and int8"
@@ -84,10 +94,8 @@ def _obstacle(model: LanguageModel, grids: dict[str, Grid]) -> str | None:
     config, scaling = model.config, model.config["rope_scaling"] or {}
     if any(window and window < config["max_positions"] for window in config["windows"] or ()):
         return "this family's sliding window"
-    if config["family"] in ("qwen2", "qwen3") and (
-        config["attention_bias"] or scaling.get("rope_type") == "llama3"
-    ):
-        return f"a {config['family']} with attention_bias or llama3 rope_scaling"
+    if family in ("qwen2", "qwen3") and (config["attention_bias"] or scaling.get("rope_type") == "llama3"):
+        return f"a {family} with attention_bias or llama3 rope_scaling"
     changed = [key for key, usual in YARN_DEFAULTS.items() if scaling.get(key, usual) not in (usual, None)]
     return f"rope_scaling with its own {changed[0]}" if changed else None
 
