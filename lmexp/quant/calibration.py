@@ -83,6 +83,8 @@ class InputStatistics:
 
     def add(self, x: Tensor) -> None:
         x = x.flatten(0, -2).float()
+        if not len(x):  # an expert that no token of this batch was routed to
+            return
         magnitudes = x.abs()
         self.tokens += len(x)
         self.magnitude += magnitudes.sum(0)
