@@ -6,7 +6,7 @@ from pathlib import Path
 
 import torch
 
-from lmexp import Llama, XoneLM
+from lmexp import Llama, NanoChat, XoneLM
 
 ROOT = Path(__file__).parents[1]
 SMALL = [
@@ -76,8 +76,9 @@ def write_jsonl(path, rows):
 
 def small_model(name, vocab_size=64, **options):
     """With large random weights everywhere, so that a fault in any part shows in the logits."""
-    if name == "llama":
-        model = Llama(vocab_size, **{"dim": 32, "num_layers": 2, "num_heads": 4, "num_kv_heads": 2} | options)
+    if name in ("llama", "nanochat"):
+        sizes = {"dim": 32, "num_layers": 2, "num_heads": 4, "num_kv_heads": 2}
+        model = (Llama if name == "llama" else NanoChat)(vocab_size, **sizes | options)
     else:
         sizes = {"dim": 32, "num_layers": 2, "num_heads": 4, "kv_latent_dim": 12, "hub_size": 8}
         memory = {"num_specialized_hubs": 3, "num_terminals": 2, "slots_per_terminal": 3, "chunk_size": 8}

@@ -19,8 +19,27 @@ PAGE = ROOT / "docs/extending.md"
 
 @pytest.fixture
 def commands():
-    assert len(write_files_of(PAGE)) == 10
-    return commands_of(PAGE)
+    assert len(write_files_of(PAGE)) == 11
+    return commands_of(PAGE)[2:]  # the first two are those of the part
+
+
+def test_the_part_trains_logs_generates_and_counts_as_the_runs_code(commands, script, text_args):
+    train, generate = commands_of(PAGE)[:2]
+    job = [*train, *text_args, "max_steps=30", "lr=1e-2"]
+    trained = script(*job, folder="outputs/experts")
+    assert trained.result["best_val_loss"] < trained.metrics[0]["val_loss"] - 2
+    assert trained.metrics[1]["parts"] == pytest.approx({"balance": 1, "top_gate": 0.28}, abs=0.05)
+    assert "lmexp's own format" in trained.out and "plugins=[my_parts]" in trained.out.splitlines()[-1]
+
+    forget_plugins()
+    assert script("evaluate", "model.path=outputs/experts").refused("my_parts.Experts", "plugins=[my_parts]")
+    assert script(*generate, "task.max_new_tokens=4").result["generations"][0]["token_ids"]
+    sweep = script("train", "-m", *train[1:-1], *text_args, "max_steps=1", "seed=0,1")
+    assert "plugins=[my_parts]" in sweep.out.partition("try the winner")[2]
+
+    forget_plugins()
+    Path("my_parts.py").write_text(Path("my_parts.py").read_text().replace("0.01", "0.02"))
+    assert script(*job, folder="outputs/experts").refused("my_parts.py")
 
 
 def test_the_model_and_optimizer_train_evaluate_and_generate(commands, script, text_args):

@@ -19,6 +19,7 @@ VARIANTS = [
     {},
     {"family": "qwen2", "tie_embeddings": False},
     {"family": "qwen3", "head_dim": 24},
+    {"qk_norm": True, "logit_softcap": 2.0},
     {"family": "mistral", "windows": [3, None]},
     {"attention_bias": True, "mlp_bias": True, "num_kv_heads": 1, "mlp_dim": 50},
     {"rope_scaling": {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 16}},
@@ -120,11 +121,11 @@ def test_other_types_are_left_to_torch():
 
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
-@pytest.mark.parametrize("options", VARIANTS, ids=str)
+@pytest.mark.parametrize("options", [*VARIANTS, {"mlp": ["relu2", "geglu"]}, {"name": "nanochat"}], ids=str)
 def test_the_graphed_step_gives_the_logits_of_a_full_pass(options, device, monkeypatch):
     if device == "cpu":  # which checks the fixed-shape arithmetic, without the graph
         monkeypatch.setattr(graphed_step, "capture", lambda compute, example: compute)
     torch.set_float32_matmul_precision("highest")
-    model = small_model("llama", **options).to(device)
+    model = small_model(**{"name": "llama"} | options).to(device)
     found, expected = stepwise(model, GraphedStep(model), torch.randint(64, (1, 12)).tolist(), 4, [1] * 8)
     torch.testing.assert_close(found, expected, atol=1e-4, rtol=1e-4)

@@ -2,9 +2,12 @@
 
 import pytest
 import torch
+import torch.nn.functional as F
 from torch import nn
 
-from lmexp import InferenceEngine, Llama, UserError, XoneLM, load_model, quantize_model, save_model
+from lmexp import Batch, InferenceEngine, Llama, UserError, XoneLM, load_model, quantize_model, save_model
+from lmexp.models import loss
+from lmexp.models.base import target_log_probs
 
 SIZES = {"dim": 64, "num_layers": 2, "num_heads": 4}
 
@@ -88,8 +91,8 @@ def test_loading_calls_a_subclass_under_either_name_of_the_hook(hook, tokenizer)
 def test_a_subclass_trains_and_evaluates(script, quick):
     job = [*quick, f"model._target_={__name__}.Plain"]
     trained = script("train", *job)
-    loss = script("evaluate", f"model.path={trained.folder}").result["loss"]
-    assert loss == pytest.approx(trained.result["best_val_loss"], abs=1e-5)
+    evaluated = script("evaluate", f"model.path={trained.folder}")
+    assert evaluated.result["loss"] == pytest.approx(trained.result["best_val_loss"], abs=1e-5)
 
 
 def test_what_could_not_be_loaded_is_not_saved(tokenizer):
@@ -98,3 +101,74 @@ def test_what_could_not_be_loaded_is_not_saved(tokenizer):
     for model in altered, Keywords(torch.ones(1), vocab_size=320, **SIZES):
         with pytest.raises(UserError, match="could not be loaded again"):
             save_model(model, tokenizer, "m")
+
+
+class Tempered(Llama):
+    def __init__(self, **kwargs):
+        super().__init__(**kwargs)
+        self.temperature = nn.Parameter(torch.ones(1))
+
+    def head_logits(self, hidden):
+        return super().head_logits(self.blocks[0].mlp_norm(hidden)) / self.temperature
+
+
+class ScaledHead(nn.Linear):
+    def __init__(self, *sizes):
+        super().__init__(*sizes, bias=False)
+        self.scale = nn.Parameter(torch.ones(1))
+
+    def forward(self, x):
+        return self.scale * super().forward(x)
+
+
+@pytest.mark.parametrize("kind", ["head_logits", "head_logits beside a frozen head", "a head of its own"])
+def test_every_parameter_behind_the_logits_gets_its_gradient(kind, monkeypatch):
+    monkeypatch.setitem(loss.SLICE_LOGITS, "cpu", 64 * 32)
+    model = (Llama if kind == "a head of its own" else Tempered)(vocab_size=64, **SIZES)
+    if kind == "a head of its own":
+        model.head = ScaledHead(64, 64)
+    model.head.requires_grad_("frozen" not in kind)
+    x = torch.randint(64, (2, 20))
+    batch, params = Batch.from_rows(x, x), [param for param in model.parameters() if param.requires_grad]
+    plain = F.cross_entropy(model(x).logits[:, :-1].flatten(0, 1), batch.targets)
+    expected = torch.autograd.grad(plain, params)
+    for value in model(x, labels=x).loss, -target_log_probs(model, model.hidden_states(batch), batch).mean():
+        torch.testing.assert_close(torch.autograd.grad(value, params), expected)
+
+
+class Older(Llama):
+    """It lacks most of today's settings, and has two of its own under their names."""
+
+    def __init__(
+        self, vocab_size, dim, num_layers, num_heads, num_kv_heads, mlp_dim, max_positions, dropout, tie_embeddings,
+        rope_theta, norm_eps, logit_softcap: float = 0.5, mlp: str = "wide",
+    ):  # fmt: skip
+        super().__init__(vocab_size, dim, num_layers, num_heads, num_kv_heads)
+        self.logit_softcap = logit_softcap
+
+    def head_logits(self, hidden):
+        return self.logit_softcap * torch.tanh(super().head_logits(hidden) / self.logit_softcap)
+
+
+def test_a_subclass_without_the_newer_settings_trains_from_llamas_yaml(script, quick):
+    model = load_model(script("train", *quick, f"model._target_={__name__}.Older").folder)
+    assert (model.config["logit_softcap"], model.config["mlp"]) == (0.5, "wide")
+    hidden = 100 * torch.randn(3, 32)
+    torch.testing.assert_close(model.head_logits(hidden), 0.5 * torch.tanh(model.head(hidden) / 0.5))
+
+
+class Projected(Llama):
+    def __init__(self, **kwargs):
+        super().__init__(**kwargs)
+        self.signs = torch.randn(kwargs["dim"]).sign()
+
+    def hidden_states(self, batch, cache=None):
+        return self.signs * super().hidden_states(batch, cache)
+
+
+def test_a_model_that_would_load_as_another_is_refused(script, quick, tokenizer):
+    assert script("train", *quick, f"model._target_={__name__}.Projected").refused("other logits")
+    altered = Llama(320, **SIZES)
+    altered.windows = [100, None]
+    with pytest.raises(UserError, match="other logits"):
+        save_model(altered, tokenizer, "m")

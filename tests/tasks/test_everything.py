@@ -17,11 +17,23 @@ from lmexp.quant import fidelity
 from lmexp.tracking.keys import flatten
 from tests.devices.jobs import write_data
 from tests.models.test_bridge import SIZES
+from tests.parts import GatedAttention, Routed
 from tests.samples import ROOT, SMALL, small_model
 from tests.servers import ask_the_next_server
 from tests.speech_models import save_whisper, write_clip
 
-KINDS = ("xonelm", "llama", "bridged", "adapter", "adapter_on_int4", "int8", "int4", "speech")
+KINDS = (
+    "xonelm",
+    "llama",
+    "nanochat",
+    "parts",
+    "bridged",
+    "adapter",
+    "adapter_on_int4",
+    "int8",
+    "int4",
+    "speech",
+)
 QUANTIZED = ("adapter_on_int4", "int8", "int4")
 SHORT = "hardware=cpu seq_len=64 eval_max_tokens=128"
 TRAIN = f"train {SHORT} batch_size=2 max_steps=2 eval_interval=2 previews=[]"
@@ -59,7 +71,12 @@ REFUSALS = [
     (["int8", "int4"], ["int4_distill", "int8"], "quantized already", "Start from the float model"),
     (["bridged"], ["distill its layers"], "cannot cut", "with model= and size="),
     (["bridged"], ["int8"], "where to fold scales", "calibration.samples=0"),
-    (["bridged", "xonelm"], ["gguf"], "llama.cpp has no such architecture", "task=serve"),
+    (
+        ["bridged", "xonelm", "nanochat", "parts"],
+        ["gguf"],
+        "llama.cpp has no such architecture",
+        "task=serve",
+    ),
     (["speech"], TASKS.keys() - {"draft", "push"}, "is a speech model", "only task=draft"),
 ]
 REFUSED = {(kind, task): words for kinds, tasks, *words in REFUSALS for kind in kinds for task in tasks}
@@ -83,8 +100,10 @@ def inputs(tmp_path_factory, tokenizer, private_cache):
         write_data()
         write_clip(Path("clip.wav"), 0.3)
         save_whisper(Path("speech"), sorted(ByteLevel.alphabet()))
-        for name in "xonelm", "llama":
+        for name in "xonelm", "llama", "nanochat":
             save_model(small_model(name, len(tokenizer), dim=64), tokenizer, name)
+        parts = {"mlp": Routed, "attention": GatedAttention, "norm": torch.nn.LayerNorm, "logit_softcap": 5}
+        save_model(small_model("llama", len(tokenizer), dim=64, **parts), tokenizer, "parts")
         config = transformers.AutoConfig.for_model("olmo2", **SIZES | {"vocab_size": len(tokenizer)})
         transformers.AutoModelForCausalLM.from_config(config).save_pretrained("bridged")
         tokenizer.save(Path("bridged"))
