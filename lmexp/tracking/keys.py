@@ -48,7 +48,8 @@ class KeyRoles:
 
 def matches(key: str, patterns: tuple[str, ...]) -> bool:
     """Whether the key is one of the patterns or lies inside one. A * stands for any name."""
-    return bool(patterns and _compile(patterns).match(key))
+    # The roles of a saved run are lists, as run.json has them.
+    return bool(patterns and _compile(tuple(patterns)).match(key))
 
 
 @cache
