@@ -109,7 +109,12 @@ class Tempered(Llama):
         self.temperature = nn.Parameter(torch.ones(1))
 
     def head_logits(self, hidden):
-        return super().head_logits(self.blocks[0].mlp_norm(hidden)) / self.temperature
+        return super().head_logits(hidden) / self.temperature
+
+
+class Borrowing(Tempered):
+    def head_logits(self, hidden):
+        return super().head_logits(self.blocks[0].mlp_norm(hidden))
 
 
 class ScaledHead(nn.Linear):
@@ -124,7 +129,7 @@ class ScaledHead(nn.Linear):
 @pytest.mark.parametrize("kind", ["head_logits", "head_logits beside a frozen head", "a head of its own"])
 def test_every_parameter_behind_the_logits_gets_its_gradient(kind, monkeypatch):
     monkeypatch.setitem(loss.SLICE_LOGITS, "cpu", 64 * 32)
-    model = (Llama if kind == "a head of its own" else Tempered)(vocab_size=64, **SIZES)
+    model = (Llama if kind == "a head of its own" else Borrowing)(vocab_size=64, **SIZES)
     if kind == "a head of its own":
         model.head = ScaledHead(64, 64)
     model.head.requires_grad_("frozen" not in kind)
