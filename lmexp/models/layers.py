@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -112,8 +113,12 @@ class Block(nn.Module):
             return checkpoint(self._forward, x, rotation, *context, use_reentrant=False)
         return self._forward(x, rotation, *context)
 
-    def compile_halves(self) -> None:
-        self.compiled = _for_any_length(Block._before_attention), _for_any_length(Block._after_attention)
+    def compile_halves(self, dynamic: bool = False) -> None:
+        """`dynamic` leaves every size open. A user's part may break the graph, or give each expert other rows."""
+        compile_half: Callable[..., Any] = (
+            partial(torch.compile, dynamic=True) if dynamic else _for_any_length
+        )
+        self.compiled = compile_half(Block._before_attention), compile_half(Block._after_attention)
 
     def _forward(self, x: Tensor, rotation: Tensor | None, *context: Any) -> tuple[Tensor, Any]:
         # torch would compile extra graphs for a single token and for evaluation, which is not worth the time.
@@ -144,7 +149,7 @@ def _for_any_length(half: Callable[..., Any]) -> Callable[..., Any]:
     def call(block: Block, *tensors: Tensor | None) -> Any:
         for tensor in tensors:
             if tensor is not None:
-                torch._dynamo.maybe_mark_dynamic(tensor, 0)  # a user's part may depend on the number
+                torch._dynamo.mark_dynamic(tensor, 0)
         return compiled(block, *tensors)
 
     return call

@@ -129,6 +129,10 @@ def part_classes(model: nn.Module) -> frozenset[type]:
     return frozenset(type(part) for _, part in parts_of(model))
 
 
+def has_user_parts(model: nn.Module) -> bool:
+    return not all(map(is_builtin, part_classes(model)))
+
+
 def reset_user_parts(model: nn.Module) -> None:
     """Lets a part change the weights that lmexp has drawn for it."""
     for _, part in parts_of(model):

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from lmexp.data.batch import Batch
 from lmexp.models.base import LanguageModel
-from lmexp.models.parts import is_builtin, part_classes
+from lmexp.models.parts import has_user_parts
 from lmexp.runtime import processes
 from lmexp.runtime.hardware import Hardware
 from lmexp.runtime.threads import POOL_THREADS, side_by_side
@@ -36,7 +36,7 @@ def suits_halves(model: LanguageModel, objective: Objective, settings: Settings,
         and model.num_parameters() <= MOST_PARAMETERS
         and not (model.adapter_base or settings.neftune_alpha or settings.compile is True)
         and not any(getattr(block, "dropout", 0) for block in model.blocks)
-        and (all(map(is_builtin, part_classes(model))) or _changes_nothing(model))
+        and (not has_user_parts(model) or _changes_nothing(model))
     )
 
 

@@ -12,7 +12,7 @@ from torch import Tensor
 from lmexp.models.base import LanguageModel
 from lmexp.models.formats.empty import build_empty
 from lmexp.models.formats.weights import distinct_weights
-from lmexp.models.parts import is_builtin, part_classes
+from lmexp.models.parts import has_user_parts
 from lmexp.runtime import processes
 from lmexp.runtime.hardware import Hardware
 
@@ -125,8 +125,9 @@ class FullySharded:
                 fully_shard(block, mesh=mesh, mp_policy=policy)
         sharded = fully_shard(model, mesh=mesh, mp_policy=policy)
         # A user's part may skip an expert on one process only, yet all must send the same gradients.
-        has_user_parts = not all(map(is_builtin, part_classes(model)))
-        if has_user_parts and hasattr(sharded, "set_reduce_scatter_unused_params"):  # older torch lacks it
+        if has_user_parts(model) and hasattr(
+            sharded, "set_reduce_scatter_unused_params"
+        ):  # older torch lacks it
             sharded.set_reduce_scatter_unused_params(True)
 
     def backward_pass(self, is_last: bool) -> AbstractContextManager[None]:

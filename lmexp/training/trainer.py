@@ -21,6 +21,7 @@ from lmexp.kernels.compiled import COMPILING, has_triton
 from lmexp.models.auxiliary import Auxiliary, collecting
 from lmexp.models.base import LanguageModel
 from lmexp.models.layers import Block
+from lmexp.models.parts import has_user_parts
 from lmexp.optim.roles import OptimizerFactory, build_optimizer, relative_rates
 from lmexp.runtime import processes
 from lmexp.runtime.hardware import Hardware, is_out_of_memory
@@ -266,10 +267,11 @@ def compiling_pays(model: LanguageModel, hardware: Hardware, steps: int) -> bool
 def _configure_blocks(model: LanguageModel, recompute: bool, compile: bool) -> None:
     if recompute and not all(isinstance(block, Block) for block in model.blocks):
         model.recompute_blocks()
+    dynamic = has_user_parts(model)
     for block in model.blocks:
         if isinstance(block, Block):
             block.recompute = recompute
             if compile:
-                block.compile_halves()
+                block.compile_halves(dynamic)
         elif compile:
             block.compile(dynamic=True)
