@@ -1,9 +1,9 @@
 """What saving, loading and quantizing need to know about a kind of model. The base class suits any model."""
 
 import inspect
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
@@ -16,6 +16,16 @@ OWN_TYPE_KEY = "lmexp_model_type"
 FOLDER_KEYS = (
     "model_type", "dtype", "bos_token_id", "eos_token_id", "quantization_config", "lmexp_compute_dtype",
 )  # fmt: skip
+
+
+class SpecialLayers(NamedTuple):
+    """The names of the blocks' linear layers that an adapter or a quantized layer cannot simply replace."""
+
+    not_linear: frozenset[str] = frozenset()  # they subclass nn.Linear, but compute something else
+    read_directly: frozenset[str] = (
+        frozenset()
+    )  # the model reads their `weight`, which a quantized layer lacks
+    not_in_peft: frozenset[str] = frozenset()  # PEFT refuses or ignores an adapter on them
 
 
 class Architecture:
@@ -65,6 +75,16 @@ class Architecture:
     def stored_weights(self, model: nn.Module, weights: dict[str, Tensor]) -> dict[str, Tensor]:
         """The model's weights, with the names and layout of its file."""
         return {self.stored_name(name): weight for name, weight in weights.items()}
+
+    def current_names(self, model: nn.Module, names: Iterable[str]) -> dict[str, str | None]:
+        """Today's stored name for each layer that an adapter names, or None if no text passes through it."""
+        return {name: name for name in names}
+
+    def special_layers(self, model: nn.Module) -> SpecialLayers:
+        return SpecialLayers()
+
+    def grow_token_tables(self, model: nn.Module) -> None:
+        """Called when the embedding has grown, for a model that looks token ids up elsewhere too."""
 
     def folds(self, block: nn.Module) -> list[Fold]:
         """Where AWQ and smoothing can move scales in one of the model's blocks."""

@@ -40,6 +40,7 @@ def grow_embeddings(model: LanguageModel, old: Tokenizer, new: Tokenizer, seed: 
     if len(tables) == 1:
         model.head.weight = model.embedding.weight
     model.config["vocab_size"] = model.embedding.num_embeddings = model.head.out_features = size
+    model.architecture.grow_token_tables(model)
     return model
 
 

@@ -83,9 +83,12 @@ class Scheme:
             if "head" in skipped:
                 skipped.add("embedding")
             del layers["head"]
+        special = model.architecture.special_layers(model)
         plan = Plan({}, {})
         for name, layer in layers.items():
             choice = "in quant.skip" if name in skipped else self._choose(model, name, *layer.weight.shape)
+            if name in special.not_linear or name in special.read_directly:
+                choice = "not used as a plain linear layer"
             if isinstance(choice, str):
                 plan.left_float[name] = choice
             else:
