@@ -99,6 +99,15 @@ def unwrapped(layer: Any) -> Any:
     return layer.base if isinstance(layer, LoraLinear | TrainedRows) else layer
 
 
+def linear_layers(model: Any) -> dict[str, Any]:
+    """The blocks' linear layers of every kind. One with an adapter counts once."""
+    return {
+        name: layer
+        for name, layer in model.blocks.named_modules(prefix="blocks")
+        if isinstance(layer, nn.Linear | QuantizedLinear | LoraLinear) and not name.endswith(".base")
+    }
+
+
 def lora_layers(model: nn.Module) -> dict[str, LoraLinear]:
     return {name: module for name, module in model.named_modules() if isinstance(module, LoraLinear)}
 
@@ -117,6 +126,7 @@ def train_rows(model: Any, rows: dict[str, tuple[list[int], Tensor]]) -> None:
     if "embedding" in rows:
         ids, values = rows["embedding"]
         model.embedding = TrainedEmbedding(unwrapped(model.embedding), ids, nn.Parameter(values))
+        model.architecture.grow_token_tables(model)
         if tied:
             model.head = TrainedHead(unwrapped(model.head), ids, model.embedding.rows, is_tied=True)
     if "head" in rows and not tied:

@@ -11,9 +11,15 @@ from torch import nn
 from lmexp.checks import Count, Positive, Rate, UserError
 from lmexp.data.tokenizer import Tokenizer
 from lmexp.kernels.matmul import Linear
-from lmexp.models.adapters.layers import LoraLinear, float_weight, is_tied, lora_layers, train_rows
+from lmexp.models.adapters.layers import (
+    LoraLinear,
+    float_weight,
+    is_tied,
+    linear_layers,
+    lora_layers,
+    train_rows,
+)
 from lmexp.models.base import AdapterBase, LanguageModel, layers_named
-from lmexp.models.quantized import QuantizedLinear
 from lmexp.models.transforms import Transform
 from lmexp.runtime.seeds import derive_seed
 from lmexp.tracking import console
@@ -43,18 +49,23 @@ class Lora:
         return model
 
     def _targets(self, model: LanguageModel) -> dict[str, Any]:
+        special = model.architecture.special_layers(model)
         layers = {
-            name: layer
-            for name, layer in model.blocks.named_modules(prefix="blocks")
-            if isinstance(layer, nn.Linear | QuantizedLinear | LoraLinear) and not name.endswith(".base")
+            name: layer for name, layer in linear_layers(model).items() if name not in special.not_linear
         }
         if not layers or self.targets == []:
             raise UserError(
                 "adapter=lora has no linear layer to adapt. Set adapter.targets=null, or drop adapter=."
             )
         if self.targets in (None, "all-linear"):
-            return layers
-        chosen = layers_named(model, list(layers), self.targets, "adapter.targets")
+            chosen = layers.keys() - special.not_in_peft
+        else:
+            chosen = layers_named(model, list(layers), self.targets, "adapter.targets")
+        if not_in_peft := chosen & special.not_in_peft:
+            console.warn(
+                f"adapter.targets includes {min(not_in_peft)}, where PEFT refuses or ignores an adapter. "
+                "To use the result outside lmexp, merge it with quantize.py quant=bf16."
+            )
         return {name: layer for name, layer in layers.items() if name in chosen}
 
     def _continue(self, model: LanguageModel) -> LanguageModel:

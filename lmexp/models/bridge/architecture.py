@@ -1,38 +1,29 @@
 """The files of a model that is run through transformers. They are in transformers' own format."""
 
-import copy
-from collections.abc import Sequence
+import re
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
 import torch
 import transformers
 from torch import Tensor, nn
-from transformers.core_model_loading import revert_weight_conversion
+from transformers.conversion_mapping import get_model_conversion_mapping
+from transformers.core_model_loading import WeightRenaming, apply_renamings, revert_weight_conversion
 
-from lmexp.checks import MAX_LAYERS, MAX_VOCAB_SIZE, MAX_WIDTH, UserError, check_limit
-from lmexp.models.architecture import Architecture
+from lmexp.checks import UserError
+from lmexp.models.architecture import Architecture, SpecialLayers
 from lmexp.models.base import LanguageModel
+from lmexp.models.bridge.config import (
+    build_config,
+    causal_config,
+    has_per_layer_row_for_each_token,
+    with_vocab_size,
+)
 from lmexp.models.quantized import quantized_layers
 
-# These choose code to run, which may come from the Hub, or describe the file and not the model.
-DROPPED_KEYS = (
-    "auto_map", "attn_implementation", "experts_implementation", "quantization_config", "lmexp_compute_dtype",
-    "dtype", "torch_dtype", "transformers_weights",
-)  # fmt: skip
-LIMITS = {
-    "num_hidden_layers": MAX_LAYERS,
-    "n_layer": MAX_LAYERS,
-    "vocab_size": MAX_VOCAB_SIZE,
-    "hidden_size": MAX_WIDTH,
-}
-
-
-def build_config(stored: dict[str, Any]) -> Any:
-    try:
-        return transformers.CONFIG_MAPPING[stored["model_type"]].from_dict(copy.deepcopy(stored))
-    except Exception as error:  # transformers raises many kinds
-        raise UserError(f"transformers refuses it ({' '.join(str(error).split())[:300]}).") from None
+# PEFT refuses an adapter on `out_proj` for these model types, since Mamba's fused kernel would bypass it.
+PEFT_MAMBA_TYPES = ("falcon_h1", "falcon_mamba", "mamba", "mamba2", "nemotron_h")
 
 
 class TransformersArchitecture(Architecture):
@@ -47,7 +38,7 @@ class TransformersArchitecture(Architecture):
         return []
 
     def read_config(self, model_class: type[nn.Module], stored: dict[str, Any]) -> dict[str, Any]:
-        stored = _without_dropped_keys(stored)
+        stored = causal_config(stored)
         text = build_config(stored).get_text_config()
         context = getattr(text, "max_position_embeddings", None)
         return {"stored": stored, "vocab_size": text.vocab_size, "max_positions": context}
@@ -87,19 +78,50 @@ class TransformersArchitecture(Architecture):
         }
         return revert_weight_conversion(model.whole, super().stored_weights(model, turned))
 
+    def current_names(self, model: Any, names: Iterable[str]) -> dict[str, str | None]:
+        """By the renamings with which transformers loads older files and multimodal ones."""
+        whole = model.whole
+        conversions = get_model_conversion_mapping(whole)
+        renamings = [each for each in conversions if isinstance(each, WeightRenaming)]
+        modules = dict(whole.named_modules())
+        text_modules = {*whole.get_decoder().modules(), model.embedding, model.head}
+        never_loaded = whole._keys_to_ignore_on_load_unexpected or ()
 
-def with_vocab_size(stored: dict[str, Any], size: int) -> dict[str, Any]:
-    if isinstance(stored.get("text_config"), dict):
-        return stored | {"text_config": stored["text_config"] | {"vocab_size": size}}
-    return stored | {"vocab_size": size}
+        current: dict[str, str | None] = {}
+        for name in names:
+            renamed = name
+            if name not in modules:
+                renamed = apply_renamings(f"{name}.weight", renamings).removesuffix(".weight")
+            if renamed in modules:
+                is_unused = modules[renamed] not in text_modules
+            else:
+                is_unused = any(re.search(pattern, f"{renamed}.weight") for pattern in never_loaded)
+            current[name] = None if is_unused else renamed
+        return current
 
+    def special_layers(self, model: Any) -> SpecialLayers:
+        uses = model.watch_linear_layers()
+        not_linear = frozenset(name for name, use in uses.items() if not use.is_linear)
+        read_directly = frozenset(name for name, use in uses.items() if use.is_weight_read)
+        # PEFT adds its update when a layer is called, so it ignores a layer whose weight is only read.
+        not_in_peft = {name for name in read_directly if not uses[name].is_called}
+        if model.model_type in PEFT_MAMBA_TYPES:
+            not_in_peft |= {name for name in uses if name.endswith(".out_proj")}
+        return SpecialLayers(not_linear, read_directly, frozenset(not_in_peft))
 
-def _without_dropped_keys(config: dict[str, Any]) -> dict[str, Any]:
-    for key, limit in LIMITS.items():
-        if isinstance(config.get(key), int):
-            check_limit(key, config[key], limit)
-    return {
-        key: _without_dropped_keys(value) if isinstance(value, dict) else value
-        for key, value in config.items()
-        if key not in DROPPED_KEYS and not key.startswith("_")
-    }
+    def grow_token_tables(self, model: Any) -> None:
+        """Gemma's per-layer embeddings start a new token at their mean, as they do in transformers and PEFT."""
+        text = model.whole.config.get_text_config()
+        if model.vocab_size == text.vocab_size:
+            return
+        if has_per_layer_row_for_each_token(text):
+            table = model.whole.get_per_layer_input_embeddings()
+            weight = table.weight.detach()
+            added = weight.mean(0).expand(model.vocab_size - len(weight), -1)
+            table.weight = nn.Parameter(torch.cat([weight, added]), table.weight.requires_grad)
+            table.num_embeddings = model.vocab_size
+        if not model.can_read(model.vocab_size - 1):
+            raise UserError(
+                f"{model.model_type} cannot take new tokens, since it has a second table of token ids. "
+                "Use a chat template whose tokens the model has, such as that of its instruction-tuned version."
+            )

@@ -17,8 +17,10 @@ Read = Callable[[Tensor, int, Any], tuple[Tensor, Any]]
 class TransformersCache:
     """Keeps the tokens too, to read them again after a crop: convolutions, recurrences and windows cannot rewind."""
 
-    def __init__(self, is_usable: bool) -> None:
+    def __init__(self, is_usable: bool, short_context: int | None = None) -> None:
         self.is_usable = is_usable  # whether transformers' cache gives the results of a whole pass
+        self.short_context = short_context  # LongRoPE's, beyond which all keys and values change
+        self.was_long = False  # whether `state` was computed beyond it
         self.tokens = torch.zeros(0, dtype=torch.long)
         self.length = 0
         self.state: Any = None
@@ -40,8 +42,18 @@ class TransformersCache:
         return forked
 
     def extend(self, tokens: Tensor, read: Read) -> Tensor:
+        room = (self.short_context or 0) - self.length
+        if self.length and 0 < room < len(tokens):
+            # A draft's tokens within the short context must get the logits that they would get one by one.
+            return torch.cat([self._extend(tokens[:room], read), self._extend(tokens[room:], read)])
+        return self._extend(tokens, read)
+
+    def _extend(self, tokens: Tensor, read: Read) -> Tensor:
         start, self.length = self.length, self.length + len(tokens)
         self.tokens = torch.cat([self.tokens, tokens]) if start else tokens
+        is_long = self.short_context is not None and self.length > self.short_context
+        if is_long != self.was_long:
+            self.state, self.was_long = None, is_long
         at_once = self._has_only(DynamicLayer, DynamicSlidingWindowLayer)  # others continue a token at a time
         is_quicker_anew = not at_once and len(tokens) > max(FEW_TOKENS, self.length / TOKENS_PER_PASS)
         if self.state is None or not self.is_usable or is_quicker_anew:

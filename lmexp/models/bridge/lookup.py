@@ -31,7 +31,9 @@ def transformers_class(config: dict[str, Any]) -> type[LanguageModel]:
             f"the architecture {model_type!r} needs the model's own code, which lmexp never runs."
         )
     named = config.get("architectures") or [causal_class]
-    if causal_class is None or causal_class not in named or config.get("is_encoder_decoder"):
+    # A multimodal checkpoint names the class around its text model, which AutoModelForCausalLM loads as well.
+    is_wrapper = "text_config" in config and str(named[0]).endswith("ForConditionalGeneration")
+    if causal_class is None or not (causal_class in named or is_wrapper) or config.get("is_encoder_decoder"):
         raise UserError(f"{unsupported}, and the causal language models of transformers. {plugin}")
 
     from lmexp.models.bridge.model import TransformersModel

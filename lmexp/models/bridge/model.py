@@ -15,13 +15,16 @@ from transformers.pytorch_utils import Conv1D
 from lmexp.checks import UserError
 from lmexp.data.batch import Batch
 from lmexp.kernels.matmul import Linear
-from lmexp.models.adapters.layers import LoraLinear
+from lmexp.models.adapters.layers import LoraLinear, linear_layers
 from lmexp.models.base import LanguageModel
-from lmexp.models.bridge.architecture import TransformersArchitecture, build_config, with_vocab_size
+from lmexp.models.bridge.architecture import TransformersArchitecture
 from lmexp.models.bridge.cache import TransformersCache
 from lmexp.models.bridge.context import rotary_name, set_rotary_context
+from lmexp.models.bridge.config import build_config, short_context, with_vocab_size
+from lmexp.models.bridge.stand_ins import GivenEmbeddings, WatchedLinear, standing_in
 from lmexp.tracking import console
 
+LOGIT_SCALES = ("logit_scale", "lm_head_multiplier", "output_multiplier")
 SOFT_CAPS = ("final_logit_softcapping", "logits_soft_cap", "output_logit_soft_cap")
 TOLERANCE = 1e-3  # of the largest value, in fp32
 PROBE_LENGTHS = (7, 5)
@@ -56,8 +59,8 @@ class TransformersModel(LanguageModel):
 
         if not _passes(gives_the_same_logits):
             raise UserError(
-                f"{whole.config.model_type} is not supported: it does not give its logits from embeddings alone, "
-                "through a stack of blocks and a linear head."
+                f"{whole.config.model_type} is not supported: it does not give its logits through an embedding, "
+                "a stack of blocks and a linear head."
             )
         model.verify_after_load()
         return model
@@ -66,7 +69,7 @@ class TransformersModel(LanguageModel):
         text = whole.config.get_text_config()
         embedding = whole.get_input_embeddings()
         head = whole.get_output_embeddings()
-        body = whole.base_model
+        body = whole.model if whole.base_model is whole else whole.base_model  # Llama 4 names no base model
         lists = [each for each in whole.get_decoder().modules() if isinstance(each, nn.ModuleList)]
         blocks = max(lists, key=lambda each: sum(param.numel() for param in each.parameters()))
         names = {module: name for name, module in whole.named_modules()}
@@ -76,10 +79,11 @@ class TransformersModel(LanguageModel):
         vars(self).update(model_type=whole.config.model_type, whole=whole, architecture=architecture)
 
         self.max_positions = self.config["max_positions"]
+        self.short_context = short_context(text)
         self.embedding_scale = float(getattr(embedding, "embed_scale", 1))
-        self.logit_scale = getattr(text, "logit_scale", None) or 1
+        self.logit_scale = _first_setting(text, LOGIT_SCALES) or 1
         self.logit_scale /= getattr(text, "logits_scaling", None) or 1
-        self.soft_cap = next(filter(None, (getattr(text, key, None) for key in SOFT_CAPS)), None)
+        self.soft_cap = _first_setting(text, SOFT_CAPS)
         self.can_pack = self.can_cache = False  # until `verify_after_load` has found that they are exact
 
         # In this order, so that a weight's first name is lmexp's.
@@ -105,9 +109,25 @@ class TransformersModel(LanguageModel):
             self.whole.set_submodule(self.architecture.stored_name(name), value)
 
     def verify_after_load(self) -> None:
-        self.can_pack, self.can_cache = _passes(self._packs_exactly), _passes(self._caches_exactly)
+        self.can_pack = _passes(self._packs_exactly)
+        self.can_cache = True  # so that the check runs with transformers' cache
+        self.can_cache = _passes(self._caches_exactly)
 
     examine = verify_after_load
+
+    def can_read(self, token: int) -> bool:
+        return _passes(lambda: len(self._read(torch.tensor([token], device=self.device))[0]) == 1)
+
+    @torch.no_grad()
+    def watch_linear_layers(self) -> dict[str, WatchedLinear]:
+        """How the blocks use each of their linear layers, on a prompt and on the token after it."""
+        watched = {name: WatchedLinear(layer) for name, layer in linear_layers(self).items()}
+        cache = TransformersCache(self.can_cache)
+        tokens = _probe(self.vocab_size).tokens[:3].to(self.device)
+        with standing_in(self, watched):
+            for part in tokens.split([2, 1]):
+                cache.extend(part, self._continue)
+        return watched
 
     def _packs_exactly(self) -> bool:
         """Whether a packed document is what it is alone. A gradient shows a leak, however small that is."""
@@ -115,7 +135,7 @@ class TransformersModel(LanguageModel):
         start = batch.lengths[0]
         with torch.enable_grad():
             embedded = self.embedding(batch.tokens).detach().requires_grad_()
-            packed = self._run(embedded, batch.positions())[0][start:]
+            packed = self._run(batch.tokens, embedded, batch.positions())[0][start:]
             [influence] = torch.autograd.grad(packed.sin().sum(), embedded)
         alone = self._read(batch.tokens[start:])[0]
         return not influence[:start].any() and _agree(packed, alone, self._tolerance())
@@ -132,11 +152,22 @@ class TransformersModel(LanguageModel):
             return torch.cat([each.extend(tokens, self._continue) for each, tokens in documents])
         # For all documents at once, which is how NEFTune sees them.
         embedded = self.embedding(batch.tokens)
-        positions = batch.positions()
-        longest = PACK_TOKENS["cpu" if embedded.is_cpu else "gpu"] if self.can_pack else 0
-        sizes = _pack_sizes(batch.lengths, longest)
-        packs = zip(embedded.split(sizes), positions.split(sizes), strict=True)
-        return torch.cat([self._run(x, places)[0] for x, places in packs])
+        sizes = _pack_sizes(batch.lengths, self._longest_pack())
+        packs = zip(
+            batch.tokens.split(sizes), embedded.split(sizes), batch.positions().split(sizes), strict=True
+        )
+        return torch.cat([self._run(*pack)[0] for pack in packs])
+
+    def _longest_pack(self) -> int:
+        if not self.can_pack:
+            return 0
+        limits = [
+            PACK_TOKENS["cpu" if self.device.type == "cpu" else "gpu"],
+            self.short_context,  # a long document would change the frequencies of the others in its pack
+            # Llama 4 counts its chunks from the start of the pack, and not of each document.
+            getattr(self.whole.config.get_text_config(), "attention_chunk_size", None),
+        ]
+        return min(limit for limit in limits if limit)
 
     def head_logits(self, hidden: Tensor) -> Tensor:
         logits = self.head(hidden)
@@ -153,7 +184,7 @@ class TransformersModel(LanguageModel):
                 f"The cache of {self.model_type} failed its check, so each token reads its whole sequence."
             )
             self._has_warned = True
-        return TransformersCache(self.can_cache)
+        return TransformersCache(self.can_cache, self.short_context)
 
     def set_context(
         self, max_positions: int | None, rope_scaling: dict[str, Any] | None = None, windows: Any = None
@@ -176,20 +207,24 @@ class TransformersModel(LanguageModel):
 
     def _read(self, tokens: Tensor, start: int = 0, **options: Any) -> tuple[Tensor, Any]:
         positions = torch.arange(start, start + len(tokens), device=tokens.device)
-        return self._run(self.embedding(tokens), positions, **options)
+        return self._run(tokens, self.embedding(tokens), positions, **options)
 
     def _continue(self, tokens: Tensor, start: int, state: Any) -> tuple[Tensor, Any]:
-        return self._read(tokens, start, use_cache=True, cache=state)
+        return self._read(tokens, start, use_cache=self.can_cache, cache=state)
 
     def _run(
-        self, embedded: Tensor, positions: Tensor, use_cache: bool = False, **options: Any
+        self, tokens: Tensor, embedded: Tensor, positions: Tensor, use_cache: bool = False, **options: Any
     ) -> tuple[Tensor, Any]:
         """transformers takes a position of 0 for the start of a packed document."""
         x = embedded if self.embedding_scale == 1 else embedded * self.embedding_scale
-        output = self.body(
-            inputs_embeds=x[None], position_ids=positions[None], use_cache=use_cache, **options
-        )
-        return output.last_hidden_state[0], output.get("cache")
+        with standing_in(
+            self.whole, {self.architecture.stored_name("embedding"): GivenEmbeddings(self.embedding, x)}
+        ):
+            output = self.body(
+                input_ids=tokens[None], position_ids=positions[None], use_cache=use_cache, **options
+            )
+        # Mamba keeps its hidden states in fp32, whatever the dtype of its head.
+        return output.last_hidden_state[0].to(x.dtype), output.get("cache")
 
     def _tolerance(self) -> float:
         """Quantized layers round their inputs."""
@@ -203,6 +238,10 @@ class TransformersModel(LanguageModel):
             owner, _, own_name = name.rpartition(".")
             setattr(self.get_submodule(owner), own_name, buffer.to(self.device))
         return self
+
+
+def _first_setting(config: Any, keys: Sequence[str]) -> float | None:
+    return next((getattr(config, key) for key in keys if getattr(config, key, None)), None)
 
 
 def _own_linear(layer: Any) -> Linear:
@@ -234,7 +273,7 @@ def _passes(check: Callable[[], bool]) -> bool:
     """A model that takes other arguments, or has other parts, fails the check too."""
     try:
         return check()
-    except (AttributeError, TypeError, ValueError, RuntimeError):
+    except (AttributeError, LookupError, TypeError, ValueError, RuntimeError):
         return False
 
 
