@@ -10,6 +10,7 @@ from lmexp.checks import UserError
 from lmexp.models.base import AdapterBase
 from lmexp.models.formats.earlier import versions_of
 from lmexp.models.formats.locate import is_hub_id, locate
+from lmexp.models.formats.peft import read_peft_config
 from lmexp.models.formats.weights import weight_files
 from lmexp.runtime.files import digest, file_digest, read_json
 from lmexp.tracking.runs import ADAPTER_CONFIG, is_adapter, model_of
@@ -19,7 +20,7 @@ KEY = "base_model_name_or_path"
 
 def base_name(adapter: Path) -> str:
     """A folder or a Hub id. A base is found after it has moved together with the adapter, or was replaced."""
-    config = read_json(adapter / ADAPTER_CONFIG)
+    config = read_peft_config(adapter)
     name, revision = config.get(KEY), config.get("revision")
     fix = f"Put its folder or Hub id under {KEY} in {adapter / ADAPTER_CONFIG}."
     if not name or not isinstance(name, str):

@@ -6,14 +6,21 @@ from collections import Counter
 from pathlib import Path
 from typing import Any
 
-from torch import Tensor, nn
+from torch import Tensor
 
 from lmexp.checks import UserError
-from lmexp.models.adapters.layers import LoraLinear, TrainedRows, is_tied, lora_layers, train_rows
+from lmexp.models.adapters.layers import (
+    LoraLinear,
+    TrainedRows,
+    is_tied,
+    linear_layers,
+    lora_layers,
+    train_rows,
+)
 from lmexp.models.base import LanguageModel
 from lmexp.models.formats.weights import read_tensors, write_tensors
-from lmexp.models.quantized import QuantizedLinear
 from lmexp.runtime.files import read_json, write_json
+from lmexp.tracking import console
 from lmexp.tracking.runs import ADAPTER_CONFIG, ADAPTER_WEIGHTS
 
 PREFIX = "base_model.model."
@@ -24,12 +31,30 @@ UNSUPPORTED = (
     "alora_invocation_tokens", "arrow_config", "kasa_config", "monteclora_config", "megatron_config",
 )  # fmt: skip
 PLAIN_STARTS = (True, False, "gaussian", "eva", "orthogonal")
+MLX_KEYS = ("fine_tune_type", "lora_parameters", "lora_layers")
+AFTER_LAYER = re.compile(r"\.(lora_|token_adapter\.|base_layer\.).*")  # in the name of a weight
 FIX = "Merge it with PEFT's merge_and_unload(), and save the whole model."
+
+
+def read_peft_config(folder: Path) -> dict[str, Any]:
+    """Refuses the adapter of another tool that uses the same file name."""
+    config = read_json(folder / ADAPTER_CONFIG)
+    if "peft_type" in config:
+        return config
+    if any(key in config for key in MLX_KEYS):
+        raise UserError(
+            f"{folder} holds an adapter in mlx-lm's format, and lmexp reads PEFT's. Merge it with mlx_lm.fuse, "
+            "adding --dequantize if its base is quantized, and give the folder that it writes."
+        )
+    raise UserError(
+        f"{folder / ADAPTER_CONFIG} has no peft_type, so it is not in PEFT's format, which lmexp reads. "
+        "Merge the adapter with the tool that made it, and save the whole model."
+    )
 
 
 def read_adapter_config(folder: Path) -> dict[str, Any]:
     """Refuses, by name, what lmexp's layers do not compute."""
-    config = read_json(folder / ADAPTER_CONFIG)
+    config = read_peft_config(folder)
     faults = [key for key in UNSUPPORTED if config.get(key)]
     if config.get("peft_type") != "LORA":
         faults.append("peft_type")
@@ -89,13 +114,16 @@ def write_adapter(model: LanguageModel, folder: Path) -> None:
 def read_adapter(model: LanguageModel, folder: Path) -> None:
     """Freeze the base `model`, and attach the folder's layers to it. Every weight must find its place."""
     config, file = read_adapter_config(folder), folder / ADAPTER_WEIGHTS
-    weights = {name.removeprefix(PREFIX): weight.float() for name, weight in read_tensors(file).items()}
+    weights, names_in_file = _read_weights(model, file)
     model.requires_grad_(False)
     try:
-        for name, layer in list(model.blocks.named_modules(prefix="blocks")):
+        for name, layer in linear_layers(model).items():
             stored = model.architecture.stored_name(name)
-            if isinstance(layer, nn.Linear | QuantizedLinear) and f"{stored}.lora_A.weight" in weights:
-                model.set_submodule(name, _lora_layer(layer, stored, weights, config))
+            if f"{stored}.lora_A.weight" in weights:
+                alpha = _alpha(config, [stored, names_in_file[stored]])
+                model.set_submodule(
+                    name, _lora_layer(layer, stored, weights, alpha, config.get("use_rslora", False))
+                )
         train_rows(model, _rows(model, weights, config.get("trainable_token_indices") or {}))
     except (KeyError, TypeError, ValueError, AttributeError, re.error) as error:
         raise UserError(
@@ -108,14 +136,37 @@ def read_adapter(model: LanguageModel, folder: Path) -> None:
         raise UserError(f"{file} is empty. {FIX}")
 
 
-def _lora_layer(base: Any, name: str, weights: dict[str, Tensor], config: dict[str, Any]) -> LoraLinear:
+def _read_weights(model: LanguageModel, file: Path) -> tuple[dict[str, Tensor], dict[str, str]]:
+    """The weights under the names that their layers have today, and what the file calls each of those layers."""
+    stored = {name.removeprefix(PREFIX): weight.float() for name, weight in read_tensors(file).items()}
+    layer_of = {name: AFTER_LAYER.sub("", name) for name in stored}
+    current = model.architecture.current_names(model, set(layer_of.values()))
+    weights = {}
+    for name, layer in layer_of.items():
+        if current_name := current[layer]:
+            weights[current_name + name.removeprefix(layer)] = stored[name]
+    if unused := [layer for layer, current_name in current.items() if current_name is None]:
+        console.warn(
+            f"{file} also adapts layers that no text passes through, such as {min(unused)}. lmexp drops them."
+        )
+    return weights, {current_name: layer for layer, current_name in current.items() if current_name}
+
+
+def _alpha(config: dict[str, Any], spellings: list[str]) -> float:
+    for pattern, alpha in (config.get("alpha_pattern") or {}).items():
+        if any(re.fullmatch(rf"(.*\.)?({pattern})", name) for name in spellings):
+            return alpha
+    return config["lora_alpha"]
+
+
+def _lora_layer(
+    base: Any, name: str, weights: dict[str, Tensor], alpha: float, use_rslora: bool
+) -> LoraLinear:
     a, b = weights.pop(f"{name}.lora_A.weight"), weights.pop(f"{name}.lora_B.weight")
     rank = len(a)
     if (a.shape, b.shape) != ((rank, base.in_features), (base.out_features, rank)) or not rank:
         raise ValueError(f"{name} has {tuple(a.shape)} and {tuple(b.shape)}")
-    patterns = (config.get("alpha_pattern") or {}).items()
-    alphas = (alpha for pattern, alpha in patterns if re.fullmatch(rf"(.*\.)?({pattern})", name))
-    scale = next(alphas, config["lora_alpha"]) / (math.sqrt(rank) if config.get("use_rslora") else rank)
+    scale = alpha / (math.sqrt(rank) if use_rslora else rank)
     return LoraLinear(base, a, b, scale)
 
 
