@@ -1,19 +1,21 @@
 """The model that a training job starts from: its source's, with a row for each token, and with any adapter."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import partial
 
 from lmexp.checks import UserError
-from lmexp.models.adapters.lora import train_token_rows
+from lmexp.models.adapters.lora import Lora, train_token_rows
 from lmexp.models.adapters.merge import merge
 from lmexp.models.base import LanguageModel
 from lmexp.models.formats.earlier import mark_as_used
 from lmexp.models.formats.folder import describe_base, is_quantized
+from lmexp.models.formats.peft import read_adapter_config
 from lmexp.models.sources import Pretrained
 from lmexp.models.transforms import Transform, grow_embeddings, revive_markers
 from lmexp.tasks.job import Job
 from lmexp.tasks.train.data import TrainingData
-from lmexp.tracking import console
+from lmexp.tracking import console, runs
 
 
 def check_source(job: Job) -> None:
@@ -47,7 +49,7 @@ def starting_model(job: Job, data: TrainingData, transforms: Sequence[Transform]
                 "This task changes the model's layers, so an adapter would not fit its base. Drop adapter=."
             )
         base = model.adapter_base or describe_base(str(source.path), job.model.folder)
-        model = job.adapter.attach(model, base, settings.seed)
+        model = _adapter_of_run(job, job.adapter, model).attach(model, base, settings.seed)
         return train_token_rows(model, start_rows, data.base_tokenizer, data.tokenizer)
 
     if model.adapter_base:
@@ -60,6 +62,15 @@ def starting_model(job: Job, data: TrainingData, transforms: Sequence[Transform]
     for transform in transforms:
         model = transform(model)
     return model
+
+
+def _adapter_of_run(job: Job, adapter: Lora, model: LanguageModel) -> Lora:
+    """A run continues with the layers that it began with. Earlier releases adapted some that PEFT cannot."""
+    best = job.run.folder / "best"
+    is_continued = runs.checkpoints(job.run.folder) and runs.is_adapter(best)
+    if is_continued and model.architecture.special_layers(model).not_in_peft:
+        return replace(adapter, targets=read_adapter_config(best)["target_modules"])
+    return adapter
 
 
 def _start_rows(model: LanguageModel, data: TrainingData, seed: int) -> LanguageModel:
