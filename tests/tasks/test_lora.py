@@ -74,6 +74,8 @@ def test_an_adapter_resumes_exactly_and_trains_further(name, kind, script, chat_
     whole = script("train", *chat_args, "model=pretrained", "model.path=r/final", "max_steps=1")
     if kind:
         assert whole.refused("quantized", "adapter=lora")
+        again = script("quantize", "model.path=r", f"quant={kind}", *QUICK)
+        assert again.code == 0 and "rounds a small update away" in again.err
         assert (
             script(
                 "evaluate", "task=generate", "model.path=r", "task.prompts=[a]", "task.max_new_tokens=3"

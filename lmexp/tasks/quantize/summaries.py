@@ -15,6 +15,8 @@ from lmexp.tracking.commands import command, override, quoted
 from lmexp.tracking.run import Run
 
 WORST_LAYERS = 5
+# transformers initializes their `out_proj.weight` on loading, which a packed layer does not have.
+MAMBA_TYPES = ("falcon_mamba", "mamba", "mamba2")
 COLUMNS = ("measure", "before", "after")
 
 
@@ -83,6 +85,8 @@ def notes(model: LanguageModel, scheme: Scheme) -> list[str]:
     elif not model.architecture.fits_transformers(model.config):
         parts = " with these parts" if model.architecture.is_standard else ""
         reason = f"{type(model).__name__} architecture{parts}"
+    elif scheme.is_int4 and model.model_type in MAMBA_TYPES:
+        reason = f"int4 layers for {model.model_type}"
     elif scheme.is_int4 and scheme.double_quant:
         reason = "8-bit scales (quant.double_quant)"
     elif table and (table is model.head or isinstance(table.grid, Int4Grid)):

@@ -61,6 +61,11 @@ class Quantize(Task):
                 f"{run.path} lies in the source model's folder, which is never changed. Use another."
             )
         source = job.model.load(hardware.device)
+        if source.adapter_base and scheme.type not in FLOAT_TYPES:  # only a quantized base is still apart
+            console.warn(
+                "This adapter's base is quantized, and quantizing it again rounds a small update away. "
+                "To keep all of it, use the adapter as it is, or quant=bf16."
+            )
         if source.adapter_base or scheme.type in FLOAT_TYPES:
             source = merge(source).eval()
         check_context(source, job.seq_len)
