@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from lmexp.checks import UserError
 from lmexp.data.batch import Batch
 from lmexp.models.base import LanguageModel
+from lmexp.models.formats.rounding import cast_keeping_update
 from lmexp.models.grids import Grid, Int4Grid, QuantizedWeight
 from lmexp.models.quantized import INPUT_LEVELS, QuantizedLinear, build_layer, install_layer
 from lmexp.quant.calibration import BlockInputs, InputStatistics, observe, watching
@@ -133,7 +134,8 @@ class Quantizer:
         return quantized
 
     def _cast(self) -> LanguageModel:
-        model = copy.deepcopy(self.source).to(FLOAT_TYPES[self.scheme.type])
+        model = copy.deepcopy(self.source)
+        cast_keeping_update(model, FLOAT_TYPES[self.scheme.type])
         for name, param in model.named_parameters():
             if not param.isfinite().all():
                 raise UserError(

@@ -24,6 +24,7 @@ from lmexp.models.formats.adapter_base import (
 from lmexp.models.formats.empty import build_empty
 from lmexp.models.formats.locate import is_hub_id, locate
 from lmexp.models.formats.reloading import check_reloadable
+from lmexp.models.formats.rounding import cast_keeping_update
 from lmexp.models.formats.weights import (
     copy_weights,
     distinct_weights,
@@ -48,6 +49,7 @@ def load_model(
     model = load_for_training(locate_loadable(path))
     if model.adapter_base and not quantized_layers(model):  # a quantized base stays small
         model = merge(model)
+        cast_keeping_update(model, dtype)
     return model.to(device, dtype).eval()
 
 
