@@ -8,6 +8,7 @@ import tokenizers
 import torch
 import transformers
 from huggingface_hub import hf_hub_download
+from transformers.models.llama.modeling_llama import LlamaRotaryEmbedding
 
 from benchmarks.llama_programs import llama_cpp, llama_cpp_perplexity
 from lmexp import load_tokenizer, quantize_model
@@ -24,6 +25,7 @@ needs_llama_cpp = pytest.mark.skipif(
 )
 LLAMA3 = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
 CONTEXT = {"original_max_position_embeddings": 32}
+YARN = {"rope_type": "yarn", "factor": 4.0, **CONTEXT}
 
 
 def llama(vocab_size=330, **options):
@@ -80,6 +82,42 @@ def test_what_gguf_cannot_hold_is_refused(name, options, quant_type, words, toke
         check_gguf(model, tokenizer, Scheme(quant_type).plan(model).grids)
 
 
+def exported_fields(model, tokenizer):
+    write_gguf(model, tokenizer, Path("model.gguf"))
+    return {name: field.contents() for name, field in gguf.GGUFReader("model.gguf").fields.items()}
+
+
+def test_yarns_own_amplitude_is_stored_as_a_factor_on_the_usual_one(tokenizer):
+    amplitudes = []
+    for scaling in YARN, YARN | {"mscale": 2.0, "mscale_all_dim": 0.5}:
+        config = transformers.LlamaConfig(max_position_embeddings=128, rope_parameters=dict(scaling))
+        amplitudes.append(LlamaRotaryEmbedding(config).attention_scaling)
+        fields = exported_fields(llama(rope_scaling=scaling), tokenizer)
+        assert fields.get("llama.rope.scaling.attn_factor", 1) == pytest.approx(
+            amplitudes[-1] / amplitudes[0]
+        )
+
+
+def with_end_tokens(tokenizer, count):
+    """With `count` more of them, of which llama.cpp knows none by its spelling."""
+    backend = tokenizers.Tokenizer.from_str(tokenizer.backend.to_str())
+    backend.add_special_tokens([f"<|done{number}|>" for number in range(count)])
+    stop_ids = range(len(tokenizer), len(tokenizer) + count)
+    return Tokenizer(backend, tokenizer.named_tokens, tokenizer.chat_template, stop_ids)
+
+
+@pytest.mark.parametrize("is_chat", [False, True])
+@pytest.mark.parametrize("count", [1, 2, 3])
+def test_the_file_names_every_end_token_or_the_export_warns(count, is_chat, tokenizer, capsys):
+    tokenizer = with_end_tokens(tokenizer.for_chat() if is_chat else tokenizer, count)
+    fields = exported_fields(llama(), tokenizer)
+    named = {fields.get(f"tokenizer.ggml.{kind}_token_id") for kind in ("eos", "eot", "eom")} - {None}
+    assert named <= tokenizer.stop_ids and len(named) == min(len(tokenizer.stop_ids), 3)
+    warning = capsys.readouterr().err
+    for index in tokenizer.stop_ids:
+        assert (tokenizer.backend.id_to_token(index) in warning) == (index not in named)
+
+
 def test_a_tokenizer_that_llama_cpp_would_read_otherwise_is_refused():
     tokenizer = Tokenizer.train(stories(20), 300)
     check_gguf(llama(), tokenizer, {})
@@ -97,8 +135,10 @@ def test_a_tokenizer_that_llama_cpp_would_read_otherwise_is_refused():
         ({"tie_embeddings": False, "attention_bias": True, "mlp_bias": True}, {"symmetric": False}),
         ({"family": "mistral", "rope_scaling": {"rope_type": "linear", "factor": 4.0}}, {"embeddings": True}),
         ({"rope_scaling": LLAMA3 | CONTEXT}, {"quant_type": "int8_dynamic"}),
-        ({"family": "qwen2", "rope_scaling": {"rope_type": "yarn", "factor": 4.0, **CONTEXT}}, {}),
+        ({"family": "qwen2", "rope_scaling": YARN}, {}),
         ({"family": "qwen3", "head_dim": 64}, {}),
+        ({"rope_scaling": YARN | {"mscale": 5.0, "mscale_all_dim": 1.0}}, {}),
+        ({"family": "qwen3", "rope_scaling": YARN | {"attention_factor": 0.6}}, {}),
     ],
     ids=str,
 )

@@ -1,5 +1,6 @@
 """A Llama-family model as a GGUF file for llama.cpp, with the very weights that lmexp has."""
 
+import math
 from pathlib import Path
 from typing import Any
 
@@ -19,7 +20,7 @@ from lmexp.quant.gguf.tokenizer import add_tokenizer, check_tokenizer
 
 BLOCK = 32  # weights that share a scale in Q4_0, Q4_1 and Q8_0
 FLOAT_TYPES = {torch.float32: "F32", torch.float16: "F16", torch.bfloat16: "BF16"}
-YARN_DEFAULTS = {"beta_fast": 32, "beta_slow": 1, "truncate": True, "attention_factor": None}
+YARN_DEFAULTS = {"beta_fast": 32, "beta_slow": 1, "truncate": True}
 
 
 def check_gguf(model: LanguageModel, tokenizer: Tokenizer, grids: dict[str, Grid]) -> None:
@@ -146,3 +147,8 @@ def _add_rotary(writer: Any, model: LanguageModel) -> None:
     writer.add_rope_scaling_factor(scaling.get("factor", 1.0))
     if scaling["rope_type"] == "yarn":
         writer.add_rope_scaling_orig_ctx_len(scaling["original_max_position_embeddings"])
+        # llama.cpp applies YaRN's usual amplitude, times this. `mscale` and `attention_factor` ask for another.
+        usual = 1 + 0.1 * math.log(max(scaling.get("factor", 1.0), 1))
+        amplitude = rotary_frequencies(head_dim, theta, scaling)[1]
+        if not math.isclose(amplitude, usual):
+            writer.add_rope_scaling_attn_factors(amplitude / usual)

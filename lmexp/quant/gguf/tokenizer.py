@@ -64,12 +64,31 @@ def add_tokenizer(writer: Any, tokenizer: Tokenizer, vocab_size: int) -> None:
     named = {name: backend.token_to_id(token) for name, token in tokenizer.named_tokens.items()}
     starts = bool(tokenizer.encode(""))
     writer.add_bos_token_id(tokenizer.start_id if starts else named.get("bos_token", tokenizer.start_id))
-    writer.add_eos_token_id(named.get("eos_token", tokenizer.end_id))
+    _add_end_tokens(writer, tokenizer, named.get("eos_token", tokenizer.end_id))
     writer.add_add_bos_token(bool(added_start(tokenizer)))
     writer.add_add_eos_token(False)
     if tokenizer.chat_template:
         writer.add_chat_template(tokenizer.chat_template)
-        writer.add_eot_token_id(tokenizer.template.end_of_turn_id)
+
+
+def _add_end_tokens(writer: Any, tokenizer: Tokenizer, eos_id: int) -> None:
+    """GGUF has three keys for the tokens that end a generation: of a sequence, of a turn and of a message."""
+    writer.add_eos_token_id(eos_id)
+    others = sorted(tokenizer.stop_ids - {eos_id})
+    if tokenizer.chat_template:
+        end_of_turn = tokenizer.template.end_of_turn_id
+        others = [index for index in others if index != end_of_turn]
+        # A turn that ends with the eos token needs no key of its own, if another token is short of one.
+        if end_of_turn != eos_id or len(others) < 2:
+            others.insert(0, end_of_turn)
+    for add, index in zip((writer.add_eot_token_id, writer.add_eom_token_id), others, strict=False):
+        add(index)
+    if left_out := others[2:]:
+        names = ", ".join(str(tokenizer.backend.id_to_token(index)) for index in left_out)
+        console.warn(
+            f"A GGUF file names at most three end tokens, so llama.cpp may write on after {names}. "
+            "Give llama-server --special, and send them as `stop`. The Modelfile lists them for Ollama."
+        )
 
 
 def added_start(tokenizer: Tokenizer) -> str:
