@@ -9,6 +9,7 @@ import peft
 import pytest
 import torch
 from safetensors.torch import load_file
+from torch.nn.utils import parameters_to_vector
 from transformers import AutoModelForCausalLM
 
 from lmexp import AdamW, UserError, load_model, load_tokenizer, quantize_model, save_model
@@ -161,3 +162,55 @@ def test_a_model_from_16_bits_is_saved_in_16_bits_unless_that_would_lose_somethi
     save_model(shake(model), tokenizer, "changed")
     assert json.loads(Path("changed/config.json").read_text())["dtype"] == "float32"
     assert torch.equal(load_file("changed/model.safetensors")["model.norm.weight"], model.norm.weight)
+
+
+@pytest.mark.parametrize(
+    ("config", "message"),
+    [
+        (
+            {"model": "base", "fine_tune_type": "dora", "lora_parameters": {"rank": 8}},
+            r"mlx-lm's.*mlx_lm\.fuse",
+        ),
+        ({"model": "base", "lora_layers": 16}, "mlx-lm's"),
+        ({"config": {"architecture": "lora"}, "model_name": "base"}, "not in PEFT's format"),
+    ],
+)
+def test_another_tools_adapter_is_refused_as_such(config, message):
+    Path("adapter").mkdir()
+    Path("adapter/adapter_config.json").write_text(json.dumps(config))
+    for load in load_model, load_tokenizer:
+        with pytest.raises(UserError, match=message):
+            load("adapter")
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_an_update_below_the_spacing_of_16_bits_survives_merging_into_them(dtype, tokenizer):
+    save_model(small_model("llama", 320, dim=128).to(dtype), tokenizer, "base")
+    theirs = AutoModelForCausalLM.from_pretrained("base", dtype=torch.float32)
+    config = peft.LoraConfig(r=4, lora_alpha=0.2 * torch.finfo(dtype).eps, target_modules="all-linear")
+    config.init_lora_weights = False
+    theirs = peft.get_peft_model(theirs, config)
+    theirs.save_pretrained("adapter")
+    theirs.merge_and_unload().save_pretrained("merged")
+    tokenizer.save(Path("merged"))
+
+    def change(model):
+        return parameters_to_vector(model.parameters()).float() - parameters_to_vector(
+            load_model("base").parameters()
+        )
+
+    exact, kind = change(load_model("merged")), "bf16" if dtype == torch.bfloat16 else "fp16"
+
+    def share_kept(model):
+        return (change(model) @ exact / (exact @ exact)).item()
+
+    assert share_kept(load_model("merged").to(dtype)) < 0.3
+    assert share_kept(load_model("adapter", dtype=dtype)) == pytest.approx(1, abs=0.1)
+    for path in "adapter", "merged":
+        assert share_kept(quantize_model(load_model(path), kind)) == pytest.approx(1, abs=0.1)
+
+
+def test_weights_that_never_were_16_bits_are_rounded_to_the_nearest():
+    model = small_model("llama", 320)
+    found = parameters_to_vector(quantize_model(model, "bf16").parameters())
+    assert torch.equal(found, parameters_to_vector(model.parameters()).bfloat16())
