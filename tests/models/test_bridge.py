@@ -23,6 +23,8 @@ from lmexp.models.bridge import lookup
 from lmexp.models.bridge.architecture import PEFT_MAMBA_TYPES, TransformersArchitecture
 from lmexp.models.quantized import quantized_layers
 from lmexp.models.transforms import grow_embeddings
+from lmexp.quant.scheme import Scheme
+from lmexp.tasks.quantize.summaries import notes
 from tests.models.test_adapters import NOWHERE
 from tests.models.test_folder import edit
 from tests.plugins import stop_at_step
@@ -172,7 +174,8 @@ def test_it_quantizes_and_loads_again(family, tokenizer):
     assert loaded(TOKENS, labels=TOKENS).loss.item() == pytest.approx(expected, rel=0.05)
     assert loaded.can_pack == (family not in RECURRENT)
     assert isinstance(InferenceEngine(loaded, tokenizer).generate("The", max_new_tokens=3), str)
-    if family in ("gemma3_text", "lfm2", "qwen3_5", "gemma4"):
+    assert any("transformers" in note for note in notes(loaded, Scheme("int4_gptq")))
+    if family not in ("gpt2", "mamba"):
         found = AutoModelForCausalLM.from_pretrained("int4", dtype=torch.float32)(TOKENS).logits
         torch.testing.assert_close(found, loaded(TOKENS).logits, atol=1e-3, rtol=1e-3)
 

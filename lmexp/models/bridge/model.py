@@ -217,9 +217,8 @@ class TransformersModel(LanguageModel):
     ) -> tuple[Tensor, Any]:
         """transformers takes a position of 0 for the start of a packed document."""
         x = embedded if self.embedding_scale == 1 else embedded * self.embedding_scale
-        with standing_in(
-            self.whole, {self.architecture.stored_name("embedding"): GivenEmbeddings(self.embedding, x)}
-        ):
+        stand_ins = {self.architecture.stored_name("embedding"): GivenEmbeddings(self.embedding, x)}
+        with standing_in(self.whole, stand_ins):
             output = self.body(
                 input_ids=tokens[None], position_ids=positions[None], use_cache=use_cache, **options
             )

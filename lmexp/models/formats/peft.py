@@ -121,9 +121,8 @@ def read_adapter(model: LanguageModel, folder: Path) -> None:
             stored = model.architecture.stored_name(name)
             if f"{stored}.lora_A.weight" in weights:
                 alpha = _alpha(config, [stored, names_in_file[stored]])
-                model.set_submodule(
-                    name, _lora_layer(layer, stored, weights, alpha, config.get("use_rslora", False))
-                )
+                adapted = _lora_layer(layer, stored, weights, alpha, config.get("use_rslora", False))
+                model.set_submodule(name, adapted)
         train_rows(model, _rows(model, weights, config.get("trainable_token_indices") or {}))
     except (KeyError, TypeError, ValueError, AttributeError, re.error) as error:
         raise UserError(

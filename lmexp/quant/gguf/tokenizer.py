@@ -64,7 +64,8 @@ def add_tokenizer(writer: Any, tokenizer: Tokenizer, vocab_size: int) -> None:
     named = {name: backend.token_to_id(token) for name, token in tokenizer.named_tokens.items()}
     starts = bool(tokenizer.encode(""))
     writer.add_bos_token_id(tokenizer.start_id if starts else named.get("bos_token", tokenizer.start_id))
-    _add_end_tokens(writer, tokenizer, named.get("eos_token", tokenizer.end_id))
+    eos_id = named.get("eos_token")
+    _add_end_tokens(writer, tokenizer, tokenizer.end_id if eos_id is None else eos_id)
     writer.add_add_bos_token(bool(added_start(tokenizer)))
     writer.add_add_eos_token(False)
     if tokenizer.chat_template:

@@ -15,8 +15,6 @@ from lmexp.tracking.commands import command, override, quoted
 from lmexp.tracking.run import Run
 
 WORST_LAYERS = 5
-# transformers initializes their `out_proj.weight` on loading, which a packed layer does not have.
-MAMBA_TYPES = ("falcon_mamba", "mamba", "mamba2")
 COLUMNS = ("measure", "before", "after")
 
 
@@ -85,14 +83,16 @@ def notes(model: LanguageModel, scheme: Scheme) -> list[str]:
     elif not model.architecture.fits_transformers(model.config):
         parts = " with these parts" if model.architecture.is_standard else ""
         reason = f"{type(model).__name__} architecture{parts}"
-    elif scheme.is_int4 and model.model_type in MAMBA_TYPES:
-        reason = f"int4 layers for {model.model_type}"
     elif scheme.is_int4 and scheme.double_quant:
         reason = "8-bit scales (quant.double_quant)"
     elif table and (table is model.head or isinstance(table.grid, Int4Grid)):
         reason = "tied or int4 quantized embeddings (quant.embeddings)"
     if table and not (table is not model.head and isinstance(table.grid, Int4Grid) and table.grid.symmetric):
         said.append("vLLM loads quantized embeddings only if they are untied, symmetric int4.")
+    if scheme.is_int4 and model.architecture.runs_in_transformers and not reason:
+        said.append(
+            "transformers cannot run int4 layers in every architecture. Try the folder there before you share it."
+        )
     return said + ([f"Only lmexp loads model.safetensors: transformers has no {reason}."] if reason else [])
 
 
