@@ -66,9 +66,10 @@ FAMILIES = {
         "logits_scaling": 4.0, "embedding_multiplier": 3.0,
     },
     "falcon_h1": MAMBA2 | {"mamba_d_ssm": 128, "lm_head_multiplier": 0.5},
+    "minimax": {"num_local_experts": 2, "head_dim": 16},  # its cache is a class of its own
     "mamba": {"state_size": 8, "time_step_rank": 32},
 }  # fmt: skip
-RECURRENT = ("lfm2", "qwen3_5", "granitemoehybrid", "falcon_h1", "mamba")
+RECURRENT = ("lfm2", "qwen3_5", "granitemoehybrid", "falcon_h1", "minimax", "mamba")
 TOKENS = torch.randint(1, 320, (3, 14), generator=torch.Generator().manual_seed(0))
 
 

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer
+from transformers.cache_utils import DynamicCache, DynamicLayer, DynamicSlidingWindowLayer
 
 FEW_TOKENS = 4
 TOKENS_PER_PASS = 12  # a pass over one token costs about as much as so many in a long one
@@ -71,4 +71,5 @@ class TransformersCache:
         return self._has_only(DynamicLayer)
 
     def _has_only(self, *kinds: type) -> bool:
-        return all(type(layer) in kinds for layer in getattr(self.state, "layers", [None]))
+        """A subclass of the cache, such as MiniMax's, may keep a recurrent state beside its layers."""
+        return type(self.state) is DynamicCache and all(type(layer) in kinds for layer in self.state.layers)

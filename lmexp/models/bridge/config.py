@@ -28,8 +28,12 @@ def causal_config(stored: dict[str, Any]) -> dict[str, Any]:
     """
     stored = _without_dropped_keys(stored)
     config = build_config(stored)
-    model_class = transformers.MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]
-    if model_class.config_class is config.sub_configs.get("text_config"):
+    causal_classes = transformers.MODEL_FOR_CAUSAL_LM_MAPPING
+    model_class = causal_classes[type(config)]
+    is_text_alone = model_class.config_class is config.sub_configs.get("text_config")
+    if (
+        is_text_alone and model_class.config_class in causal_classes
+    ):  # Mllama's loads only by its whole config
         text = json.loads(config.get_text_config().to_json_string())
         stored = _without_dropped_keys(text) | {"architectures": [model_class.__name__]}
     return json.loads(json.dumps(stored), parse_constant=lambda spelling: {FLOAT_TAG: spelling})
