@@ -19,8 +19,8 @@ from lmexp.models.adapters.layers import LoraLinear, linear_layers
 from lmexp.models.base import LanguageModel
 from lmexp.models.bridge.architecture import TransformersArchitecture
 from lmexp.models.bridge.cache import TransformersCache
-from lmexp.models.bridge.context import rotary_name, set_rotary_context
 from lmexp.models.bridge.config import build_config, short_context, with_vocab_size
+from lmexp.models.bridge.context import rotary_name, set_rotary_context
 from lmexp.models.bridge.stand_ins import GivenEmbeddings, WatchedLinear, standing_in
 from lmexp.tracking import console
 
