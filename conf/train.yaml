@@ -43,6 +43,7 @@ benchmarks: null # run on best/ at the end, as in [arc_easy,my_questions.jsonl]
 benchmarks_chat: null # true asks them through the chat template
 
 log_interval: 10 # steps between rows of metrics.jsonl
+diagnostics: false # true also logs each block's gradient, update, activations and attention logits
 save_interval: null # steps between checkpoints; null is eval_interval
 keep_checkpoints: null # null keeps 2, but none once a sweep's job has finished
 save_dtype: null # of best/ and final/: fp32, bf16 or fp16; null is the source model's, or fp32

@@ -14,7 +14,16 @@ from lmexp.runtime.files import legal_name
 from lmexp.tracking.keys import override_key
 from lmexp.tracking.sweeps import swept_keys
 
-UNNAMED = ("search", "wandb", "hub", "log_interval", "save_interval", "keep_checkpoints", "plugins")
+UNNAMED = (
+    "search",
+    "wandb",
+    "hub",
+    "log_interval",
+    "diagnostics",
+    "save_interval",
+    "keep_checkpoints",
+    "plugins",
+)
 UNSAFE = re.compile(r"[^\w.=+@-]+", re.ASCII)
 LONGEST_VALUE = 32
 # File systems allow 255 characters in a name, but Windows only 260 in a whole path.

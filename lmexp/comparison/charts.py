@@ -144,6 +144,27 @@ def domain_losses(groups: Sequence[Group]) -> Figure | None:
     return figure
 
 
+def layers(groups: Sequence[Group]) -> Figure | None:
+    """What diagnostics=true logged. The settings share each axis, so that they can be compared."""
+    logged = {group.label: [row for row in group.runs[0].history if "layers" in row] for group in groups}
+    logged = {label: rows for label, rows in logged.items() if rows}
+    if not logged:
+        return None
+    names = list(next(iter(logged.values()))[0]["layers"][0])
+    figure = Figure((WIDTH, 0.4 + 2 * len(logged)), layout="constrained")
+    grid = figure.subplots(len(logged), len(names), sharex=True, sharey="col", squeeze=False)
+    for axes, (label, rows) in zip(grid, logged.items(), strict=True):
+        for ax, name in zip(axes, names, strict=True):
+            values = np.array([[block[name] for block in row["layers"]] for row in rows], dtype=float)
+            ax.set_prop_cycle(color=colormaps["viridis"](np.linspace(0, 0.85, values.shape[1])))
+            ax.plot([row["step"] for row in rows], values, linewidth=1)
+            ax.set(title=name, yscale="log" if (values > 0).any() else "linear")
+        axes[0].set_ylabel(_text(label, 24))
+    for ax in grid[-1]:
+        ax.set_xlabel("step")
+    return figure
+
+
 def speed_and_memory(groups: Sequence[Group]) -> Figure | None:
     panels = {"tokens_per_second": ("tokens/s", 1), "peak_memory_bytes": ("peak memory, MB", 1e6)}
     panels = {key: unit for key, unit in panels.items() if any(group.average(key) for group in groups)}

@@ -14,6 +14,7 @@ from lmexp.tracking import console
 from lmexp.tracking.console import cell
 
 SHOWN_GROUPS = 30  # in the terminal; the report has all
+COST_COLUMNS = ("parameters", "FLOPs")
 
 
 @dataclass(frozen=True)
@@ -29,11 +30,16 @@ def ranking(comparison: Comparison) -> Table:
     columns = [*keys, "seeds", "mean"]
     if is_repeated:
         columns += ["std", f"{_level(comparison)} interval"]
+    shows_costs = any(group.average("flops") for group in groups)
+    if shows_costs:
+        columns += COST_COLUMNS
     rows = []
     for group in groups:
         row = [*(spelled(group.settings.get(key, "-")) for key in keys), len(group.runs), group.mean]
         if is_repeated:
             row += [spread(group.scores), span(mean_interval(group.scores, comparison.confidence))]
+        if shows_costs:
+            row += cost_cells(group.average("parameters"), group.average("flops"))
         rows.append(row)
     if comparison.obstacle:
         return Table(f"Each setting's own {comparison.metric}, which cannot be compared", columns, rows)
@@ -57,6 +63,7 @@ def by_key_tables(comparison: Comparison, by_key: ByKey) -> dict[str, Table]:
             entrant.group.mean,
             entrant.behind.mean if entrant.behind else None,
             span(entrant.behind.interval) if entrant.behind else None,
+            *cost_cells(entrant.group.average("parameters"), entrant.group.average("flops")),
         ]
         for entrant in entrants
     ]
@@ -68,6 +75,7 @@ def by_key_tables(comparison: Comparison, by_key: ByKey) -> dict[str, Table]:
         "mean",
         "behind by",
         f"{_level(comparison)} interval",
+        *COST_COLUMNS,
     ]
     tables = {"best": Table(f"Each {by} at its best", columns, rows)}
     if by_key.target is not None:
@@ -78,6 +86,11 @@ def by_key_tables(comparison: Comparison, by_key: ByKey) -> dict[str, Table]:
             "Defaults that differ too", ["key", *(each.name for each in entrants)], rows
         )
     return tables
+
+
+def cost_cells(parameters: float | None, flops: float | None) -> list[Any]:
+    """A lead means less if it was bought with a larger model or more compute."""
+    return [None if parameters is None else round(parameters), None if flops is None else f"{flops:.3g}"]
 
 
 def time_to_target(comparison: Comparison, by_key: ByKey) -> Table:
@@ -102,6 +115,7 @@ def resources(groups: Sequence[Group]) -> Table:
         "seconds": ("seconds", "{:,.1f}".format),
         "peak_memory_bytes": ("peak memory", console.size),
         "parameters": ("parameters", round),
+        "flops": ("FLOPs", "{:.3g}".format),
         "after.tokens_per_second": ("tokens/s", "{:,.1f}".format),
         "after.bytes": ("on disk", console.size),
     }

@@ -14,8 +14,9 @@ from lmexp.tracking.metric import Metric
 
 # Numbers of lmexp's own results. A key counts with or without "best_" and "val_".
 LOWER_IS_BETTER = (
-    *PER_TOKEN, "bits_per_byte", "kl", "repetition", "word_error_rate", "seconds", "parameters",
-    "peak_memory_bytes", "before.bytes", "after.bytes", "skipped_steps", "dropped", "truncated",
+    *PER_TOKEN, "bits_per_byte", "kl", "repetition", "word_error_rate", "seconds", "parameters", "flops",
+    "non_embedding_parameters", "peak_memory_bytes", "before.bytes", "after.bytes", "skipped_steps", "loss_spikes",
+    "dropped", "truncated",
 )  # fmt: skip
 HIGHER_IS_BETTER = (
     "exact_match", "rouge_l", "stop_rate", "top1_agreement", "acceptance_rate", "identical_fraction",

@@ -55,6 +55,7 @@ def write_report(
         "keys": partial(charts.against_keys, comparison),
         "heat_map": partial(charts.heat_map, comparison),
         "domains": partial(charts.domain_losses, drawn),
+        "layers": partial(charts.layers, drawn[:PREVIEWED_GROUPS]),
         "speed": partial(charts.speed_and_memory, drawn),
         "size": partial(charts.quality_against_size, groups),
     }

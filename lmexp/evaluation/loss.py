@@ -20,6 +20,8 @@ from lmexp.runtime import processes
 from lmexp.runtime.hardware import Hardware
 from lmexp.runtime.threads import POOL_THREADS, side_by_side
 
+POSITION_EDGES = 2 ** np.arange(4, 32)  # the last position of each range
+
 
 @dataclass(frozen=True)
 class LossReport:
@@ -28,6 +30,7 @@ class LossReport:
     bits_per_byte: float  # end tokens add to the bits, not to the bytes
     tokens: int
     domain_loss: dict[str, float]
+    position_loss: dict[str, float]  # by how many tokens a prediction follows in its window, as in "17-32"
 
 
 @dataclass(frozen=True)
@@ -67,16 +70,20 @@ def evaluate_loss(model: LanguageModel, validation: Validation, observe: Readout
     model.eval()
     hardware, domains = validation.hardware, np.unique(validation.spans.domains)
     sums = np.zeros((3, len(domains)))  # nats, tokens and bytes of each domain
+    by_position = np.zeros((3, len(POSITION_EDGES)))
     apply: Any = side_by_side if validation.in_halves else map
     for batch, losses in apply(forward, validation.batches()):
         assert batch.supervised is not None and batch.targets is not None
-        target_domains = np.repeat(batch.domains, batch.lengths)[batch.supervised.numpy()]
-        columns = domains.searchsorted(target_domains)
-        target_bytes = validation.tokenizer.token_bytes[batch.targets.numpy()]
+        rows = batch.supervised.numpy()
         is_first = np.diff(batch.examples, prepend=-1) != 0  # of a pair, only the chosen answer counts
-        counted = np.repeat(is_first, batch.lengths)[batch.supervised.numpy()]
-        for row, weights in zip(sums, (losses.cpu().numpy(), 1, target_bytes), strict=True):
-            row += np.bincount(columns, np.where(counted, weights, 0), minlength=len(domains))
+        counted = np.repeat(is_first, batch.lengths)[rows]
+        target_bytes = validation.tokenizer.token_bytes[batch.targets.numpy()]
+        domain_columns = domains.searchsorted(np.repeat(batch.domains, batch.lengths)[rows])
+        position_columns = POSITION_EDGES.searchsorted(batch.positions().numpy()[rows] + 1)
+        for index, amounts in enumerate((losses.cpu().numpy(), 1, target_bytes)):
+            weights = np.where(counted, amounts, 0)
+            sums[index] += np.bincount(domain_columns, weights, minlength=len(domains))
+            by_position[index] += np.bincount(position_columns, weights, minlength=len(POSITION_EDGES))
 
     nats, tokens, sizes = processes.total(torch.from_numpy(sums)).numpy()
     if not tokens.sum():
@@ -93,4 +100,14 @@ def evaluate_loss(model: LanguageModel, validation: Validation, observe: Readout
         bits_per_byte=float(nats.sum() / math.log(2) / max(sizes.sum(), 1)),
         tokens=int(tokens.sum()),
         domain_loss=dict(sorted(by_domain.items())),
+        position_loss=_position_losses(by_position, int(validation.spans.lengths.max())),
     )
+
+
+def _position_losses(sums: np.ndarray, longest: int) -> dict[str, float]:
+    nats, tokens, _ = processes.total(torch.from_numpy(sums)).numpy()
+    losses = {}
+    for index in np.flatnonzero(tokens):
+        first = POSITION_EDGES[index - 1] + 1 if index else 1
+        losses[f"{first}-{min(POSITION_EDGES[index], longest)}"] = float(nats[index] / tokens[index])
+    return losses

@@ -25,9 +25,19 @@ class FastPath:
     name: str
     trial: Callable[..., Pairs]  # takes the device, and whatever else the path is compiled or chosen for
     obstacles: dict[Hashable, str | None] = field(default_factory=dict)
+    is_avoided: bool = False
 
     def works(self, device: torch.device, *case: Hashable, **given: Any) -> bool:
-        return self.obstacle(device, *case, **given) is None
+        return not self.is_avoided and self.obstacle(device, *case, **given) is None
+
+    @contextmanager
+    def avoided(self) -> Iterator[None]:
+        """Within the block, the plain version is used."""
+        self.is_avoided = True
+        try:
+            yield
+        finally:
+            self.is_avoided = False
 
     def obstacle(self, device: torch.device, *case: Hashable, **given: Any) -> str | None:
         """Why the fast path cannot be used, or None. The answer is cached by device and `case`, not by `given`."""

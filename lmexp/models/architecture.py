@@ -85,6 +85,9 @@ class Architecture:
 
     def grow_token_tables(self, model: nn.Module) -> None:
         """Called when the embedding has grown, for a model that looks token ids up elsewhere too."""
+    def other_flops(self, model: Any, lengths: Sequence[int]) -> float:
+        """What training on documents of these lengths costs beyond a rate for each token and for each pair of them."""
+        return 0
 
     def folds(self, block: nn.Module) -> list[Fold]:
         """Where AWQ and smoothing can move scales in one of the model's blocks."""

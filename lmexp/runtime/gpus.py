@@ -19,6 +19,11 @@ from lmexp.runtime.files import digest
 
 OTHER_BUILD = "Install torch's build for CUDA {}, as PyTorch's “Get started” page shows."
 OLDEST_DRIVERS = {12: 525, 13: 580}  # by CUDA's major version
+# Dense half-precision TFLOP/s with fp32 sums, by words in the card's name. The first entry that matches counts.
+PEAK_TERAFLOPS = {
+    "B200": 2250, "H200 NVL": 836, "H200": 989, "H100 NVL": 835, "H100 PCIe": 756, "H100": 989, "A100": 312,
+    "L40S": 362, "L4": 121, "A40": 150, "A10G": 70, "A10": 125, "RTX 5090": 209, "RTX 4090": 165, "RTX 3090": 71,
+}  # fmt: skip
 
 
 @dataclass(frozen=True)
@@ -33,6 +38,15 @@ class Card:
 def card_at(index: int) -> Card:
     properties = torch.cuda.get_device_properties(index)
     return Card(properties.name, properties.total_memory, (properties.major, properties.minor))
+
+
+def peak_flops(card: Card) -> float | None:
+    words = set(re.split(r"[ -]", card.name))
+    if words & {"Laptop", "Ti", "MIG"}:  # these share a name with another chip, or are a slice of one
+        return None
+    return next(
+        (1e12 * peak for name, peak in PEAK_TERAFLOPS.items() if words.issuperset(name.split())), None
+    )
 
 
 def has_kernels_for(card: Card) -> bool:

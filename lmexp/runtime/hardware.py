@@ -113,6 +113,7 @@ class Hardware:
             self.precision = "bf16" if is_large and cpu_has_bf16() else "fp32"
         else:
             self.precision = precision
+        self.peak_flops = gpus.peak_flops(card) if card and self.precision != "fp32" else None  # each second
         self.parallel = parallel
         self._micro_batch_tokens = micro_batch_tokens
         self._activation_checkpointing = activation_checkpointing

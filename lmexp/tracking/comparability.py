@@ -29,7 +29,7 @@ class Obstacle(NamedTuple):
 def measure_of(metric: str) -> str:
     """What a key of result.json measures, whatever the step or the domain."""
     metric = metric.removeprefix("baseline.")
-    if metric.startswith("domain_loss."):
+    if metric.startswith(("domain_loss.", "position_loss.")):
         return "domain_loss"
     if metric.startswith(("domain_scores.", "benchmarks.")):
         return metric.rpartition(".")[2]

@@ -7,7 +7,12 @@ from lmexp.tracking.metric import Metric
 
 # Config keys that the first release lacks, each with the value that gives its behaviour. A key that is
 # missing here counts as null.
-ADDED_KEYS: dict[str, Any] = {"schedule": "cosine", "decay_ratio": 0.2, "task.margin": 0.01}
+ADDED_KEYS: dict[str, Any] = {
+    "schedule": "cosine",
+    "decay_ratio": 0.2,
+    "task.margin": 0.01,
+    "diagnostics": False,
+}
 
 # The first two releases did not record the roles of a run's keys. These were the same for every run.
 ROLES = KeyRoles(
@@ -15,7 +20,9 @@ ROLES = KeyRoles(
         "data.path", "data.val_path", "data.splits", "data.sources.*.path", "data.sources.*.val_path", "model.path",
         "init_weights", "tokenizer.path", "tokenizer.chat_template", "task.target", "task.draft", "task.baseline",
     ),
-    runtime_keys=("compile", "log_interval", "previews", "save_interval", "keep_checkpoints", "save_dtype"),
+    runtime_keys=(
+        "compile", "log_interval", "diagnostics", "previews", "save_interval", "keep_checkpoints", "save_dtype",
+    ),
     measuring_keys=("seq_len", "eval_max_tokens"),
 )  # fmt: skip
 

@@ -9,6 +9,7 @@ from lmexp.checks import Diverged, Interrupted, UserError
 from lmexp.data.store.corpus import Corpus
 from lmexp.data.tokenizer import Tokenizer
 from lmexp.models.base import LanguageModel
+from lmexp.models.flops import FlopCounter
 from lmexp.models.formats.earlier import keep_if_used
 from lmexp.models.formats.folder import write_model
 from lmexp.runtime import processes
@@ -18,11 +19,13 @@ from lmexp.runtime.signals import handled_by
 from lmexp.tracking import runs
 from lmexp.tracking.run import Run
 from lmexp.training.checkpoints import Checkpoints
+from lmexp.training.diagnostics import Diagnostics
 from lmexp.training.display import Display
-from lmexp.training.memory import trained_parameters
+from lmexp.training.memory import non_embedding_parameters, trained_parameters
 from lmexp.training.progress import Progress
 from lmexp.training.stop_requests import StopRequests
 from lmexp.training.trainer import Trainer
+from lmexp.training.warning_signs import UnusedParameters, check_for_gain, check_for_spike
 
 MAX_SKIPPED_IN_A_ROW = 20  # enough for fp16's loss scale to fall from 2¹⁶ to below 1
 
@@ -37,12 +40,14 @@ class Loop:
     display: Display
     steps: int
     steps_per_epoch: int
+    count_flops: FlopCounter
     source: str | None  # the model that training started from
     progress: Progress = field(default_factory=Progress)
     late_signal: int = 0  # a request to stop that came while the last step was being saved
 
     def train(self) -> dict[str, Any]:
         """Train, or continue, to the last step. Gives the keys of result.json."""
+        self._unused = UnusedParameters(self.trainer.model)
         restored = self.checkpoints.restore(self.trainer)
         self.progress = progress = restored or Progress()
         restored_step = progress.step if restored else -1
@@ -75,17 +80,17 @@ class Loop:
         """One step, and the validation and the row of metrics that are due after it."""
         settings, progress = self.trainer.settings, self.progress
         step = progress.step + 1
-        started = time.perf_counter()
-        metrics = self.trainer.step(step, settings.learning_rate(step, self.steps))
-        progress.record_step(metrics, time.perf_counter() - started)
+        validating = step % settings.steps_between_evaluations(self.steps) == 0 or step == self.steps
+        logging = validating or step % settings.log_interval == 0 or step == 1
+        metrics = self._step(step, is_diagnosed=logging and bool(settings.diagnostics))
         if progress.skipped_in_a_row >= MAX_SKIPPED_IN_A_ROW:
             raise self._diverged(
                 f"{progress.skipped_in_a_row} steps in a row had a non-finite loss or gradient"
             )
+        if not metrics["skipped"]:
+            check_for_spike(progress, metrics["train_loss"])
 
-        validating = step % settings.steps_between_evaluations(self.steps) == 0 or step == self.steps
-        logging = validating or step % settings.log_interval == 0 or step == 1 or metrics["skipped"]
-        row = self._row(metrics) if logging else None
+        row = self._row(metrics) if logging or metrics["skipped"] else None
         self.display.stepped(step, row)
         if row:
             self.run.log(row | (self._validate() if validating else {}))
@@ -93,6 +98,30 @@ class Loop:
         metric = self.trainer.objective.metric
         best = None if progress.best_loss is None else metric.cost(progress.best_loss)
         self.run.so_far = {"step": step, "tokens": progress.tokens, f"best_{metric.name}": best}
+
+    def _step(self, step: int, is_diagnosed: bool) -> dict[str, Any]:
+        trainer = self.trainer
+        diagnostics = Diagnostics(trainer.model, trainer.hardware) if is_diagnosed else None
+
+        def on_gradients() -> None:
+            self._unused.see_gradients()
+            if diagnostics:
+                diagnostics.see_gradients()
+
+        trainer.on_gradients = on_gradients
+        started = time.perf_counter()
+        metrics = trainer.step(step, trainer.settings.learning_rate(step, self.steps))
+        seconds = time.perf_counter() - started
+        assert trainer.feed.current
+        batch = trainer.feed.current.whole
+        self.progress.record_step(metrics, self.count_flops(batch), seconds)
+        return metrics | {"layers": diagnostics.measure(batch)} if diagnostics else metrics
+
+    def _totals(self) -> dict[str, Any]:
+        totals = self.progress.totals()
+        if peak := self.trainer.hardware.peak_flops:
+            totals["mfu"] = totals["flops"] / totals["seconds"] / (peak * processes.count())
+        return totals
 
     def _row(self, metrics: dict[str, Any]) -> dict[str, Any]:
         progress = self.progress
@@ -102,7 +131,7 @@ class Loop:
             "step": progress.step,
             **{key: value for key, value in metrics.items() if key not in ("skipped", "step_tokens")},
             "epoch": progress.step / self.steps_per_epoch,
-            **progress.totals(),
+            **self._totals(),
         }
 
     def _validate(self) -> dict[str, Any]:
@@ -155,6 +184,8 @@ class Loop:
         losses = [progress.train_loss, *(progress.validation[key] for key in self._kept_keys())]
         if not all(loss is not None and math.isfinite(loss) for loss in losses):
             raise self._diverged("the loss is not finite")
+        self._unused.report()
+        check_for_gain(progress, self.trainer.objective.metric)
         if self.checkpoints.keep and not has_checkpoint:
             self._checkpoint()
         self._save_model(self.trainer.parallel.whole_model(), "final")
@@ -166,8 +197,10 @@ class Loop:
             "train_loss": progress.train_loss,
             **progress.validation,
             **{f"best_{key}": best[key] for key in (*self._kept_keys(), "step")},
-            **progress.totals(),
+            **self._totals(),
+            "loss_spikes": progress.loss_spikes,
             "parameters": self.trainer.model.num_parameters(),
+            "non_embedding_parameters": non_embedding_parameters(self.trainer.model),
             "trained_parameters": trained_parameters(self.trainer.model),
             "stopped_early": progress.step < self.steps,
             "schedule_changed": bool(self.run.record["earlier_lengths"])

@@ -42,6 +42,13 @@ def trained_parameters(model: LanguageModel) -> int:
     return sum(param.numel() for param in model.parameters() if param.requires_grad)
 
 
+def non_embedding_parameters(model: LanguageModel) -> int:
+    """Without the embedding and the head, so that tying them changes nothing."""
+    tables = nn.ModuleList([model.embedding, model.head])
+    packed = sum(getattr(module, "num_packed_weights", 0) for module in tables.modules())
+    return model.num_parameters() - packed - sum(param.numel() for param in tables.parameters())
+
+
 def micro_batch_tokens(model: LanguageModel, hardware: Hardware) -> int:
     width, layers = model.embedding.embedding_dim, len(model.blocks)
     return hardware.micro_batch_tokens(width, layers, is_frozen=bool(model.adapter_base))

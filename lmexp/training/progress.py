@@ -8,6 +8,7 @@ from typing import Any
 class Progress:
     step: int = 0
     tokens: int = 0
+    flops: float = 0.0
     seconds: float = 0.0  # spent in training steps
     peak_memory_bytes: int = 0
     train_loss: float | None = None  # of the last step that was not skipped
@@ -15,9 +16,18 @@ class Progress:
     skipped_in_a_row: int = 0
     validation: dict[str, Any] = field(default_factory=dict)  # the latest
     best_loss: float | None = None  # of the objective's metric, negated if higher is better
+    first_loss: float | None = None  # the same before the first step
     evaluations_since_best: int = 0
+    recent_losses: list[float] = field(default_factory=list)  # of training, to tell a spike by
+    is_in_spike: bool = False
+    loss_spikes: int = 0
 
-    def record_step(self, metrics: dict[str, Any], seconds: float) -> None:
+    def record_step(self, metrics: dict[str, Any], flops: float, seconds: float) -> None:
+        if (
+            not self.flops
+        ):  # the checkpoint of an earlier release has no count, so its tokens get this step's rate
+            self.flops = self.tokens * flops / metrics["step_tokens"]
+        self.flops += flops
         self.step += 1
         self.tokens += metrics["step_tokens"]
         self.seconds += seconds
@@ -29,6 +39,8 @@ class Progress:
     def record_validation(self, validation: dict[str, Any], loss: float) -> bool:
         """Whether `loss` is the best so far. A non-finite one never is."""
         self.validation = validation
+        if not self.step:
+            self.first_loss = loss
         improved = loss < (float("inf") if self.best_loss is None else self.best_loss)
         self.evaluations_since_best = 0 if improved else self.evaluations_since_best + 1
         if improved:
@@ -39,6 +51,7 @@ class Progress:
         """As metrics.jsonl and result.json have them."""
         return {
             "tokens": self.tokens,
+            "flops": self.flops,
             "seconds": self.seconds,
             "tokens_per_second": self.tokens / self.seconds,
             "peak_memory_bytes": self.peak_memory_bytes,

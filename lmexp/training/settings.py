@@ -40,6 +40,7 @@ class Settings:
     eval_max_tokens: Count | None = None
     early_stopping_patience: Count | None = None
     log_interval: Count = 10
+    diagnostics: bool = False
     save_interval: Count | None = None
     keep_checkpoints: Whole | None = None
     save_dtype: Literal["fp32", "bf16", "fp16"] | None = None
@@ -47,6 +48,7 @@ class Settings:
 
     runtime_keys: ClassVar[tuple[str, ...]] = (
         "log_interval",
+        "diagnostics",
         "save_interval",
         "keep_checkpoints",
         "save_dtype",

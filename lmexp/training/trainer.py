@@ -73,12 +73,17 @@ class Trainer:
         self.optimizer = build_optimizer(optimizer, model)
         self.relative_rates = relative_rates(self.optimizer, settings.lr)
         self.scaler = torch.amp.GradScaler(hardware.device.type, enabled=hardware.precision == "fp16")
+        self.on_gradients: Callable[[], None] = lambda: (
+            None
+        )  # called with a step's sums, before they are clipped
 
     def step(self, step: int, lr: float) -> dict[str, Any]:
         """Train on the batch of `step`. If its loss or gradient is not finite, change nothing."""
         self.feed.get(step, self.model, self.micro_batch_tokens)  # once, since a source may keep state
         data, sums = self.retry_on_oom(lambda: self._forward_backward(step))
         self.parallel.sum_gradients()
+        self.scaler.unscale_(self.optimizer)
+        self.on_gradients()
         norm = self._clip_gradients()
         numbers = torch.stack([norm, *sums.values()])
         grad_norm, *own_totals = numbers.tolist()  # the step's one wait for the device
@@ -194,7 +199,6 @@ class Trainer:
 
     def _clip_gradients(self) -> Tensor:
         """Gives their norm before clipping."""
-        self.scaler.unscale_(self.optimizer)
         limit = self.settings.grad_clip or math.inf
         norm: Any = torch.nn.utils.clip_grad_norm_(self.model.parameters(), limit)
         return (norm.full_tensor() if self.hardware.sharded else norm).to(self.hardware.device, torch.float32)

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from lmexp.comparison.contest.outcome import Stage, at, trends
 from lmexp.comparison.contest.procedure import Verdict
 from lmexp.comparison.contest.rules import LEVEL, Values
-from lmexp.comparison.findings import Table, span
+from lmexp.comparison.findings import COST_COLUMNS, Table, cost_cells, span
 from lmexp.tracking.console import cell
 
 
@@ -45,9 +45,9 @@ def contest_tables(stages: Sequence[Stage]) -> dict[str, Table]:
         for each in stage.result()["entrants"]:
             tuned = spell_values(tuple(each["tuned"].items())) or None
             numbers = each["settings_tried"], len(each["seeds"]), each["mean"], each["std"]
-            entrants.append(
-                [*lead, each["name"], tuned, *numbers, each["seconds"], span(each["seconds_interval"])]
-            )
+            costs = cost_cells(each["parameters"], each["flops"])
+            seconds = each["seconds"], span(each["seconds_interval"])
+            entrants.append([*lead, each["name"], tuned, *numbers, *costs, *seconds])
         for verdict in stage.verdicts:
             low, high = verdict.interval or (None, None)
             pair = verdict.ahead, verdict.behind
@@ -56,7 +56,17 @@ def contest_tables(stages: Sequence[Stage]) -> dict[str, Table]:
     metrics = (
         " and ".join(dict.fromkeys(str(stage.metric) for stage in stages if stage.metric)) or "their headline"
     )
-    columns = ["entrant", "tuned", "settings tried", "seeds", "mean", "std", "seconds", "their interval"]
+    columns = [
+        "entrant",
+        "tuned",
+        "settings tried",
+        "seeds",
+        "mean",
+        "std",
+        *COST_COLUMNS,
+        "seconds",
+        "their interval",
+    ]
     return {
         "entrants": Table(f"Entrants on fresh seeds, by {metrics}", [*across, *columns], entrants),
         "verdicts": Table(

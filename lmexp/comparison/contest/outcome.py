@@ -87,7 +87,10 @@ class Stage:
         tuning = self.standing.tunings[name]
         scores = self.scores(name)
         runs = self.fresh_runs(name)
-        seconds = [run.numbers["seconds"] for run in runs if "seconds" in run.numbers]
+        seconds, parameters, flops = (
+            [run.numbers[key] for run in runs if key in run.numbers]
+            for key in ("seconds", "parameters", "flops")
+        )
         return {
             "name": name,
             "tuned": dict(tuning.values),
@@ -99,6 +102,8 @@ class Stage:
             "std": spread(scores),
             "seconds": fmean(seconds) if seconds else None,
             "seconds_interval": mean_interval(seconds, 1 - LEVEL),
+            "parameters": round(fmean(parameters)) if parameters else None,
+            "flops": fmean(flops) if flops else None,
             "runs": [run.folder.name for run in runs],
         }
 

@@ -81,6 +81,7 @@ class XoneLM(LanguageModel):
         record_argument(self, "mlp", mlp, as_setting(mlp))
         record_argument(self, "norm", norm, as_setting(norm))
         make_norm = norm_factory(norm, NORM_EPS)
+        self.windows = [self.window.reach] * num_layers
         self.embedding = nn.Embedding(vocab_size, dim)
         self.positions = Linear(CHEBYSHEV_DEGREE + 1, dim) if use_positions else None
         self.blocks = nn.ModuleList()

@@ -28,9 +28,13 @@ class Loss(Task):
 
         if len(report.domain_loss) > 1:
             console.table("Loss by domain", ["domain", "loss"], report.domain_loss.items())
+        if len(report.position_loss) > 1:
+            console.table("Loss by position", ["after so many tokens", "loss"], report.position_loss.items())
         part = "all" if job.data.val_fraction == 1 and not job.data.has_validation else "the validation split"
         totals = {
-            key.replace("_", " "): value for key, value in asdict(report).items() if key != "domain_loss"
+            key.replace("_", " "): value
+            for key, value in asdict(report).items()
+            if not isinstance(value, dict)
         }
         console.facts(f"On {part} of {job.data}, in windows of {job.seq_len} tokens", totals)
         return asdict(report)

@@ -14,6 +14,7 @@ from lmexp.components import build, section
 from lmexp.data.batch_source import BatchSource
 from lmexp.data.examples import show_supervision
 from lmexp.data.sampler import Sampler, training_sampler
+from lmexp.models.flops import FlopCounter
 from lmexp.models.formats.earlier import keep, keep_if_used
 from lmexp.models.transforms import Transform
 from lmexp.optim.roles import build_optimizer
@@ -122,6 +123,7 @@ class TrainingTask(Task):
         memory = check_memory(model, sampler, job.hardware) if job.source.path else None
         if settings.compile == "auto":
             settings = replace(settings, compile=compiling_pays(model, job.hardware, steps))
+        flops = FlopCounter.of(model)  # before the trainer moves the model to its device
         source = self.batches(job, data, sampler)
         trainer = Trainer(model, job.optimizer, objective, source, settings, job.hardware)
 
@@ -147,6 +149,7 @@ class TrainingTask(Task):
             display,
             steps,
             sampler.steps_per_epoch,
+            flops,
             job.source.path,
         )
         result = run.so_far = loop.train()  # a stop during the last measurements must not cost these numbers

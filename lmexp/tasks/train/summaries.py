@@ -71,7 +71,20 @@ def show_start(
     console.say()
 
 
+def _compute(result: dict[str, Any]) -> str:
+    if "flops" not in result:
+        return "not counted by the release that made this run"
+    share = f", {result['mfu']:.0%} of the device's peak" if "mfu" in result else ""
+    return f"{result['flops']:.3g} FLOPs at {result['flops'] / result['seconds']:.3g} FLOP/s{share}"
+
+
 def show_result(run: Run, result: dict[str, Any], is_chat: bool) -> None:
+    if (
+        run.config.get("diagnostics")
+        and processes.is_main()
+        and not runs.read_config(run.folder).get("diagnostics")
+    ):
+        console.warn("This run finished without diagnostics. To get them, repeat it in another folder.")
     if is_chat:
         show_before_and_after(run.folder)
     if len(result.get("domain_loss", ())) > 1:
@@ -88,11 +101,14 @@ def show_result(run: Run, result: dict[str, Any], is_chat: bool) -> None:
     facts |= {
         "best step": str(result["best_step"]),
         "tokens": f"{result['tokens']:,} at {result['tokens_per_second']:,.0f} tokens/s",
+        "compute": _compute(result),
         "peak memory": console.size(result["peak_memory_bytes"]),
         "model": f"{run.path}/best",
     }
     if result["skipped_steps"]:
         facts["skipped"] = f"{result['skipped_steps']} steps with a non-finite loss or gradient"
+    if result.get("loss_spikes"):
+        facts["loss spikes"] = str(result["loss_spikes"])
     if result["schedule_changed"]:
         facts["schedule"] = "lengthened on the way, so it differs from a straight run's"
     console.facts(

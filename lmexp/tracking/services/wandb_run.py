@@ -13,7 +13,7 @@ from lmexp.checks import first_line
 from lmexp.tracking import console, runs, sweeps
 from lmexp.tracking.commands import quoted, short_path
 
-SPEED_KEYS = ("tokens_per_second", "peak_memory_bytes", "seconds", "micro_batch_tokens")
+SPEED_KEYS = ("tokens_per_second", "peak_memory_bytes", "seconds", "mfu", "micro_batch_tokens")
 RANKED_BY_LOWEST = ("validation/loss", "validation/perplexity", "validation/bits_per_byte")
 # The summary has the minimum of each.
 LOSSES = (*RANKED_BY_LOWEST, "validation/kl", "train/loss", "domains/*")
@@ -34,12 +34,14 @@ class WandbSettings:
 def sectioned(row: dict[str, Any]) -> dict[str, Any]:
     """A row of metrics.jsonl under the names of the dashboard's sections."""
     named = {f"domains/{domain}": loss for domain, loss in row.get("domain_loss", {}).items()}
+    for index, block in enumerate(row.get("layers", ())):
+        named |= {f"layers/{name}/{index}": value for name, value in block.items() if value is not None}
     for key, value in row.items():
         if key.startswith("val_"):
             named[f"validation/{key.removeprefix('val_')}"] = value
         elif key == "step":
             named[key] = value
-        elif key != "domain_loss":
+        elif key not in ("domain_loss", "layers"):
             section = "speed" if key in SPEED_KEYS else "train"
             named[f"{section}/{key.removeprefix('train_')}"] = value
     return named

@@ -10,6 +10,7 @@ CURVES = {
     "validation": ("loss", "bits_per_byte", "perplexity"),
     "speed": ("tokens_per_second", "peak_memory_bytes"),
 }
+DIAGNOSTICS = ("grad_norm", "update_ratio", "activation_rms", "max_attention_logit")
 
 
 def build_workspace(entity: str, project: str, name: str) -> Any:
@@ -19,12 +20,17 @@ def build_workspace(entity: str, project: str, name: str) -> Any:
     def lines(section: str) -> list[Any]:
         return [panels.LinePlot(title=y, x="step", y=[f"{section}/{y}"]) for y in CURVES[section]]
 
-    costs = {"loss by tokens": "train/tokens", "loss by seconds": "speed/seconds"}
+    costs = {
+        "loss by tokens": "train/tokens",
+        "loss by FLOPs": "train/flops",
+        "loss by seconds": "speed/seconds",
+    }
     sections = {
         "train": lines("train"),
         "validation": lines("validation")
         + [panels.LinePlot(title=title, x=x, y=["validation/loss"]) for title, x in costs.items()],
         "domains": [panels.LinePlot(title="loss by domain", x="step", metric_regex="^domains/")],
+        "layers": [panels.LinePlot(title=y, x="step", metric_regex=f"^layers/{y}/") for y in DIAGNOSTICS],
         "speed": lines("speed"),
         "previews": [panels.WeavePanelSummaryTable(table_name="previews/samples")],
     }

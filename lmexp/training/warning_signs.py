@@ -1,0 +1,69 @@
+"""The checks that every training has: loss spikes, parameters that never train, and a run that got worse."""
+
+import math
+import statistics
+
+from torch import nn
+
+from lmexp.tracking import console
+from lmexp.tracking.metric import Metric
+from lmexp.training.progress import Progress
+
+RECENT_STEPS = 50  # that a loss is compared with
+# A spike lies above the recent median by all three of these.
+SPIKE_DEVIATIONS, SPIKE_SHARE, SPIKE_NATS = 6, 0.2, 0.5
+FEWEST_STEPS, EARLY_SPIKE_SHARE = 10, 2  # so few steps say little of the noise, so a spike must be larger
+MAD_TO_DEVIATION = 1.4826
+SHOWN_SPIKES = 3
+STEPS_TO_GET_A_GRADIENT = 20  # an expert of a mixture may be chosen by no token for a while
+SHOWN_NAMES = 4
+
+
+def check_for_spike(progress: Progress, loss: float) -> None:
+    """Count and report a spike at the latest step. Several high steps in a row are one."""
+    recent, was_high = progress.recent_losses or [loss], progress.is_in_spike
+    median = statistics.median(recent)
+    deviation = MAD_TO_DEVIATION * statistics.median(abs(each - median) for each in recent)
+    share = SPIKE_SHARE if len(recent) >= FEWEST_STEPS else EARLY_SPIKE_SHARE
+    progress.is_in_spike = loss > median + max(SPIKE_DEVIATIONS * deviation, share * abs(median), SPIKE_NATS)
+    if progress.is_in_spike and not was_high:
+        progress.loss_spikes += 1
+        if progress.loss_spikes <= SHOWN_SPIKES:
+            console.warn(
+                f"The loss spiked at step {progress.step}, to {loss:.4g} from about {median:.4g}. "
+                "If that recurs, lower lr. diagnostics=true shows which layers grow."
+            )
+    progress.recent_losses = [*progress.recent_losses, loss][-RECENT_STEPS:]
+
+
+def check_for_gain(progress: Progress, metric: Metric) -> None:
+    first, last = progress.first_loss, metric.cost(progress.validation[metric.name])
+    if first is not None and math.isfinite(first) and last > first:
+        console.warn(
+            f"The run ended worse than it began: {metric.name} went from {metric.cost(first):.4f} to "
+            f"{metric.cost(last):.4f}. Lower lr, or train for fewer epochs."
+        )
+
+
+class UnusedParameters:
+    """Finds the trainable parameters that the loss does not depend on."""
+
+    def __init__(self, model: nn.Module) -> None:
+        self.waiting = {name: param for name, param in model.named_parameters() if param.requires_grad}
+        self.steps = 0
+
+    def see_gradients(self) -> None:
+        self.waiting = {name: param for name, param in self.waiting.items() if param.grad is None}
+        self.steps += 1
+        if self.steps == STEPS_TO_GET_A_GRADIENT:
+            self.report()
+
+    def report(self) -> None:
+        if self.waiting and self.steps:
+            names = ", ".join(list(self.waiting)[:SHOWN_NAMES])
+            more = f" and {len(self.waiting) - SHOWN_NAMES} more" if len(self.waiting) > SHOWN_NAMES else ""
+            console.warn(
+                f"{names}{more} got no gradient in {self.steps} step(s), and so did not train. "
+                "Use each in the forward pass, or freeze it with requires_grad_(False)."
+            )
+        self.waiting = {}
