@@ -31,7 +31,8 @@ seq_len: null # tokens in a sequence; null is the model's context, up to 2,048
 
 max_steps: null # the length of training
 max_tokens: null # the length, without max_steps
-epochs: null # the length, without either; null is the task's default
+max_bytes: null # the length in bytes of text, which is the same for any tokenizer, without either
+epochs: null # the length, without any of these; null is the task's default
 
 eval_interval: null # steps between evaluations; null is a fifth of the run, up to 500
 eval_max_tokens: 131072 # a fixed sample of a larger validation split; null is all of it

@@ -51,6 +51,12 @@ def build_settings(kind: Callable[..., T], config: dict[str, Any], key: str) -> 
     return _call(bind(kind, section(config, key), f"{key}."), f"{key}.")
 
 
+def target_of(node: Any, key: str) -> Any:
+    """The class or function that the node names."""
+    has_target = isinstance(node, dict) and "_target_" in node
+    return factory({"_target_": node["_target_"]} if has_target else node, key).func
+
+
 def factory(node: Any, key: str) -> partial[Any]:
     """The node's `_target_` with its arguments bound."""
     if not isinstance(node, dict) or "_target_" not in node:

@@ -11,3 +11,6 @@ skip_bad_rows: null
 splits: null
 special_tokens: null
 system: null
+dedup: null
+filters: null
+exclude: null

@@ -10,3 +10,6 @@ encoding: utf-8 # of files without a byte-order mark
 skip_bad_rows: false # leave out broken rows and count them, in place of stopping
 splits: null # false takes every file of a folder, also those named as validation or test data, or as a README
 special_tokens: null # true makes a special token of its spelling, for text that is formatted already
+dedup: null # exact or near removes duplicates from training, and copies of validation documents; null is none
+filters: null # of training documents: length, repetition, prose, or your own, as in [length,my_filters.keep]
+exclude: null # files of questions or texts; training documents that hold one are removed

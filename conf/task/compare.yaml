@@ -1,4 +1,4 @@
-# Ranks runs, and says which differences are real. See docs/sweeps.md.
+# Ranks runs, and says which differences are real. With data.path=, it measures their models on that file. See docs/sweeps.md.
 _target_: lmexp.tasks.Compare
 runs: null # a sweep, a run, a folder of them or a glob, or a [list] of such; null is the newest sweep
 metric: null # a number of result.json, such as domain_loss.code; null is the runs' headline

@@ -19,7 +19,7 @@ Train a model. Settings are key=value, as in: model=llama optimizer=adamw lr=3e-
   experiment=  study, study_contest, sft_500m, xonelm_tinystories
 
   lr=  batch_size=  seq_len=  seed=    the settings that are changed most often
-  max_steps=  max_tokens=  epochs=     the length of training
+  max_steps=  max_tokens=  epochs=     the length of training; or max_bytes=
   resume=FOLDER                        continue a run, or make it longer
   hydra.run.dir=FOLDER                 name the run's folder
   search=contest optimizer=muon,adamw  tune each, and say which is better

@@ -38,6 +38,7 @@ def resumed_config(composed: dict[str, Any], launch: Launch) -> dict[str, Any]:
     config = {key: value for key, value in composed.items() if key not in typed} | runs.read_config(folder)
     config["resume"] = str(folder)
     config["data"] = as_first_read(config["data"])
+    config.setdefault("diagnostics", False)
     config["hardware"].setdefault("threads", None)
     if any(key in typed for key in LENGTH_KEYS):
         config |= dict.fromkeys(LENGTH_KEYS)  # or a saved max_steps would outrank typed epochs

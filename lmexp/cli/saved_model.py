@@ -5,7 +5,7 @@ from typing import Any
 
 from lmexp.checks import UserError, listed
 from lmexp.components import section
-from lmexp.data.readers.detect import FILE_SOURCES, detect_kind
+from lmexp.data.readers.detect import FILE_SOURCES, detected_source
 from lmexp.tasks import Task
 from lmexp.tasks.history import run_of, saved_data
 from lmexp.tracking import console, runs
@@ -39,11 +39,10 @@ def resolve_saved_model(config: dict[str, Any], launch: Launch, task: Task) -> N
     is_read_whole = launch.script == "evaluate" and data.get("path") and is_own_file
     if "_target_" not in data:
         given = {key: value for key, value in data.items() if value is not None}
-        if path := given.get("path"):
-            kind = detect_kind(str(listed(path)[0]), given)
-            data = {"_target_": FILE_SOURCES[kind], **({} if kind == "tokens" else {"splits": None}), **given}
+        if given.get("path"):
+            data = detected_source(given)
         elif origin and "data" in trained and task.reads_data:
-            data = saved_data(trained) | given
+            data = saved_data(trained, listed(config.get("plugins"))) | given
             if config.get("eval_max_tokens") == "auto":
                 config["eval_max_tokens"] = trained.get("eval_max_tokens")
             console.say(f"Using the data of {short_path(origin)}.")

@@ -143,13 +143,13 @@ def _describe(line: CommandLine, config: DictConfig, folder: Path) -> Sweep:
 
 
 def _check_publishing(config: DictConfig) -> None:
-    from lmexp.components import build_settings, factory
+    from lmexp.components import build_settings, target_of
     from lmexp.experiments.publish import check_publishing
     from lmexp.experiments.run import working_folder_importable
     from lmexp.tracking.services.hub_push import HubSettings
 
     with working_folder_importable():
-        task_class: Any = factory({"_target_": config.task._target_}, "task").func
+        task_class: Any = target_of({"_target_": config.task._target_}, "task")
     check_publishing(build_settings(HubSettings, {"hub": dict(config.hub)}, "hub"), task_class)
 
 

@@ -8,9 +8,18 @@ from pathlib import Path
 from lmexp.checks import UserError
 from lmexp.comparison.saved_runs import SavedRun
 from lmexp.tracking.commands import command, for_hydra, override, quoted, short_path
-from lmexp.tracking.comparability import PER_TOKEN, find_obstacle, measure_of, scorer_names, tokenizers_differ
+from lmexp.tracking.comparability import (
+    PER_TOKEN,
+    find_obstacle,
+    is_measured_again,
+    measure_of,
+    replaced_input,
+    scorer_names,
+    tokenizers_differ,
+)
 from lmexp.tracking.keys import LENGTH_KEYS
 from lmexp.tracking.metric import Metric
+from lmexp.tracking.runs import model_of
 
 # Numbers of lmexp's own results. A key counts with or without "best_" and "val_".
 LOWER_IS_BETTER = (
@@ -75,20 +84,24 @@ def why_not_comparable(runs: Sequence[SavedRun], metric: Metric) -> str | None:
         return None
     reason = f"{obstacle.reason}, so their {metric.name} is not comparable and none is the winner."
     per_byte = [key for key in ("best_val_bits_per_byte", "bits_per_byte") if key in runs[0].numbers]
+    places = dict.fromkeys(run.folder.parent if run.record.get("sweep") else run.folder for run in runs)
+    listing = quoted([f"task.runs=[{','.join(for_hydra(short_path(place)) for place in places)}]"])
     if obstacle.remedy == "per byte" and per_byte:
-        places = dict.fromkeys(run.folder.parent if run.record.get("sweep") else run.folder for run in runs)
-        listing = quoted([f"task.runs=[{','.join(for_hydra(short_path(place)) for place in places)}]"])
         again = command("evaluate", {"task": "compare", "task.metric": per_byte[0]})
         return f"{reason} Rank them by bits per byte: {again} {listing}"
+    models = _models_to_measure(runs, metric)
+    advice = f"{reason} Measure the models on one file that none was trained on, as in:"
+    if obstacle.remedy in ("loss", "per byte") and all(model_of(run.folder) for run in runs):
+        return f"{advice} {command('evaluate', {'task': 'compare', 'data.path': 'held_out.txt'})} {listing}"
     words = {"task": "loss", "data.path": "held_out.txt"}
     if obstacle.remedy == "benchmark":
         words = {"task": "benchmark", "data.path": "questions.jsonl"}
     elif obstacle.remedy == "score":
         words = {"task": "score", "data.path": "held_out.jsonl"}
-    measure = f"{command('evaluate', words)} -m {override('model.path', *_models_to_measure(runs, metric))}"
+    measure = f"{command('evaluate', words)} -m {override('model.path', *models)}"
     if obstacle.remedy == "score" and (scorers := runs[0].config.get("scorers")):
         measure += " " + quoted([f"scorers=[{','.join(scorers)}]"])
-    return f"{reason} Measure the models on one file that none was trained on, as in: {measure}"
+    return f"{advice} {measure}"
 
 
 def _models_to_measure(runs: Sequence[SavedRun], metric: Metric) -> list[str]:
@@ -107,18 +120,40 @@ def comparability_warnings(runs: Sequence[SavedRun], metric: Metric, varied: Seq
     warnings = []
     if len(tasks := {run.task for run in runs}) > 1:
         warnings.append(f"The runs are of different tasks ({', '.join(sorted(tasks))}).")
-    if "bits_per_byte" in metric.name and tokenizers_differ([run.inputs for run in runs]):
-        warnings.append("The runs have different tokenizers, so they are ranked by bits per byte.")
+    inputs = [run.inputs for run in runs]
+    has_own_tokens, is_again = tokenizers_differ(inputs), is_measured_again(inputs, metric.name)
+    if "bits_per_byte" in metric.name and has_own_tokens:
+        again = " of best/, measured again on one text" if is_again else ""
+        warnings.append(f"The runs have different tokenizers, so they are ranked by bits per byte{again}.")
+    if name := replaced_input(inputs):
+        warnings.append(f"The {name} changed between the runs, though they name the same one.")
     for key in dict.fromkeys(key for run in runs for key in run.roles.measuring_keys):
-        if len({str(run.values[key]) for run in runs if key in run.values}) > 1:
+        is_moot = is_again and key == "eval_max_tokens"
+        if not is_moot and len({str(run.values[key]) for run in runs if key in run.values}) > 1:
             warnings.append(f"The runs differ in {key}, which changes what is measured as well.")
-    lengths = [
-        run.numbers["tokens"]
+    if not set(varied) & set(LENGTH_KEYS):
+        warnings += _length_warnings(runs, has_own_tokens)
+    return warnings
+
+
+def _length_warnings(runs: Sequence[SavedRun], has_own_tokens: bool) -> list[str]:
+    trained = [
+        run
         for run in runs
         if {"tokens", "step"} <= run.numbers.keys() and not run.result.get("stopped_early")
     ]
-    if lengths and max(lengths) > SAME_LENGTH * min(lengths) and not set(varied) & set(LENGTH_KEYS):
-        warnings.append(
-            f"The runs trained on different numbers of tokens, from {min(lengths):,} to {max(lengths):,}."
-        )
-    return warnings
+    limits = {run.config.get("max_bytes") for run in trained}
+    if not trained or (len(limits) == 1 and None not in limits):
+        return []
+    has_own_tokens &= all(
+        "text_bytes" in run.numbers for run in trained
+    )  # earlier releases did not count them
+    lengths = [run.numbers["text_bytes" if has_own_tokens else "tokens"] for run in trained]
+    if max(lengths) <= SAME_LENGTH * min(lengths):
+        return []
+    span = f"from {min(lengths):,} to {max(lengths):,}"
+    if has_own_tokens:
+        return [
+            f"The runs trained on different amounts of text, {span} bytes. max_bytes= gives them the same."
+        ]
+    return [f"The runs trained on different numbers of tokens, {span}."]

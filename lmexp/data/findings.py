@@ -1,11 +1,14 @@
 """What a job tells of its data: which file became what, and whatever may surprise."""
 
+from typing import Any
+
 from lmexp.data.source import DataSource
 from lmexp.data.store.corpus import Corpus
 from lmexp.data.store.overlap import validation_overlap
 from lmexp.tracking import console
 
 SHOWN_FILES = 4
+SHOWN_DOMAINS = 20
 WORRYING_OVERLAP = 0.1
 
 
@@ -17,6 +20,9 @@ def show_findings(source: DataSource, corpus: Corpus) -> None:
         console.warn(f"{where}: {warning}.")
     for reason, entry in corpus.metadata["drop_reasons"].items():
         console.say(f"Left out {entry['rows']:,} row(s), first {entry['first']}: {reason}.")
+    if removed := corpus.metadata.get("removed"):
+        steps = ", ".join(f"{entry['documents']:,} by {step}" for step, entry in removed.items())
+        console.say(f"Training documents removed: {steps}.")
     if divided := corpus.metadata.get("divided_conversations"):
         console.say(
             f"The chat template rewrites earlier turns, so {divided:,} conversation(s) became several examples."
@@ -24,8 +30,15 @@ def show_findings(source: DataSource, corpus: Corpus) -> None:
     if len(corpus.train) and (overlap := validation_overlap(corpus)) >= WORRYING_OVERLAP:
         console.warn(
             f"{overlap:.0%} of the validation text also occurs in training, so its loss is too hopeful. "
-            "Remove the duplicates, or give data.val_path."
+            "data.dedup=near removes the training documents that are copies of it."
         )
+
+
+def show_by_domain(title: str, column: str, values: dict[str, Any]) -> None:
+    """result.json has them all."""
+    if len(values) > SHOWN_DOMAINS:
+        title += f", {SHOWN_DOMAINS} of {len(values)}; result.json has all"
+    console.table(title, ["domain", column], list(values.items())[:SHOWN_DOMAINS])
 
 
 def _listed(names: list[str]) -> str:

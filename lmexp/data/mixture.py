@@ -10,7 +10,8 @@ from pathlib import Path
 from typing import Any
 
 from lmexp.checks import Share, UserError, listed
-from lmexp.components import build
+from lmexp.components import bind, build, target_of
+from lmexp.data.cleaning.settings import Cleaning, cleaning_keys
 from lmexp.data.readers.detect import FILE_SOURCES, detect_kind
 from lmexp.data.readers.files import name_of
 from lmexp.data.records import Turn
@@ -49,6 +50,7 @@ class Mixture(DataSource):
             name: _build_source(shared | node, f"data.sources.{name}") for name, node in sources.items()
         }
         self.kind = next(iter(self.sources.values())).kind
+        _clean_together(text_sources(self))
 
     def __str__(self) -> str:
         return f"a mixture of {', '.join(self.sources)}"
@@ -124,10 +126,10 @@ def build_data(node: Any) -> DataSource:
     """The source of a config's `data`. Several paths become a mixture in their natural proportions."""
     paths = node.get("path") if isinstance(node, dict) else None
     if not isinstance(paths, list) or not paths:
-        return build(node, "data")
+        return _build_cleaned(node, "data")
     val_paths = node.get("val_path") or [None] * len(paths)
     if not isinstance(val_paths, list) or len(val_paths) != len(paths):
-        return build(node, "data")  # one validation set for all, so they are one source
+        return _build_cleaned(node, "data")  # one validation set for all, so they are one source
     if len(set(map(str, paths))) < len(paths):
         raise UserError("data.path names a file twice. To see one more often, use data=mix with weights.")
     sources = {}
@@ -169,4 +171,45 @@ def _build_source(node: dict[str, Any], key: str) -> DataSource:
         settings["_target_"] = FILE_SOURCES[detect_kind(str(first), settings)]
     if settings["_target_"] == FILE_SOURCES["tokens"]:
         settings.pop("val_fraction", None)  # a store has its split
-    return build(settings, key)
+    return _build_cleaned(settings, key)
+
+
+def _build_cleaned(node: Any, key: str) -> DataSource:
+    """A mixture hands its cleaning keys on to each source that lacks its own."""
+    source_class = target_of(node, key)
+    keys = cleaning_keys(source_class)
+    given = {name: node[name] for name in keys if node.get(name) is not None}
+    settings = {name: value for name, value in node.items() if name not in keys}
+    if source_class is Mixture and isinstance(settings.get("sources"), dict):
+        for name, own in list(settings["sources"].items()):
+            if isinstance(own, dict):
+                inherited = {each: value for each, value in given.items() if own.get(each) is None}
+                settings["sources"] = settings["sources"] | {name: own | inherited}
+        return build(settings, key)
+    cleaning = bind(Cleaning, given, f"{key}.")()
+    source = build(settings, key)
+    if cleaning.steps and isinstance(source, TokenData):
+        raise UserError(
+            f"{key}: {source} is a token store, and only text can be cleaned. Clean its files instead."
+        )
+    if cleaning.steps:
+        source._cleaning = cleaning
+        _clean_together([source])
+    return source
+
+
+def _clean_together(sources: list[DataSource]) -> None:
+    settings = {source: source._cleaning or Cleaning() for source in sources}
+    if cleaned := [source for source in sources if settings[source].steps]:
+        from lmexp.data.cleaning.cleaner import SourceCleaner  # and with it numba and scipy
+
+        cleaner = SourceCleaner(settings)
+        for source in cleaned:
+            source._cleaner = cleaner
+
+
+def text_sources(data: DataSource) -> list[DataSource]:
+    """The sources that have records: `data` itself, or those of a mixture."""
+    if isinstance(data, Mixture):
+        return [each for source in data.sources.values() for each in text_sources(source)]
+    return [] if isinstance(data, TokenData) else [data]

@@ -1,7 +1,8 @@
 """What a data source yields."""
 
 import hashlib
-from dataclasses import dataclass, field
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple, Self
 
 from lmexp.checks import UserError
@@ -34,6 +35,23 @@ def message_of(turn: Turn) -> Message:
     return {"role": turn.role, "content": turn.content, **getattr(turn, "details", {})}
 
 
+def rewritten_turns(turns: list[Turn], rewrite: Callable[[str], str]) -> list[Turn]:
+    return [
+        DetailedTurn(turn.role, rewrite(turn.content), turn.supervised, turn.details)
+        if isinstance(turn, DetailedTurn)
+        else turn._replace(content=rewrite(turn.content))
+        for turn in turns
+    ]
+
+
+def turn_rows(turns: list[Turn]) -> list[Message]:
+    rows = [message_of(turn) for turn in turns]
+    for row, turn in zip(rows, turns, strict=True):
+        if turn.role == "assistant" and not turn.supervised:
+            row["weight"] = 0
+    return rows
+
+
 def with_system(turns: list[Turn], system: str | None) -> list[Turn]:
     """A conversation's own system turn outranks `system`."""
     if not system or any(turn.role == "system" for turn in turns):
@@ -58,6 +76,25 @@ class Record:
             text_with_calls(message_of(turn)) if isinstance(turn, DetailedTurn) else turn.content
             for turn in self.content
         )
+
+    def whole_text(self, with_system: bool = True) -> str:
+        """All that is trained on or read, for filters and for finding duplicates."""
+        if isinstance(self.content, str) or with_system:
+            return self.text()
+        return Record([turn for turn in self.content if turn.role != "system"]).text()
+
+    def rewritten(self, rewrite: Callable[[str], str]) -> Self:
+        """With its text, or the text of each turn, replaced."""
+        if isinstance(self.content, str):
+            return replace(self, content=rewrite(self.content))
+        return replace(self, content=rewritten_turns(self.content, rewrite))
+
+    def as_row(self) -> dict[str, Any]:
+        """For a file of JSON Lines, from which lmexp reads the same record."""
+        if isinstance(self.content, str):
+            return {"text": self.content, "domain": self.domain}
+        row = {"messages": turn_rows(self.content), "domain": self.domain}
+        return row | ({"chat_template_kwargs": self.template_args} if self.template_args else {})
 
     def content_hash(self) -> int:
         return int.from_bytes(hashlib.blake2b(self.text().encode(), digest_size=8).digest(), "little")

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from lmexp.checks import UserError
 from lmexp.data.batch import Batch
 from lmexp.data.batch_source import BatchSource
 from lmexp.data.spans import Spans, ranges
@@ -149,6 +150,16 @@ class Sampler(BatchSource):
         epochs, rest = divmod(tokens, self.tokens_per_epoch)
         draws = self._all.draws_for(epochs, rest) if rest else 0
         return epochs * self.steps_per_epoch + math.ceil(draws / self.batch_size)
+
+    def steps_for_bytes(self, size: int, token_bytes: np.ndarray) -> int:
+        """The fewest steps that see so many bytes of text. A seed orders the documents alike for any tokenizer."""
+        steps, seen = 0, 0
+        while seen < size:
+            steps += 1
+            seen += int(token_bytes[self.split.tokens[self.spans(steps).positions() + 1]].sum())
+            if steps > self.steps_per_epoch and not seen:
+                raise UserError("max_bytes: the data holds special tokens only, and no text. Use max_tokens.")
+        return steps
 
     def steps_to_see_all(self, steps: int) -> int:
         """How many of the first `steps` it takes to meet every example that they all do."""

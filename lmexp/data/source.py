@@ -5,7 +5,7 @@ from array import array
 from collections.abc import Iterable, Iterator
 from functools import cached_property
 from pathlib import Path
-from typing import Any, Literal, Self
+from typing import Any, Literal, Protocol, Self
 
 import numpy as np
 
@@ -21,10 +21,26 @@ from lmexp.tracking import console
 from lmexp.tracking.user_code import component_fingerprint
 
 Kind = Literal["text", "chat"]
+Placed = tuple[str, Record | Rejected]  # with the name of its split
 VAL_FRACTION = 0.05
 TOKENIZER_SAMPLE_CHARS = 50_000_000
 # The trainer keeps each distinct word, and short rows bring ids and numbers.
 TOKENIZER_SAMPLE_RECORDS = 100_000
+
+
+class Cleaner(Protocol):
+    """Takes documents out of the training split, or rewrites them. cleaning/ has the one that `data` configures."""
+
+    @property
+    def key(self) -> str: ...
+
+    def clean(
+        self,
+        source: "DataSource",
+        items: Iterable[Placed],
+        tokenizer: Tokenizer | None,
+        report: dict[str, Any],
+    ) -> Iterator[Placed]: ...
 
 
 class DataSource:
@@ -38,6 +54,8 @@ class DataSource:
     documents_per_example = 1
 
     location_keys: tuple[str, ...] = ("path", "val_path", "splits")  # they choose the files that are read
+    _cleaner: Cleaner | None = None
+    _cleaning: Any = None  # this source's settings for it
     _arguments: tuple[tuple[Any, ...], dict[str, Any]]
 
     def __new__(cls, *args: Any, **kwargs: Any) -> Self:
@@ -95,7 +113,7 @@ class DataSource:
         )
 
     def tokenizer(self, vocab_size: int) -> Tokenizer:
-        """A byte-level BPE trained on the training split."""
+        """A byte-level BPE trained on the training split before cleaning, so that all cleanings share it."""
 
         def build(folder: Path) -> None:
             console.say("Training the tokenizer")
@@ -110,17 +128,21 @@ class DataSource:
 
         def build(folder: Path) -> None:
             writer = StoreWriter(folder, len(tokenizer), limit, self.documents_per_example)
-            items = console.track(self._split(), "Tokenizing", total=len(self._survey[0]))
+            items = console.track(
+                self._cleaned(tokenizer, writer.removed), "Tokenizing", len(self._survey[0])
+            )
             self._encoder(writer, tokenizer).write(items)
             writer.held_out_hash = sum(self._held_out_hashes().tolist())
             self.check_unchanged()
             for warning, where in self.notes.items():
                 writer.note(warning, where)
-            writer.close()
+            writer.close(self._pooled_domains())
             tokenizer.save(folder)
 
         options = limit, self.system, self.special_tokens, self.documents_per_example
-        key = digest(self._cache_key, tokenizer.fingerprint, options)
+        key = digest(
+            self._cache_key, self._cleaner.key if self._cleaner else None, tokenizer.fingerprint, options
+        )
         return Corpus.open(cached("stores", key, build), self.kind)
 
     def _encoder(self, writer: StoreWriter, tokenizer: Tokenizer) -> Encoder:
@@ -193,7 +215,15 @@ class DataSource:
         held_out = np.clip(round(self.val_fraction * len(distinct)), 1, len(distinct) - 1)
         return int(distinct[held_out - 1])
 
-    def _split(self) -> Iterator[tuple[str, Record | Rejected]]:
+    def _pooled_domains(self) -> set[str]:
+        """Those that are too small to tell anything, and are reported as one."""
+        return set()
+
+    def _cleaned(self, tokenizer: Tokenizer | None, report: dict[str, Any]) -> Iterator[Placed]:
+        """Cleaning follows the split, so that it never changes which documents are held out."""
+        return self._cleaner.clean(self, self._split(), tokenizer, report) if self._cleaner else self._split()
+
+    def _split(self) -> Iterator[Placed]:
         ceiling = self._validation_ceiling
         for item in self._checked(self.records(), self.max_documents):
             held_out = item.content_hash() <= ceiling if isinstance(item, Record) else self.val_fraction == 1

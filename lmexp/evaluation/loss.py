@@ -89,17 +89,20 @@ def evaluate_loss(model: LanguageModel, validation: Validation, observe: Readout
     if not tokens.sum():
         raise UserError("The validation data has no supervised token. Raise seq_len or eval_max_tokens.")
     loss = float(nats.sum() / tokens.sum())
+    names = np.array(
+        [validation.corpus.domain_name(int(domain)) for domain in domains]
+    )  # several may share one
     by_domain = {
-        validation.corpus.domain_name(int(domain)): float(domain_nats / count)
-        for domain, domain_nats, count in zip(domains, nats, tokens, strict=True)
-        if count
+        str(name): float(nats[names == name].sum() / count)
+        for name in np.unique(names)
+        if (count := tokens[names == name].sum())
     }
     return LossReport(
         loss=loss,
         perplexity=perplexity(loss),
         bits_per_byte=float(nats.sum() / math.log(2) / max(sizes.sum(), 1)),
         tokens=int(tokens.sum()),
-        domain_loss=dict(sorted(by_domain.items())),
+        domain_loss=by_domain,
         position_loss=_position_losses(by_position, int(validation.spans.lengths.max())),
     )
 

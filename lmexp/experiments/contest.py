@@ -17,6 +17,7 @@ from lmexp.experiments.contest_summary import summarize_contest
 from lmexp.experiments.search import Overrides, Results, Search
 from lmexp.experiments.sweep import SearchSweep
 from lmexp.runtime.files import to_json
+from lmexp.tasks.same_text import on_common_sample
 from lmexp.tracking.keys import flatten
 from lmexp.tracking.metric import Metric
 
@@ -98,6 +99,7 @@ class Contest(Search):
                 for overrides, (stage, trial) in self._trials.items()
                 if stage == name and overrides in results
             }
+            runs = dict(zip(runs, on_common_sample(list(runs.values()), self.metric), strict=True))
             finished = [run for run in runs.values() if not run.problem]
             metric = choose_metric(finished, self.metric, None, "search.metric") if finished else None
             scores = {trial: _score(run, metric) for trial, run in runs.items()}

@@ -5,6 +5,7 @@ from contextlib import suppress
 from typing import Any
 
 from lmexp.components import components_in, targets_in
+from lmexp.data.cleaning.settings import cleaning_keys
 from lmexp.data.tokenizer_settings import TokenizerSettings
 from lmexp.runtime.files import digest
 from lmexp.tasks.settings import TaskSettings
@@ -18,8 +19,18 @@ def roles_of(config: dict[str, Any]) -> KeyRoles:
     roles = KeyRoles.declared_by(TaskSettings) | KeyRoles.declared_by(TokenizerSettings, "tokenizer.")
     for prefix, target in components_in(config):
         with suppress(ImportError, AttributeError, ValueError):  # whoever builds it says what is wrong
-            roles |= KeyRoles.declared_by(pkgutil.resolve_name(target), prefix)
+            component = pkgutil.resolve_name(target)
+            roles |= KeyRoles.declared_by(component, prefix)
+            if matches(prefix, ("data",)):
+                roles |= _cleaning_roles(component, prefix)
     return roles
+
+
+def _cleaning_roles(source_class: Any, prefix: str) -> KeyRoles:
+    """The token store's fingerprint covers the excluded files."""
+    prefixes = (prefix, f"{prefix}sources.*.")
+    keys = {name: tuple(each + name for each in prefixes) for name in cleaning_keys(source_class)}
+    return KeyRoles(location_keys=keys.get("exclude", ()), code_keys=keys.get("filters", ()))
 
 
 def settings_of(config: dict[str, Any]) -> Inputs:

@@ -12,6 +12,7 @@ from lmexp.comparison.report import write_report
 from lmexp.comparison.saved_runs import SavedRun, run_folders
 from lmexp.experiments.publish import push_winner
 from lmexp.experiments.sweep import Ending, Sweep
+from lmexp.tasks.same_text import on_common_sample
 from lmexp.tracking import console, runs, sweeps
 from lmexp.tracking.commands import command, override, quoted, short_path
 from lmexp.tracking.keys import override_key
@@ -32,7 +33,7 @@ def summarize(sweep: Sweep, ending: Ending) -> None:
             job.problem = f"failed: {refusals[job.folder]}"
         elif job.folder in stale:
             job.problem = f"stale: it ran an earlier version of {stale[job.folder]}"
-    comparison = compare_runs(jobs)
+    comparison = compare_runs(on_common_sample(jobs, None))
     findings.show(comparison)
 
     winner = comparison.winner

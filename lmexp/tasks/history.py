@@ -1,16 +1,21 @@
 """Where a saved model came from: its run, the runs before that, and their data."""
 
+import pkgutil
 import sys
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from pathlib import Path
 from typing import Any
 
 from lmexp.checks import UserError
 from lmexp.components import targets_in
+from lmexp.data.cleaning.settings import cleaning_keys
 from lmexp.data.source import DataSource
 from lmexp.models.formats.locate import locate
 from lmexp.tracking import runs
+from lmexp.tracking.inputs import module_of
+from lmexp.tracking.keys import flatten
 from lmexp.tracking.older_runs import as_first_read
+from lmexp.tracking.user_code import names_in
 
 
 def run_of(path: str) -> Path | None:
@@ -33,12 +38,36 @@ def trainings_behind(path: str) -> Iterator[Path]:
             return
 
 
-def saved_data(config: dict[str, Any]) -> dict[str, Any]:
-    """A run's `data`. The run may come from someone else, so it must not make lmexp import or call what it likes."""
+def saved_data(config: dict[str, Any], trusted: Collection[str] = ()) -> dict[str, Any]:
+    """A run's `data`. The run may come from someone else, so it must not make lmexp import or call what it likes.
+
+    The user's own filters stay only if their modules are `trusted`. They never act on the validation split.
+    """
     node = config["data"]
     for target in (str(node.get("_target_")), *targets_in(node)):
         module, _, name = target.rpartition(".")
         found = getattr(sys.modules.get(module), name, None)
         if not (isinstance(found, type) and issubclass(found, DataSource)):
             raise UserError(f"The run's data came from {target}. Add plugins=[{module}], or choose data=….")
-    return as_first_read(node)
+    return as_first_read(_without_own_filters(node, trusted))
+
+
+def own_filter_modules(node: dict[str, Any]) -> list[str]:
+    names = [
+        name
+        for key, value in flatten(node)
+        if key.rpartition(".")[2] == "filters"
+        for name in names_in(value)
+    ]
+    return [module_of(name) for name in names if module_of(name)]
+
+
+def _without_own_filters(node: dict[str, Any], trusted: Collection[str]) -> dict[str, Any]:
+    kept = {
+        key: _without_own_filters(value, trusted) if isinstance(value, dict) else value
+        for key, value in node.items()
+    }
+    source_class = pkgutil.resolve_name(node["_target_"]) if "_target_" in node else None
+    if isinstance(node.get("filters"), list | str) and "filters" in cleaning_keys(source_class):
+        kept["filters"] = [name for name in names_in(node["filters"]) if module_of(name) in ("", *trusted)]
+    return kept

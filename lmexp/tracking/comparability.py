@@ -11,6 +11,7 @@ from lmexp.tracking.user_code import names_in
 # The names in `Inputs.measured_on`.
 HELD_OUT_TEXT = "held-out text"
 HELD_OUT_SAMPLE = "held-out sample"  # eval_max_tokens, or "all" if that cuts nothing off
+MEASURED_AGAIN = "measured again"  # the metrics that a comparison took itself, all on the held-out text
 LOSS_UNIT = "loss unit"
 SCORERS = "scorer"  # followed by its name
 QUESTIONS = "questions"  # of all benchmarks; those of one are under "questions of <its name>"
@@ -52,7 +53,18 @@ def find_obstacle(runs: Sequence[Inputs], metric: str) -> Obstacle | None:
         obstacle = None
     else:
         obstacle = _held_out_obstacle(runs, metric)
-    return obstacle or _replaced_input(runs)
+    if obstacle is None and (name := replaced_input(runs)) and not _is_of_one_file(runs, metric):
+        return Obstacle(f"The {name} changed between the runs, though they name the same one", "loss")
+    return obstacle
+
+
+def is_measured_again(runs: Sequence[Inputs], metric: str) -> bool:
+    return all(metric in run.measured_on.get(MEASURED_AGAIN, "").split() for run in runs)
+
+
+def _is_of_one_file(runs: Sequence[Inputs], metric: str) -> bool:
+    """The user then asked how these very models do, whatever they were made from."""
+    return metric in ("loss", "bits_per_byte") and is_measured_again(runs, metric)
 
 
 def _benchmark_obstacle(runs: Sequence[Inputs], metric: str) -> Obstacle | None:
@@ -74,13 +86,20 @@ def _held_out_obstacle(runs: Sequence[Inputs], metric: str) -> Obstacle | None:
     def differ_in(name: str) -> bool:
         return _differ(run.measured_on.get(name) for run in runs)
 
-    is_held_out = not metric.startswith("train_")
-    if not all(_same_data(first, second, is_held_out) for first, second in itertools.combinations(runs, 2)):
-        return Obstacle("The runs were measured on different data", remedy)
-    if differ_in(HELD_OUT_SAMPLE):
-        return Obstacle("The runs were measured on different samples, as eval_max_tokens cut them", remedy)
-    if measure == "loss" and differ_in(LOSS_UNIT):
-        return Obstacle(f"The runs' objectives mean different things by {metric}", remedy)
+    if not is_measured_again(runs, metric):
+        is_held_out = not metric.startswith("train_")
+        if not all(
+            _same_data(first, second, is_held_out) for first, second in itertools.combinations(runs, 2)
+        ):
+            return Obstacle("The runs were measured on different data", remedy)
+        samples = {run.measured_on.get(HELD_OUT_SAMPLE) for run in runs} - {None}
+        is_cut_by_tokenizer = measure == "bits_per_byte" and tokenizers_differ(runs) and samples - {"all"}
+        if remedy == "loss" and (len(samples) > 1 or is_cut_by_tokenizer):
+            return Obstacle(
+                "The runs were measured on different samples, as eval_max_tokens cut them", remedy
+            )
+        if measure == "loss" and differ_in(LOSS_UNIT):
+            return Obstacle(f"The runs' objectives mean different things by {metric}", remedy)
     if measure in PER_TOKEN and tokenizers_differ(runs):
         return Obstacle(f"The runs have different tokenizers, and {metric} is per token", "per byte")
     if measure in AGAINST_TARGET and _differ(run.fingerprints.get("target model") for run in runs):
@@ -94,19 +113,21 @@ def _same_data(first: Inputs, second: Inputs, is_held_out: bool) -> bool:
     """Runs may train on different data if they hold out the same. Older runs only recorded the data as a whole."""
     if is_held_out and HELD_OUT_TEXT in first.measured_on and HELD_OUT_TEXT in second.measured_on:
         return first.measured_on[HELD_OUT_TEXT] == second.measured_on[HELD_OUT_TEXT]
+    if is_held_out and first.data_source and first.data_source == second.data_source:
+        return True
     # A token store's fingerprint changes with the tokenizer too, so across tokenizers only the source tells.
     if tokenizers_differ([first, second]):
         return not _differ([first.data_source, second.data_source])
     return not _differ(run.fingerprints.get("data") for run in (first, second))
 
 
-def _replaced_input(runs: Sequence[Inputs]) -> Obstacle | None:
-    """Nobody asked to compare two versions of one file. Code is the exception: an edit is an idea to try."""
+def replaced_input(runs: Sequence[Inputs]) -> str | None:
+    """The name of something that changed in its place. Code does not count, since an edit is an idea to try."""
     seen: dict[tuple[str, str], str] = {}
     for run in runs:
         for (name, place), fingerprint in run.versions().items():
             if name not in run.code and seen.setdefault((name, place), fingerprint) != fingerprint:
-                return Obstacle(f"The {name} changed between the runs, though they name the same one", "loss")
+                return name
     return None
 
 

@@ -10,7 +10,7 @@ from typing import Any
 RUNTIME_SECTIONS = ("hardware", "wandb", "hub", "resume", "plugins", "search")
 # An unfinished run may continue with other values of these, but a finished result belongs to its own.
 ROUNDING_KEYS = ("hardware.precision", "save_dtype")
-LENGTH_KEYS = ("max_steps", "max_tokens", "epochs")
+LENGTH_KEYS = ("max_steps", "max_tokens", "max_bytes", "epochs")
 EXTENSIBLE = ("wsd", "constant")  # schedules under which an extended run equals a straight one
 WARMUP_KEYS = ("warmup_ratio", "min_warmup_steps")
 

@@ -114,7 +114,10 @@ class Loop:
         seconds = time.perf_counter() - started
         assert trainer.feed.current
         batch = trainer.feed.current.whole
-        self.progress.record_step(metrics, self.count_flops(batch), seconds)
+        # An id beyond the tokenizer's, which a model may write for a batch source, stands for no text.
+        tokens = batch.tokens.numpy()
+        text_bytes = int(self.tokenizer.token_bytes[tokens[tokens < len(self.tokenizer)]].sum())
+        self.progress.record_step(metrics, text_bytes, self.count_flops(batch), seconds)
         return metrics | {"layers": diagnostics.measure(batch)} if diagnostics else metrics
 
     def _totals(self) -> dict[str, Any]:

@@ -8,6 +8,7 @@ from typing import Any
 class Progress:
     step: int = 0
     tokens: int = 0
+    text_bytes: int = 0
     flops: float = 0.0
     seconds: float = 0.0  # spent in training steps
     peak_memory_bytes: int = 0
@@ -22,11 +23,13 @@ class Progress:
     is_in_spike: bool = False
     loss_spikes: int = 0
 
-    def record_step(self, metrics: dict[str, Any], flops: float, seconds: float) -> None:
+    def record_step(self, metrics: dict[str, Any], text_bytes: int, flops: float, seconds: float) -> None:
         if (
             not self.flops
-        ):  # the checkpoint of an earlier release has no count, so its tokens get this step's rate
-            self.flops = self.tokens * flops / metrics["step_tokens"]
+        ):  # the checkpoint of an earlier release has neither count, so it gets this step's rates
+            steps_so_far = self.tokens / metrics["step_tokens"]
+            self.text_bytes, self.flops = round(steps_so_far * text_bytes), steps_so_far * flops
+        self.text_bytes += text_bytes
         self.flops += flops
         self.step += 1
         self.tokens += metrics["step_tokens"]
@@ -51,6 +54,7 @@ class Progress:
         """As metrics.jsonl and result.json have them."""
         return {
             "tokens": self.tokens,
+            "text_bytes": self.text_bytes,
             "flops": self.flops,
             "seconds": self.seconds,
             "tokens_per_second": self.tokens / self.seconds,

@@ -5,6 +5,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import ClassVar, Literal
 
+import numpy as np
+
 from lmexp.checks import Count, NonNegative, Positive, Rate, Share, UserError, Whole
 from lmexp.data.sampler import Sampler
 
@@ -35,6 +37,7 @@ class Settings:
     seed: Whole = 0
     max_steps: Count | None = None
     max_tokens: Count | None = None
+    max_bytes: Count | None = None
     epochs: Positive | None = None
     eval_interval: Count | None = None
     eval_max_tokens: Count | None = None
@@ -60,12 +63,14 @@ class Settings:
         if self.min_lr is not None and self.min_lr > self.lr:
             raise UserError(f"min_lr ({self.min_lr}) is above lr ({self.lr}). Lower it, or set it to null.")
 
-    def steps(self, sampler: Sampler) -> int | None:
-        """The length that was asked for, if any."""
+    def steps(self, sampler: Sampler, token_bytes: np.ndarray | None = None) -> int | None:
+        """The length that was asked for, if any. `token_bytes` has the bytes of text of each id."""
         if self.max_steps:
             return self.max_steps
         if self.max_tokens:
             return sampler.steps_for(self.max_tokens)
+        if self.max_bytes and token_bytes is not None:
+            return sampler.steps_for_bytes(self.max_bytes, token_bytes)
         return math.ceil(round(self.epochs * sampler.steps_per_epoch, 6)) if self.epochs else None
 
     def steps_between_evaluations(self, steps: int) -> int:

@@ -99,6 +99,15 @@ CASES = {
         metric="mine",
     ),
     "plugin": Case("my_data.py", OWN_SOURCE, replace_in("my_data.py", ">= self.shortest", ">= 90")),
+    "filter": Case(
+        "my_filter.py",
+        [*NEW, *TEXT, "data.filters=[my_filter.keep]"],
+        replace_in("my_filter.py", "yak", "owl"),
+        is_comparable=True,
+    ),
+    "excluded": Case(
+        "data", [*NEW, *TEXT, "data.exclude=banned.txt"], replace_in("banned.txt", "yak", "owl")
+    ),
     "plugin's setting": Case("data.shortest", OWN_SOURCE, more_words=("++data.shortest=90",)),
     "plugin's file": Case("data.words", OWN_SOURCE, replace_in("words.txt", "yak", "owl")),
 }
@@ -114,6 +123,7 @@ def train(script, trained, tokenizer):
     Path("words").mkdir()
     tokenizer.save(Path("words"))
     files = {"chat.jinja": TEMPLATE, "my_scorer.py": SCORER, "my_data.py": SOURCE, "words.txt": "yak"}
+    files |= {"my_filter.py": "def keep(text):\n    return 'yak' not in text\n", "banned.txt": "The yak went"}
     for name, content in files.items():
         Path(name).write_text(content)
     common = [*SMALL, "size.num_layers=1", "optimizer=adamw", "max_steps=2", "eval_interval=2"]
@@ -158,7 +168,7 @@ def test_a_sweep_ranks_no_earlier_job_beside_a_new_one(case, train, trained, no_
     case.change(trained)
     words = ["-m", *case.words, *case.more_words]
     grown = train(*words, "lr=1e-9", folder="sweep")
-    if case.is_comparable:
+    if case.is_comparable and case.more_words:
         assert case.name in grown.out.partition("Ranked by")[2].partition("\n\n")[0]
     elif case.more_words:
         assert "there is no winner" in grown.out
@@ -188,7 +198,8 @@ def test_a_contest_takes_no_earlier_run_for_a_new_entrant(case, train, trained, 
 
 
 @pytest.mark.parametrize(
-    "name", ["data", "tokenizer", "template", "plugin", "plugin's setting", "plugin's file"]
+    "name",
+    ["data", "tokenizer", "template", "filter", "excluded", "plugin", "plugin's setting", "plugin's file"],
 )
 def test_the_token_cache_gives_what_an_empty_one_would(name, train, trained, monkeypatch):
     def store(*words):
@@ -222,9 +233,8 @@ def test_other_training_data_is_comparable_on_one_held_out_file_only(train, scri
     apart = train(*sweep, folder="apart")
     assert apart.code == 0 and "there is no winner" in apart.out and "try the winner" not in apart.out
     _, *advised = shlex.split(apart.err.rpartition("as in: ")[2].splitlines()[0])
-    words = advised[advised.index("task=loss") :]
-    settled = script("evaluate", *words, folder=False)
-    assert settled.code == 0 and "2 finished" in settled.out and " leads " in settled.out
+    settled = script("evaluate", *advised[advised.index("task=compare") :])
+    assert "stories.txt" in settled.result["winner"] and settled.result["metric"] == "bits_per_byte"
 
     contest = train(*sweep, "search=contest", "search.tune=[]", folder="contest")
     verdict = json.loads(Path("contest/verdict.json").read_text())

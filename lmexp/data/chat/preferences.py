@@ -2,8 +2,9 @@
 
 import itertools
 import re
-from dataclasses import dataclass, field
-from typing import Any
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from typing import Any, Self
 
 from lmexp.data.chat.answers import Encoded
 from lmexp.data.chat.source import PARTS, ChatData, as_context
@@ -12,7 +13,7 @@ from lmexp.data.chat.turns import role_of
 from lmexp.data.readers.fields import field_name, found_fields
 from lmexp.data.readers.file_source import Unusable
 from lmexp.data.readers.tables.cells import cell_text, parse_cell
-from lmexp.data.records import Record, Turn, message_of
+from lmexp.data.records import Record, Turn, message_of, rewritten_turns, turn_rows
 from lmexp.data.store.encode import ChatEncoder, Encoder
 from lmexp.data.store.writer import StoreWriter
 from lmexp.data.tokenizer import Tokenizer
@@ -35,6 +36,22 @@ class Pair(Record):
     def content_hash(self) -> int:
         """Of the prompt, so that no validation prompt is trained on."""
         return Record(self.content[: self.prompt_turns]).content_hash()
+
+    def whole_text(self, with_system: bool = True) -> str:
+        return Record([*self.content, *self.rejected[self.prompt_turns :]]).whole_text(with_system)  # type: ignore[list-item]
+
+    def rewritten(self, rewrite: Callable[[str], str]) -> Self:
+        return replace(Record.rewritten(self, rewrite), rejected=rewritten_turns(self.rejected, rewrite))
+
+    def as_row(self) -> dict[str, Any]:
+        row, start = Record.as_row(self), self.prompt_turns
+        turns = row.pop("messages")
+        return {
+            "prompt": turns[:start],
+            "chosen": turns[start:],
+            "rejected": turn_rows(self.rejected[start:]),
+            **row,
+        }
 
 
 class PreferenceData(ChatData):

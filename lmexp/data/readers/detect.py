@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from lmexp.checks import listed
 from lmexp.data.chat.preferences import SIDES
 from lmexp.data.chat.source import ChatData
 from lmexp.data.chat.turns import is_turn
@@ -18,6 +19,13 @@ FILE_SOURCES = {
     "preferences": "lmexp.data.PreferenceData",
     "tokens": "lmexp.data.TokenData",
 }
+
+
+def detected_source(given: dict[str, Any]) -> dict[str, Any]:
+    """The `data` of a config, from settings that name a path but no kind of source."""
+    kind = detect_kind(str(listed(given["path"])[0]), given)
+    defaults = {} if kind == "tokens" else {"splits": None}
+    return {"_target_": FILE_SOURCES[kind], **defaults, **given}
 
 
 def detect_kind(path: str, options: dict[str, Any]) -> str:

@@ -16,6 +16,8 @@ from lmexp.data.source import DataSource
 from lmexp.runtime.files import digest, file_digest
 
 DOMAIN_FIELDS = ("domain", "category", "source")
+# A folder of pages has more files than this, and on average fewer documents in each than that.
+FEW_FILES, FEW_DOCUMENTS = 20, 5
 
 
 class Unusable(Exception):
@@ -124,6 +126,11 @@ class FileSource(DataSource):
         for file, version in self._versions.items():
             if _version(file) != version:
                 raise UserError(f"{file} changed while it was read. Start again once it is complete.")
+
+    def _pooled_domains(self) -> set[str]:
+        files = [*self.files, *self.val_files]
+        is_pages = len(files) > FEW_FILES and len(self._survey[0]) < FEW_DOCUMENTS * len(self.files)
+        return {name_of(file) for file in files} if is_pages else set()
 
     def rows(self, file: Path) -> Iterator[Row | Rejected]:
         return read_rows(file, self.encoding, self.check_fields, self.notes.setdefault)

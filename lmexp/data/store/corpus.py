@@ -104,6 +104,10 @@ def why_empty(corpus: Corpus, name: str) -> str:
         f"{entry['rows']:,} dropped: {reason}" for reason, entry in corpus.metadata["drop_reasons"].items()
     ]
     fix = "Raise seq_len, or mend the rows" if reasons else "Change data.val_fraction"
+    removed = {step: each["documents"] for step, each in corpus.metadata.get("removed", {}).items()}
+    if len(corpus.val) and any(removed.values()):
+        reasons += [f"{count:,} removed by {step}" for step, count in removed.items() if count]
+        fix = "Clean it less"
     why = f" ({', '.join(reasons)})" if reasons else ""
     return f"{name} leaves no supervised token for {split}{why}. {fix}."
 

@@ -2,6 +2,7 @@
 
 import hashlib
 from collections import Counter
+from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +12,7 @@ from lmexp.data.chat.answers import Encoded
 from lmexp.data.store.corpus import FORMAT_VERSION, SPLITS, UNSUPERVISED, Corpus, is_supervised
 from lmexp.runtime.files import digest, write_json
 
+OTHER_DOMAINS = "other"
 MAX_DOMAINS = 200  # a `source` field may hold a different address in every row
 MAX_NOTES = 30
 
@@ -60,6 +62,7 @@ class StoreWriter:
         self.notes: dict[str, str] = {}  # each warning, and the first place that it applies to
         self.divided_conversations = 0  # that became several examples
         self.domains: dict[str, int] = {}
+        self.removed: dict[str, dict[str, Any]] = {}  # by each step of cleaning
         self.held_out_hash = 0  # the sum of the validation documents' hashes, which no order changes
         for arrays in self.arrays.values():
             arrays["offsets"].extend([0])
@@ -74,7 +77,7 @@ class StoreWriter:
             return
         self.counts[split].update(supervised_tokens=targets, truncated=int(truncated))
         if domain not in self.domains and len(self.domains) >= MAX_DOMAINS:
-            domain = "other"
+            domain = OTHER_DOMAINS
         arrays = self.arrays[split]
         arrays["tokens"].extend(tokens[: self.limit])
         arrays["labels"].extend(labels)
@@ -106,6 +109,9 @@ class StoreWriter:
             self.counts[name].update(corpus.metadata["counts"][name])
         for reason, entry in corpus.metadata["drop_reasons"].items():
             self.reasons.setdefault(reason, entry | {"rows": 0})["rows"] += entry["rows"]
+        for step, entry in corpus.metadata.get("removed", {}).items():
+            total = self.removed.setdefault(step, {"documents": 0, "tokens": 0, "examples": []})
+            self.removed[step] = {key: total[key] + entry[key] for key in total}
         self.notes = corpus.metadata.get("notes", {}) | self.notes
         self.divided_conversations += corpus.metadata.get("divided_conversations", 0)
 
@@ -118,13 +124,20 @@ class StoreWriter:
         self.counts[split]["dropped"] += 1
         self.reasons.setdefault(reason, {"rows": 0, "first": where})["rows"] += 1
 
-    def close(self) -> None:
+    def close(self, pooled_domains: Collection[str] = ()) -> None:
+        """Pooled domains keep their numbers, which decide the evaluation's sample, and share one name."""
+        if any(name in pooled_domains for name in self.domains):
+            pooled_domains = {*pooled_domains, OTHER_DOMAINS}
+        names = {
+            str(index): "all" if name in pooled_domains else name for name, index in self.domains.items()
+        }
         hashes = [array.close() for arrays in self.arrays.values() for array in arrays.values()]
         metadata = {
             "lmexp_format": 1,
             "fingerprint": digest(hashes),
             "held_out_hash": self.held_out_hash,
-            "domain_names": {str(index): name for name, index in self.domains.items()},
+            "domain_names": names,
+            "removed": self.removed,
             "counts": self.counts,
             "drop_reasons": self.reasons,
             "notes": self.notes,

@@ -17,7 +17,7 @@ from lmexp.inference.engine import InferenceEngine
 from lmexp.models.formats.folder import load_tokenizer
 from lmexp.models.sources import Pretrained
 from lmexp.runtime.files import digest, to_json, write_text
-from lmexp.tasks.history import saved_data, trainings_behind
+from lmexp.tasks.history import own_filter_modules, saved_data, trainings_behind
 from lmexp.tasks.job import Job
 from lmexp.tasks.task import Task
 from lmexp.tracking import console, runs
@@ -74,7 +74,7 @@ class Benchmark(Task):
         theirs = None
         if baseline:
             theirs = _answer_all(suites, self._examinee(job.engine_of(baseline)), " with the baseline")
-        return _record(job.run, answers, theirs, _seen_in_training(job.model, answers))
+        return _record(job.run, answers, theirs, _seen_in_training(job, job.model, answers))
 
     def report(self, job: Job, result: dict[str, Any]) -> None:
         show_benchmarks(result)
@@ -107,7 +107,7 @@ def benchmark_best(job: Job) -> dict[str, Any]:
     except UserError as error:
         console.warn(f"The benchmarks failed: {error} Run them with evaluate.py task=benchmark.")
         return {}
-    return _record(job.run, answers, None, _seen_in_training(best, answers))
+    return _record(job.run, answers, None, _seen_in_training(job, best, answers))
 
 
 def _answer_all(suites: Sequence[Suite], examinee: Examinee, note: str = "") -> Answers:
@@ -135,14 +135,17 @@ def _record(run: Run, answers: Answers, baseline: Answers | None, seen: set[str]
     return result
 
 
-def _seen_in_training(model: Pretrained, answers: Answers) -> set[str] | None:
+def _seen_in_training(job: Job, model: Pretrained, answers: Answers) -> set[str] | None:
     """None if there is no training data to search."""
     questions, seen = [answer.question for own in answers.values() for answer in own], None
     try:
         for run in trainings_behind(str(model.folder)):
             config = runs.read_config(run)
             trained = Pretrained(str(run))
-            data = build_data(saved_data(config))
+            trusted = [*listed(job.config.get("plugins")), *own_filter_modules(job.config["data"])]
+            if unknown := sorted(set(own_filter_modules(config["data"])) - set(trusted)):
+                raise UserError(f"it went through a filter of your own. Add plugins=[{unknown[0]}].")
+            data = build_data(saved_data(config, trusted))
             tokenizer = load_tokenizer(trained.folder)
             if runs.read_record(run).get("data_source") not in (None, data.fingerprint):
                 raise UserError(f"the data of {short_path(run)} has changed since.")

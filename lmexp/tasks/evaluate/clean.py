@@ -24,7 +24,7 @@ from lmexp.tracking.metric import Metric
 CHECKPOINTS = "checkpoints of a finished run"
 STALE_JOBS = "jobs made with an earlier version of your code"
 TOKEN_STORES = "cached token stores"
-CACHED = {"stores": TOKEN_STORES, "archives": "unpacked archives"}
+CACHED = {"stores": TOKEN_STORES, "archives": "unpacked archives", "cleanings": "cached results of cleaning"}
 # In a run's folder, besides its models and checkpoints.
 RUN_FILES = (
     "run.json", "config.yaml", "result.json", "metrics.jsonl", "previews.json", "previews_before.json", ".lock",

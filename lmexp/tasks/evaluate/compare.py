@@ -9,9 +9,13 @@ from pydantic import Field
 from lmexp.checks import NonNegative, UserError, listed
 from lmexp.comparison import findings
 from lmexp.comparison.comparison import compare_runs
-from lmexp.comparison.saved_runs import find_runs
+from lmexp.comparison.saved_runs import SavedRun, find_runs
 from lmexp.comparison.statistics import MARGIN
+from lmexp.data.mixture import build_data
+from lmexp.data.readers.detect import FILE_SOURCES, detected_source
+from lmexp.data.source import DataSource
 from lmexp.tasks.job import Job
+from lmexp.tasks.same_text import on_common_sample, on_one_file
 from lmexp.tasks.task import Task
 from lmexp.tracking import console
 from lmexp.tracking.commands import short_path
@@ -38,9 +42,13 @@ class Compare(Task):
         if not places:
             places = [str(newest_sweep(Path("outputs")))]
             console.say(f"Comparing the newest sweep: {places[0]}")
-        runs = find_runs(places)
+        runs, metric = find_runs(places), self.metric
+        if data := _file_to_measure_on(job, runs):
+            runs, metric = on_one_file(runs, data, job.hardware), metric or "bits_per_byte"
+        else:
+            runs = on_common_sample(runs, metric, job.hardware)
         by = list(dict.fromkeys(listed(self.by)))
-        comparison = compare_runs(runs, self.metric, by, self.confidence, self.higher_is_better, self.margin)
+        comparison = compare_runs(runs, metric, by, self.confidence, self.higher_is_better, self.margin)
         if not comparison.groups:
             first = "".join(f" ({each.name}: {each.reason[:300]})" for each in comparison.left_out[:1])
             raise UserError(f"task.runs: no run there has a result to rank{first}. Name runs that finished.")
@@ -59,3 +67,24 @@ class Compare(Task):
             facts |= {"for a paper": f"{job.run.path}/paper", "winner": short_path(comparison.winner.folder)}
         console.facts("Result", facts)
         return comparison.result()
+
+
+def _file_to_measure_on(job: Job, runs: list[SavedRun]) -> DataSource | None:
+    """All of `data.path`, if that is given."""
+    node = {key: value for key, value in job.config["data"].items() if value is not None}
+    if not node.get("path"):
+        return None
+    if "_target_" not in node:
+        node = detected_source(node)
+    if node["_target_"] == FILE_SOURCES["tokens"]:
+        raise UserError(
+            "data.path: a token store fits one tokenizer only. Give the text, to compare runs on."
+        )
+    files = {Path(path).expanduser().absolute() for path in listed(node["path"])}
+    for run in runs:
+        if files & set(map(Path, listed(run.values.get("data.path")))) and "step" in run.result:
+            console.warn(
+                f"{short_path(run.folder)} was trained on this very file, so its loss is too hopeful."
+            )
+    whole = {} if node.get("val_path") else {"val_fraction": 1.0}
+    return build_data(whole | node)

@@ -3,6 +3,7 @@
 from dataclasses import asdict, dataclass
 from typing import Any
 
+from lmexp.data.findings import show_by_domain
 from lmexp.data.sampler import evaluation_spans
 from lmexp.evaluation.loss import Validation, evaluate_loss
 from lmexp.tasks.job import Job, check_context
@@ -27,7 +28,7 @@ class Loss(Task):
         report = evaluate_loss(model, Validation(corpus, job.tokenizer, spans, hardware, micro_batch_tokens))
 
         if len(report.domain_loss) > 1:
-            console.table("Loss by domain", ["domain", "loss"], report.domain_loss.items())
+            show_by_domain("Loss by domain", "loss", report.domain_loss)
         if len(report.position_loss) > 1:
             console.table("Loss by position", ["after so many tokens", "loss"], report.position_loss.items())
         part = "all" if job.data.val_fraction == 1 and not job.data.has_validation else "the validation split"

@@ -110,7 +110,7 @@ class TrainingTask(Task):
         if settings.benchmarks_chat and not data.tokenizer.chat_template:
             raise UserError("This run's model will have no chat template. Drop benchmarks_chat.")
         sampler = training_sampler(corpus, corpus.kind, settings.batch_size, job.seq_len, settings.seed)
-        steps = settings.steps(sampler) or self.default_steps(sampler)
+        steps = settings.steps(sampler, data.tokenizer.token_bytes) or self.default_steps(sampler)
         fingerprints = self._fingerprints_with(job, data)
         run.skip_if_finished(fingerprints, steps)
 

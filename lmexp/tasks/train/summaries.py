@@ -3,6 +3,7 @@
 import math
 from typing import Any
 
+from lmexp.data.findings import show_by_domain
 from lmexp.data.mixture import Mixture
 from lmexp.data.sampler import Sampler
 from lmexp.data.store.corpus import Corpus
@@ -88,7 +89,7 @@ def show_result(run: Run, result: dict[str, Any], is_chat: bool) -> None:
     if is_chat:
         show_before_and_after(run.folder)
     if len(result.get("domain_loss", ())) > 1:
-        console.table("Validation loss by domain", ["domain", "loss"], result["domain_loss"].items())
+        show_by_domain("Validation loss by domain", "loss", result["domain_loss"])
     if "benchmarks" in result:
         show_benchmarks(result)
     facts = {}

@@ -1,0 +1,114 @@
+"""Filters and `near` against the same steps of datatrove on the same cores, and how lmexp grows with tenfold text.
+
+Both read JSON Lines and write the documents that stay. lmexp's time includes its start, and its split.
+"""
+
+import argparse
+import json
+import os
+import random
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import numpy as np
+
+OURS = """
+import json, sys
+from lmexp.data.cleaning.findings import output_files, write_documents
+from lmexp.data.mixture import build_data
+data = build_data(json.loads(sys.argv[1]))
+write_documents(data, output_files(sys.argv[2], data))
+"""
+DOCUMENT_CHARS = 8000
+
+
+def documents_in(folders: list[Path], size: float) -> list[str]:
+    """The .py, .rst and .txt files in a seeded order, cut at line ends into documents, up to `size` bytes."""
+    files = sorted(
+        file for folder in folders for file in folder.rglob("*") if file.suffix in (".py", ".rst", ".txt")
+    )
+    random.Random(0).shuffle(files)
+    documents, total = [], 0
+    for file in filter(Path.is_file, files):
+        text = file.read_text(encoding="utf-8", errors="replace")
+        while text.strip() and total < size:
+            end = text.find("\n", DOCUMENT_CHARS) + 1 or len(text)
+            documents += filter(None, [text[:end].strip()])
+            total, text = total + len(text[:end].encode()), text[end:]
+    return documents
+
+
+def write_input(documents: list[str], folder: Path) -> None:
+    """One file for each core, which is how datatrove shares out its work."""
+    (folder / "input").mkdir()
+    cores = os.cpu_count()
+    for part in range(cores):
+        rows = ({"id": str(index), "text": documents[index]} for index in range(part, len(documents), cores))
+        (folder / f"input/part{part}.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
+    (folder / "held_out.jsonl").write_text('{"text": "Nothing is held out."}\n')
+
+
+def timed(command: list, folder: Path) -> tuple[float, float]:
+    """Seconds, and peak bytes."""
+    started = time.perf_counter()
+    environment = os.environ | {"LMEXP_CACHE": str(folder / "cache")}
+    job = subprocess.Popen(command, env=environment, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
+    _, status, usage = os.wait4(job.pid, 0)
+    if status:
+        sys.exit(f"{command[0]} failed.")
+    return time.perf_counter() - started, usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+
+
+def texts_in(files) -> set[str]:
+    return {json.loads(line)["text"] for file in files for line in file.read_bytes().splitlines()}
+
+
+def agreement(documents: list[str], ours: set[str], theirs: set[str]) -> float:
+    """The share of documents that both keep or both remove. Each may keep another one of a cluster, which differs."""
+    return float(np.mean([(text in ours) == (text in theirs) for text in documents]))
+
+
+def compare(documents: list[str], peer: Path | None, ways: list[str], folder: Path) -> None:
+    write_input(documents, folder)
+    data = {
+        "_target_": "lmexp.data.TextData",
+        "path": str(folder / "input"),
+        "val_path": str(folder / "held_out.jsonl"),
+    }
+    data |= {"filters": ["length", "prose", "repetition"], "dedup": "near"}
+    seconds, peak = timed([sys.executable, "-c", OURS, json.dumps(data), folder / "kept.jsonl"], folder)
+    ours, megabytes = texts_in([folder / "kept.jsonl"]), sum(len(text.encode()) for text in documents) / 1e6
+    print(f"{megabytes:.0f} MB, {len(documents):,} documents")
+    print(f"  lmexp: {seconds:.1f} s, {peak / 1e9:.2f} GB, keeps {len(ours):,}", flush=True)
+    for words in ways if peer else []:
+        script = Path(__file__).with_name("clean_datatrove.py")
+        taken, _ = timed([peer, script, folder / "input", folder / words, words], folder)
+        theirs = texts_in((folder / words / "kept").iterdir())
+        print(
+            f"  datatrove with {words}: {taken:.1f} s, {taken / seconds:.2f}× lmexp's; keeps {len(theirs):,}; "
+            f"they agree on {agreement(documents, ours, theirs):.1%}",
+            flush=True,
+        )
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument(
+        "folders", type=Path, nargs="+", help="of real text, such as an environment's site-packages"
+    )
+    parser.add_argument(
+        "--peer", type=Path, help="the Python of an environment with datatrove[processing] and spacy"
+    )
+    parser.add_argument("--megabytes", type=float, default=300)
+    parser.add_argument(
+        "--words", nargs="+", default=["spacy", "split"], help="datatrove's ways to find words"
+    )
+    args = parser.parse_args()
+    for share in 10, 1:
+        with tempfile.TemporaryDirectory() as place:
+            compare(
+                documents_in(args.folders, 1e6 * args.megabytes / share), args.peer, args.words, Path(place)
+            )
