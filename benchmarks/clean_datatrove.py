@@ -18,9 +18,17 @@ from datatrove.pipeline.readers import JsonlReader
 from datatrove.pipeline.writers import JsonlWriter
 from datatrove.utils.word_tokenizers import WhitespaceTokenizer
 
+
+class Split(WhitespaceTokenizer):
+    """The fastest way to find words. datatrove's own ways all go through spaCy."""
+
+    def word_tokenize(self, text):
+        return text.split()
+
+
 if __name__ == "__main__":
     source, work, words = sys.argv[1:]
-    language = "en" if words == "spacy" else WhitespaceTokenizer()
+    language = "en" if words == "spacy" else Split()
     cores = os.cpu_count()
     # Only the rules that lmexp has.
     repetition = GopherRepetitionFilter(0.3, None, None, None, ((2, 0.2),), (), language=language)

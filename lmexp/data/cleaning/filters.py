@@ -24,7 +24,7 @@ FEWEST_WITH_A_LETTER = 0.8
 
 UNSPACED = "".join(f"{chr(first)}-{chr(last)}" for first, last in UNSPACED_SCRIPTS)
 # A character of a script without spaces; a word, with any marks inside it; a mark or a rule of them.
-TOKEN = re.compile(rf"[{UNSPACED}]|\w+(?:[^\w\s,/:=<>\-{UNSPACED}]+\w+)*|-+|\.+|\S")
+TOKEN = re.compile(rf"[{UNSPACED}]|\w+(?:[^\w\s,/:=<>\-{UNSPACED}]+\w+)*|-+|\.+|~+|\^+|\S")
 LETTER, LETTER_OR_DIGIT = re.compile(r"[^\W\d_]"), re.compile(r"[^\W_]")
 
 
