@@ -41,9 +41,10 @@ class Inputs:
     @classmethod
     def from_record(cls, config: dict[str, Any], record: dict[str, Any]) -> "Inputs":
         """Of a saved run. Its classes are not imported, since run.json has what they declared."""
+        roles = {role: tuple(keys) for role, keys in record.get("roles", {}).items()}
         return cls(
             config,
-            KeyRoles(**record["roles"]) if "roles" in record else older_runs.ROLES,
+            KeyRoles(**roles) if roles else older_runs.ROLES,
             record.get("code", {}),
             record.get("fingerprints", {}),
             record.get("data_source"),

@@ -37,7 +37,7 @@ class KeyRoles:
 
     def __or__(self, other: "KeyRoles") -> "KeyRoles":
         pairs = zip(astuple(self), astuple(other), strict=True)
-        return KeyRoles(*(tuple(ours) + tuple(theirs) for ours, theirs in pairs))
+        return KeyRoles(*(ours + theirs for ours, theirs in pairs))
 
     def is_location(self, key: str) -> bool:
         return matches(key, (*self.file_keys, *self.location_keys))

@@ -90,8 +90,8 @@ def apply_filter(name: str, function: Filter, record: Record) -> Record | None:
         try:
             answer = function(text)
         except Exception as error:
-            reason = f"{type(error).__name__}: {first_line(error)}"
-            raise UserError(f"{record.where}: the filter {name} failed ({reason}). Mend it.") from None
+            reason = f"{type(error).__name__} ({first_line(error)})"
+            raise UserError(f"{record.where}: the filter {name} raised {reason}. Mend it.") from None
         if not isinstance(answer, str | bool | np.bool_):
             kind = type(answer).__name__
             raise UserError(f"{record.where}: the filter {name} gave {kind}. Return True, False or new text.")
