@@ -11,16 +11,21 @@ from lmexp.tracking.launch import Launch
 from lmexp.tracking.older_runs import as_first_read
 
 PLAIN_OVERRIDE = re.compile(r"(?!hydra[./])[A-Za-z_][\w.]*=")
+SWEPT_COMPONENT = re.compile(r"(data|model|optimizer|task)=.*,")
 
 
 def loosen_overrides(arguments: list[str], conf: Path) -> list[str]:
-    """Hydra checks keys against the default config. With `resume`, they are checked against the run's."""
-    if not any(word.startswith("resume=") and word != "resume=null" for word in arguments):
-        return arguments
-    return [
-        f"++{word}" if PLAIN_OVERRIDE.match(word) and not (conf / override_key(word)).is_dir() else word
-        for word in arguments
-    ]
+    """Hydra checks keys against the default config, which may lack some that the job has.
+
+    With `resume`, they are checked against the run's instead. Those of a swept component are checked when it is built.
+    """
+    is_resumed = any(word.startswith("resume=") and word != "resume=null" for word in arguments)
+    swept = tuple(f"{override_key(word)}." for word in arguments if SWEPT_COMPONENT.match(word))
+    loosened = []
+    for word in arguments:
+        is_key = PLAIN_OVERRIDE.match(word) and not (conf / override_key(word)).is_dir()
+        loosened.append(f"++{word}" if is_key and (is_resumed or word.startswith(swept)) else word)
+    return loosened
 
 
 def resumed_config(composed: dict[str, Any], launch: Launch) -> dict[str, Any]:

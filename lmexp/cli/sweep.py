@@ -137,7 +137,8 @@ def _hub_of(config: DictConfig) -> DictConfig:
 
 def _describe(line: CommandLine, config: DictConfig, folder: Path) -> Sweep:
     typed: Any = OmegaConf.to_container(config.hydra.overrides.task, resolve=False)
-    others = [word for word in line.words if word not in typed and override_key(word) != "hydra.sweep.dir"]
+    keys = {"hydra.sweep.dir", *map(override_key, typed)}
+    others = [word for word in line.words if override_key(word) not in keys]
     is_grid = config.hydra.sweeper._target_.endswith(".BasicSweeper")
     return Sweep(folder, line.script, typed, others, is_grid, dict(_hub_of(config)))
 

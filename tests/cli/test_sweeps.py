@@ -139,3 +139,12 @@ def test_the_advised_grid_is_not_handed_to_another_sweeper(script, quick):
     words = ["--config-dir=own", "hydra/sweeper=sampling", "hydra.sweeper.max_batch_size=1"]
     advised = re.search(r"on fresh seeds +(.*)", script("train", "-m", *words, *quick, "lr=0.01,0.02").out)[1]
     assert "sweeper" not in advised and "--config-dir=own" in advised and "seed=1,2,3" in advised
+
+
+def test_a_swept_group_takes_keys_that_the_default_option_lacks(script, quick):
+    Path("own/data").mkdir(parents=True)
+    Path("own/data/cleaned.yaml").write_text("defaults: [text, _self_]\ndedup: near\n")
+    words = ["-m", "--config-dir=own", *(word for word in quick if word != "data=text"), "data=text,cleaned"]
+    sweep = script("train", *words)
+    assert sweep.code == 0 and "2 finished" in sweep.out and "winner" in sweep.out
+    assert "Did you mean data.val_path" in script("train", *words, "data.valpath=x").err

@@ -38,7 +38,7 @@ class Pair(Record):
         return Record(self.content[: self.prompt_turns]).content_hash()
 
     def whole_text(self, with_system: bool = True) -> str:
-        return Record([*self.content, *self.rejected[self.prompt_turns :]]).whole_text(with_system)  # type: ignore[list-item]
+        return Record([*self.content, *self.rejected[self.prompt_turns :]]).whole_text(with_system)
 
     def rewritten(self, rewrite: Callable[[str], str]) -> Self:
         return replace(Record.rewritten(self, rewrite), rejected=rewritten_turns(self.rejected, rewrite))

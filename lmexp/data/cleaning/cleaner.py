@@ -115,7 +115,7 @@ class SourceCleaner:
         own = np.arange(len(signatures))
         is_exact = signatures.is_training & (exact != own)
         is_near = signatures.is_training & (near != own) & ~is_exact
-        originals = {}
+        originals: dict[Document, Document] = {}
         for index, cleaning in enumerate(self.settings.values()):
             for step, is_copy, original in ("exact", is_exact, exact), ("near", is_near, near):
                 if step in cleaning.steps:

@@ -51,7 +51,7 @@ class Signatures:
 
     def _first_of(self, clusters: np.ndarray) -> np.ndarray:
         """A validation document comes first, and then the lowest hash."""
-        order = np.lexsort((self._ranks, self._is_training, clusters))
+        order = np.lexsort((np.asarray(self._ranks), self.is_training, clusters))
         return order[clusters[order].searchsorted(clusters)]
 
 
