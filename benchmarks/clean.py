@@ -71,21 +71,22 @@ def agreement(documents: list[str], ours: set[str], theirs: set[str]) -> float:
     return float(np.mean([(text in ours) == (text in theirs) for text in documents]))
 
 
-def compare(documents: list[str], peer: Path | None, ways: list[str], folder: Path) -> None:
+def compare(documents: list[str], args: argparse.Namespace, ways: list[str], folder: Path) -> None:
     write_input(documents, folder)
     data = {
         "_target_": "lmexp.data.TextData",
         "path": str(folder / "input"),
         "val_path": str(folder / "held_out.jsonl"),
     }
-    data |= {"filters": ["length", "prose", "repetition"], "dedup": "near"}
+    filters = ["length", "prose", "repetition"] if args.prose else ["length", "repetition"]
+    data |= {"filters": filters, "dedup": "near"}
     seconds, peak = timed([sys.executable, "-c", OURS, json.dumps(data), folder / "kept.jsonl"], folder)
     ours, megabytes = texts_in([folder / "kept.jsonl"]), sum(len(text.encode()) for text in documents) / 1e6
     print(f"{megabytes:.0f} MB, {len(documents):,} documents")
     print(f"  lmexp: {seconds:.1f} s, {peak / 1e9:.2f} GB, keeps {len(ours):,}", flush=True)
-    for words in ways if peer else []:
+    for words in ways:
         script = Path(__file__).with_name("clean_datatrove.py")
-        taken, _ = timed([peer, script, folder / "input", folder / words, words], folder)
+        taken, _ = timed([args.peer, script, folder / "input", folder / words, words, *filters], folder)
         theirs = texts_in((folder / words / "kept").iterdir())
         print(
             f"  datatrove with {words}: {taken:.1f} s, {taken / seconds:.2f}× lmexp's; keeps {len(theirs):,}; "
@@ -106,9 +107,15 @@ if __name__ == "__main__":
     parser.add_argument(
         "--words", nargs="+", default=["spacy", "split"], help="datatrove's ways to find words"
     )
+    parser.add_argument(
+        "--prose", action="store_true", help="also that filter, which removes nearly all code"
+    )
     args = parser.parse_args()
-    for share in 10, 1:
+    # The first, short run compiles lmexp's kernels.
+    for megabytes, ways in (
+        (0.1, []),
+        (args.megabytes / 10, []),
+        (args.megabytes, args.words if args.peer else []),
+    ):
         with tempfile.TemporaryDirectory() as place:
-            compare(
-                documents_in(args.folders, 1e6 * args.megabytes / share), args.peer, args.words, Path(place)
-            )
+            compare(documents_in(args.folders, 1e6 * megabytes), args, ways, Path(place))

@@ -1,6 +1,6 @@
 """datatrove's side of clean.py, which runs this with the Python of an environment that has datatrove.
 
-It takes a folder of JSON Lines files, a folder to work in, and `spacy` or `split` for the words.
+It takes a folder of JSON Lines files, a folder to work in, `spacy` or `split` for the words, and lmexp's filters.
 """
 
 import os
@@ -27,12 +27,15 @@ class Split(WhitespaceTokenizer):
 
 
 if __name__ == "__main__":
-    source, work, words = sys.argv[1:]
+    source, work, words, *filters = sys.argv[1:]
     language = "en" if words == "spacy" else Split()
     cores = os.cpu_count()
     # Only the rules that lmexp has.
     repetition = GopherRepetitionFilter(0.3, None, None, None, ((2, 0.2),), (), language=language)
-    quality = GopherQualityFilter(50, 100_000, 3, 10, None, None, None, 0.8, None, language=language)
+    shortest, longest, with_a_letter = (3, 10, 0.8) if "prose" in filters else (None, None, None)
+    quality = GopherQualityFilter(
+        50, 100_000, shortest, longest, None, None, None, with_a_letter, None, language=language
+    )
     filtered = JsonlWriter(f"{work}/filtered", compression=None)
     stages = [
         (

@@ -157,7 +157,7 @@ PROSE = " ".join(made_up_words(random.Random(2), 60)) + "."
     ids=lambda value: str(value)[-12:],
 )
 def test_the_built_in_filters_at_their_thresholds(name, text, stays):
-    assert filters.BUILT_IN[name](text) is stays
+    assert filters.load_filter(name, "data.filters")(text) is stays
 
 
 def test_exclude_takes_twelve_words_in_a_row_or_a_whole_shorter_question():
