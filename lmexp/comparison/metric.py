@@ -145,9 +145,8 @@ def _length_warnings(runs: Sequence[SavedRun], has_own_tokens: bool) -> list[str
     limits = {run.config.get("max_bytes") for run in trained}
     if not trained or (len(limits) == 1 and None not in limits):
         return []
-    has_own_tokens &= all(
-        "text_bytes" in run.numbers for run in trained
-    )  # earlier releases did not count them
+    # Earlier releases did not count the bytes.
+    has_own_tokens &= all("text_bytes" in run.numbers for run in trained)
     lengths = [run.numbers["text_bytes" if has_own_tokens else "tokens"] for run in trained]
     if max(lengths) <= SAME_LENGTH * min(lengths):
         return []

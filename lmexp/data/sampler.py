@@ -60,10 +60,9 @@ class _Examples:
             self.longest = max(self.longest, int(lengths.max()))
             empty += (np.flatnonzero(lengths == 0) + start - examples.start).tolist()
         self.count = len(examples) - len(empty)
-        self.size, self.draw_size = (
-            self.count,
-            1,
-        )  # of an epoch and of a draw, in the units that `take` counts
+        # The sizes of an epoch and of a draw, in the units that `take` counts.
+        self.size = self.count
+        self.draw_size = 1
         self._gaps = np.array(empty, dtype=np.int64) - np.arange(len(empty))  # the filled ones before each
         self._latest: tuple[int, np.ndarray, np.ndarray] | None = None
 

@@ -89,9 +89,8 @@ def evaluate_loss(model: LanguageModel, validation: Validation, observe: Readout
     if not tokens.sum():
         raise UserError("The validation data has no supervised token. Raise seq_len or eval_max_tokens.")
     loss = float(nats.sum() / tokens.sum())
-    names = np.array(
-        [validation.corpus.domain_name(int(domain)) for domain in domains]
-    )  # several may share one
+    # Several domains may share one name.
+    names = np.array([validation.corpus.domain_name(int(domain)) for domain in domains])
     by_domain = {
         str(name): float(nats[names == name].sum() / count)
         for name in np.unique(names)

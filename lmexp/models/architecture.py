@@ -22,9 +22,7 @@ class SpecialLayers(NamedTuple):
     """The names of the blocks' linear layers that an adapter or a quantized layer cannot simply replace."""
 
     not_linear: frozenset[str] = frozenset()  # they subclass nn.Linear, but compute something else
-    read_directly: frozenset[str] = (
-        frozenset()
-    )  # the model reads their `weight`, which a quantized layer lacks
+    read_directly: frozenset[str] = frozenset()  # the model reads their `weight`, so they stay float
     not_in_peft: frozenset[str] = frozenset()  # PEFT refuses or ignores an adapter on them
 
 
@@ -85,6 +83,7 @@ class Architecture:
 
     def grow_token_tables(self, model: nn.Module) -> None:
         """Called when the embedding has grown, for a model that looks token ids up elsewhere too."""
+
     def other_flops(self, model: Any, lengths: Sequence[int]) -> float:
         """What training on documents of these lengths costs beyond a rate for each token and for each pair of them."""
         return 0

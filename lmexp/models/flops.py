@@ -49,9 +49,8 @@ class FlopCounter:
     @classmethod
     def _probe(cls, model: LanguageModel) -> "FlopCounter":
         batches = [Batch(torch.zeros(length, dtype=torch.long), (length,)) for length in PROBE_LENGTHS]
-        hidden = model.hidden_states(
-            batches[0]
-        )  # uncounted, since fast kernels check themselves on first use
+        # This pass is not counted, since fast kernels check themselves on first use.
+        hidden = model.hidden_states(batches[0])
         model.head_logits(hidden)
         per_target = _count(model, model.head_logits, hidden) / len(hidden)
         # A document of n tokens costs a constant, plus a rate for each token, plus one for each of its n² pairs.

@@ -108,7 +108,7 @@ def orthogonalize(x: Tensor) -> Tensor:
 def _is_matrix(param: Tensor) -> bool:
     """Or a stack of matrices. A convolution's kernel has three dimensions too, and is neither."""
     if param.ndim == 3:
-        return min(param.shape[1:]) > 1 and not getattr(param, "is_convolution", False)
+        return min(param.shape[1:]) > 1 and getattr(param, "is_stack", True)
     return param.ndim == 2
 
 

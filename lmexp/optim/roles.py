@@ -60,7 +60,7 @@ def build_optimizer(factory: OptimizerFactory, model: nn.Module) -> torch.optim.
     for module in model.modules():
         if isinstance(module, nn.Conv1d | nn.ConvTranspose1d):
             for param in module.parameters():
-                vars(param)["is_convolution"] = True  # by its shape, Muon would take it for stacked matrices
+                vars(param)["is_stack"] = False  # by its shape, Muon would take it for stacked matrices
     optimizer_class = factory.func if isinstance(factory, partial) else factory
     return factory(parameter_groups(model, getattr(optimizer_class, "groups_by_role", False)))
 

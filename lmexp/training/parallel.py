@@ -125,9 +125,8 @@ class FullySharded:
                 fully_shard(block, mesh=mesh, mp_policy=policy)
         sharded = fully_shard(model, mesh=mesh, mp_policy=policy)
         # A user's part may skip an expert on one process only, yet all must send the same gradients.
-        if has_user_parts(model) and hasattr(
-            sharded, "set_reduce_scatter_unused_params"
-        ):  # older torch lacks it
+        # Older torch lacks the switch.
+        if has_user_parts(model) and hasattr(sharded, "set_reduce_scatter_unused_params"):
             sharded.set_reduce_scatter_unused_params(True)
 
     def backward_pass(self, is_last: bool) -> AbstractContextManager[None]:

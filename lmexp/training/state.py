@@ -21,6 +21,7 @@ def save_state(trainer: Trainer, folder: Path) -> None:
 def load_state(trainer: Trainer, folder: Path) -> None:
     with _distributed_checkpoint() as dcp:
         entries = dcp.FileSystemReader(folder).read_metadata().state_dict_metadata
+        _leave_stacks_with_adamw(trainer, entries)
         stored = _model_state(trainer) | _optimizer_slots(trainer, entries)
         dcp.load(stored, checkpoint_id=folder)  # the weights are filled in place
     _load_optimizer(trainer, stored)
@@ -61,6 +62,19 @@ def _optimizer_state(trainer: Trainer) -> dict[str, Any]:
         for key, value in trainer.optimizer.state.get(param, {}).items():
             state[f"optimizer/{name}/{key}"] = value if isinstance(value, Tensor) else (value,)
     return state
+
+
+def _leave_stacks_with_adamw(trainer: Trainer, entries: dict[str, Any]) -> None:
+    """In 0.2.0, Muon gave stacked matrices to AdamW. Such a run continues as it began."""
+    stacks = [
+        param
+        for name, param in trainer.model.named_parameters()
+        if param.ndim == 3 and f"optimizer/{name}/exp_avg" in entries
+    ]
+    for param in stacks:
+        vars(param)["is_stack"] = False
+    if stacks:
+        trainer.reset_optimizer()
 
 
 def _optimizer_slots(trainer: Trainer, entries: dict[str, Any]) -> dict[str, Any]:

@@ -70,12 +70,15 @@ class Trainer:
         _configure_blocks(model, self.recompute, compiles)
 
         self.parallel = (FullySharded if hardware.sharded else DataParallel)(model, hardware)
-        self.optimizer = build_optimizer(optimizer, model)
-        self.relative_rates = relative_rates(self.optimizer, settings.lr)
+        self.optimizer_factory = optimizer
+        self.reset_optimizer()
         self.scaler = torch.amp.GradScaler(hardware.device.type, enabled=hardware.precision == "fp16")
-        self.on_gradients: Callable[[], None] = lambda: (
-            None
-        )  # called with a step's sums, before they are clipped
+        # Called once a step's gradients are summed, and before they are clipped.
+        self.on_gradients: Callable[[], None] = lambda: None
+
+    def reset_optimizer(self) -> None:
+        self.optimizer = build_optimizer(self.optimizer_factory, self.model)
+        self.relative_rates = relative_rates(self.optimizer, self.settings.lr)
 
     def step(self, step: int, lr: float) -> dict[str, Any]:
         """Train on the batch of `step`. If its loss or gradient is not finite, change nothing."""

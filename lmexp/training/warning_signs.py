@@ -31,7 +31,8 @@ def check_for_spike(progress: Progress, loss: float) -> None:
         if progress.loss_spikes <= SHOWN_SPIKES:
             console.warn(
                 f"The loss spiked at step {progress.step}, to {loss:.4g} from about {median:.4g}. "
-                "If that recurs, lower lr. diagnostics=true shows which layers grow."
+                "A batch of unusual text can do that. If the loss is slow to come back, lower lr, "
+                "and see with diagnostics=true which layers grow."
             )
     progress.recent_losses = [*progress.recent_losses, loss][-RECENT_STEPS:]
 

@@ -39,6 +39,15 @@ MODELS = {
     "xonelm": lambda: XoneLM(**XONELM),
     "xonelm without its window": lambda: XoneLM(**XONELM, use_window=False),
     "gpt2": lambda: from_transformers("gpt2", n_embd=64, n_layer=2, n_head=4),
+    "gemma with windows": lambda: from_transformers(
+        "gemma3_text",
+        hidden_size=64,
+        intermediate_size=64,
+        num_hidden_layers=2,
+        head_dim=32,
+        sliding_window=16,
+        layer_types=["sliding_attention", "full_attention"],
+    ),
 }
 
 

@@ -1,12 +1,20 @@
 import copy
+from pathlib import Path
 
 import pytest
 import torch
 
-from lmexp import Muon
+from lmexp import Muon, load_model
 from lmexp.optim.muon import orthogonalize
 from lmexp.optim.roles import build_optimizer, parameter_roles
+from lmexp.runtime.hardware import Hardware
+from lmexp.training.objectives.base import NextToken
+from lmexp.training.settings import Settings
+from lmexp.training.state import load_state, save_state
+from lmexp.training.trainer import Trainer
+from tests.models.test_bridge import checkpoint
 from tests.samples import small_model
+from tests.training.test_auxiliary import Fixed
 
 SHAPES = [(32, 32), (48, 16), (16, 48), (48, 16), (8, 64)]
 
@@ -88,3 +96,22 @@ def test_a_convolution_is_no_stack_of_matrices():
     found = change_after_steps([conv.weight], build_optimizer(Muon, conv))
     adamw = torch.optim.AdamW([twin.weight], betas=(0.9, 0.95), weight_decay=0.1)
     torch.testing.assert_close(found, change_after_steps([twin.weight], adamw))
+
+
+def test_a_checkpoint_whose_stacks_had_adamw_continues_with_it(tokenizer):
+    checkpoint("qwen3_moe", tokenizer)
+    source = Fixed()
+
+    def trainer_of(is_stack):
+        model = load_model("theirs")
+        for param in model.parameters():
+            param.is_stack = is_stack  # False gives the optimizer of 0.2.0
+        return Trainer(model, Muon, NextToken(0.0), source, Settings(compile=False), Hardware("cpu"))
+
+    earlier, continued = trainer_of(False), trainer_of(True)
+    earlier.step(1, 0.01)
+    save_state(earlier, Path("state"))
+    load_state(continued, Path("state"))
+    for trainer in earlier, continued:
+        trainer.step(2, 0.01)
+    torch.testing.assert_close(continued.model.state_dict(), earlier.model.state_dict())

@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from lmexp import Batch, BatchSource, Llama, Objective, UserError, add_loss
+from lmexp import Batch, BatchSource, Llama, Objective, UserError, add_loss, load_model
 from lmexp.models.base import target_log_probs
 from lmexp.runtime.hardware import Hardware
 from lmexp.training.halves import suits_halves
@@ -16,6 +16,7 @@ from lmexp.training.objectives.base import NextToken
 from lmexp.training.objectives.distillation import Distillation
 from lmexp.training.settings import Settings
 from lmexp.training.trainer import Trainer
+from tests.models.test_bridge import checkpoint
 from tests.parts import GatedAttention, OwnSwiGLU, Routed
 from tests.samples import small_model
 from tests.training.test_halves import two_threads  # noqa: F401
@@ -161,3 +162,30 @@ def test_one_number_for_all_tokens_is_refused_with_the_fix():
 
     with pytest.raises(UserError, match="expand"):
         step_of(small_model("llama", mlp=Scalar), NextToken(0.0), Fixed())
+
+
+@pytest.mark.parametrize("family", ["mixtral", "qwen3_moe", "granitemoehybrid"])
+@pytest.mark.parametrize(
+    "hardware", [{}, {"micro_batch_tokens": 30, "activation_checkpointing": True}], ids=str
+)
+def test_experts_of_transformers_get_their_own_balance_loss(family, hardware, tokenizer):
+    theirs, source = checkpoint(family, tokenizer, router_aux_loss_coef=0.5), Fixed()
+    batch = source.whole
+    documents = batch.tokens.split(batch.lengths)
+    outputs = [theirs(tokens[None], output_router_logits=True, use_cache=False) for tokens in documents]
+    balance = sum(each.aux_loss * each.logits.shape[1] for each in outputs) / len(batch.tokens)
+    logits = torch.cat([each.logits[0] for each in outputs])
+    loss = F.cross_entropy(logits[batch.supervised], batch.targets) + 0.5 * balance
+    [expected] = torch.autograd.grad(loss, theirs.get_input_embeddings().weight)
+
+    _, metrics, gradients = step_of(load_model("theirs"), NextToken(0.0), source, **hardware)
+    assert metrics["parts"] == pytest.approx({"balance": balance.item()}, rel=1e-4)
+    torch.testing.assert_close(gradients[0], expected, atol=1e-4, rtol=1e-3)
+
+
+def test_a_config_with_a_balance_weight_and_no_experts_trains(tokenizer):
+    checkpoint(
+        "granitemoehybrid", tokenizer, num_local_experts=0, num_experts_per_tok=0, router_aux_loss_coef=0.5
+    )
+    _, metrics, _ = step_of(load_model("theirs"), NextToken(0.0), Fixed())
+    assert "parts" not in metrics and not metrics["skipped"]

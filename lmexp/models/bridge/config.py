@@ -72,6 +72,14 @@ def short_context(text_config: Any) -> int | None:
     return None
 
 
+def layer_windows(text_config: Any) -> list[int | None]:
+    """How many tokens each attention layer sees, with None for all."""
+    window = getattr(text_config, "sliding_window", None)
+    kinds = getattr(text_config, "layer_types", None) or []
+    windows = {"sliding_attention": window, "full_attention": None}
+    return [windows[kind] for kind in kinds if kind in windows] or [window]
+
+
 def _untagged(value: dict[str, Any]) -> Any:
     return float(value[FLOAT_TAG]) if value.keys() == {FLOAT_TAG} else value
 

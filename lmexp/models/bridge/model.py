@@ -16,10 +16,12 @@ from lmexp.checks import UserError
 from lmexp.data.batch import Batch
 from lmexp.kernels.matmul import Linear
 from lmexp.models.adapters.layers import LoraLinear, linear_layers
+from lmexp.models.auxiliary import add_loss
 from lmexp.models.base import LanguageModel
 from lmexp.models.bridge.architecture import TransformersArchitecture
+from lmexp.models.bridge.balance import balance_losses, balance_weight
 from lmexp.models.bridge.cache import TransformersCache
-from lmexp.models.bridge.config import build_config, short_context, with_vocab_size
+from lmexp.models.bridge.config import build_config, layer_windows, short_context, with_vocab_size
 from lmexp.models.bridge.context import rotary_name, set_rotary_context
 from lmexp.models.bridge.stand_ins import GivenEmbeddings, WatchedLinear, standing_in
 from lmexp.tracking import console
@@ -80,11 +82,13 @@ class TransformersModel(LanguageModel):
 
         self.max_positions = self.config["max_positions"]
         self.short_context = short_context(text)
+        self.windows = layer_windows(text)
         self.embedding_scale = float(getattr(embedding, "embed_scale", 1))
         self.logit_scale = _first_setting(text, LOGIT_SCALES) or 1
         self.logit_scale /= getattr(text, "logits_scaling", None) or 1
         self.soft_cap = _first_setting(text, SOFT_CAPS)
         self.can_pack = self.can_cache = False  # until `verify_after_load` has found that they are exact
+        self.balance_weight = 0.0
 
         # In this order, so that a weight's first name is lmexp's.
         self.embedding = nn.Embedding.from_pretrained(embedding.weight.data)
@@ -112,6 +116,8 @@ class TransformersModel(LanguageModel):
         self.can_pack = _passes(self._packs_exactly)
         self.can_cache = True  # so that the check runs with transformers' cache
         self.can_cache = _passes(self._caches_exactly)
+        if weight := balance_weight(self.whole):
+            self.balance_weight = weight if _passes(self._has_routers) else 0.0
 
     examine = verify_after_load
 
@@ -146,6 +152,12 @@ class TransformersModel(LanguageModel):
         steps = [cache.extend(part, self._continue) for part in tokens.split([2, 1, 2])]
         return _agree(torch.cat(steps), self._read(tokens)[0], self._tolerance())
 
+    def _has_routers(self) -> bool:
+        """Granite 4's config has a weight for the balance even where the model has no experts."""
+        tokens = _probe(self.vocab_size).tokens
+        router_logits = self._read(tokens, output_router_logits=True)[1].router_logits
+        return len(balance_losses(self.whole, router_logits, [len(tokens)])) == len(tokens)
+
     def hidden_states(self, batch: Batch, cache: Sequence[TransformersCache] | None = None) -> Tensor:
         if cache is not None:
             documents = zip(cache, batch.tokens.split(batch.lengths), strict=True)
@@ -156,7 +168,13 @@ class TransformersModel(LanguageModel):
         packs = zip(
             batch.tokens.split(sizes), embedded.split(sizes), batch.positions().split(sizes), strict=True
         )
-        return torch.cat([self._run(*pack)[0] for pack in packs])
+        if not (self.training and self.balance_weight):
+            return torch.cat([self._run(*pack)[0] for pack in packs])
+        hidden, outputs = zip(*(self._run(*pack, output_router_logits=True) for pack in packs), strict=True)
+        by_layer = zip(*(output.router_logits for output in outputs), strict=True)
+        router_logits = [torch.cat(of_packs) for of_packs in by_layer]
+        add_loss("balance", balance_losses(self.whole, router_logits, batch.lengths), self.balance_weight)
+        return torch.cat(hidden)
 
     def _longest_pack(self) -> int:
         if not self.can_pack:
@@ -210,7 +228,8 @@ class TransformersModel(LanguageModel):
         return self._run(tokens, self.embedding(tokens), positions, **options)
 
     def _continue(self, tokens: Tensor, start: int, state: Any) -> tuple[Tensor, Any]:
-        return self._read(tokens, start, use_cache=self.can_cache, cache=state)
+        hidden, output = self._read(tokens, start, use_cache=self.can_cache, cache=state)
+        return hidden, output.get("cache")
 
     def _run(
         self, tokens: Tensor, embedded: Tensor, positions: Tensor, use_cache: bool = False, **options: Any
@@ -223,7 +242,7 @@ class TransformersModel(LanguageModel):
                 input_ids=tokens[None], position_ids=positions[None], use_cache=use_cache, **options
             )
         # Mamba keeps its hidden states in fp32, whatever the dtype of its head.
-        return output.last_hidden_state[0].to(x.dtype), output.get("cache")
+        return output.last_hidden_state[0].to(x.dtype), output
 
     def _tolerance(self) -> float:
         """Quantized layers round their inputs."""
