@@ -86,6 +86,8 @@ def why_not_comparable(runs: Sequence[SavedRun], metric: Metric) -> str | None:
     per_byte = [key for key in ("best_val_bits_per_byte", "bits_per_byte") if key in runs[0].numbers]
     places = dict.fromkeys(run.folder.parent if run.record.get("sweep") else run.folder for run in runs)
     listing = quoted([f"task.runs=[{','.join(for_hydra(short_path(place)) for place in places)}]"])
+    if obstacle.remedy == "per byte" and is_measured_again([run.inputs for run in runs], metric.name):
+        return f"{reason} Rank them by bits per byte: repeat the command with task.metric=bits_per_byte"
     if obstacle.remedy == "per byte" and per_byte:
         again = command("evaluate", {"task": "compare", "task.metric": per_byte[0]})
         return f"{reason} Rank them by bits per byte: {again} {listing}"
@@ -143,8 +145,9 @@ def _length_warnings(runs: Sequence[SavedRun], has_own_tokens: bool) -> list[str
         if {"tokens", "step"} <= run.numbers.keys() and not run.result.get("stopped_early")
     ]
     limits = {run.config.get("max_bytes") for run in trained}
-    if not trained or (len(limits) == 1 and None not in limits):
+    if not trained:
         return []
+    has_same_limit = len(limits) == 1 and None not in limits
     # Earlier releases did not count the bytes.
     has_own_tokens &= all("text_bytes" in run.numbers for run in trained)
     lengths = [run.numbers["text_bytes" if has_own_tokens else "tokens"] for run in trained]
@@ -152,7 +155,10 @@ def _length_warnings(runs: Sequence[SavedRun], has_own_tokens: bool) -> list[str
         return []
     span = f"from {min(lengths):,} to {max(lengths):,}"
     if has_own_tokens:
-        return [
-            f"The runs trained on different amounts of text, {span} bytes. max_bytes= gives them the same."
-        ]
+        fix = (
+            "max_bytes is rounded up to a step, so raise it"
+            if has_same_limit
+            else "max_bytes= gives them the same"
+        )
+        return [f"The runs trained on different amounts of text, {span} bytes. {fix}."]
     return [f"The runs trained on different numbers of tokens, {span}."]

@@ -1,5 +1,6 @@
 """data.dedup, data.filters and data.exclude."""
 
+import gzip
 import json
 import random
 import sys
@@ -9,7 +10,7 @@ import pytest
 
 from lmexp.data.cleaning import filters
 from lmexp.data.mixture import build_data, text_sources
-from lmexp.data.records import Record
+from lmexp.data.records import Record, Turn
 from tests.plugins import forget_plugins
 from tests.samples import SMALL, conversations, preferences, stories, write_jsonl, write_stories
 
@@ -251,12 +252,12 @@ def test_conversations_are_rewritten_turn_by_turn_and_read_back(kind, rows, prep
             ["removed by length"],
         ),
         ("data.exclude=nowhere.jsonl", ["data.exclude", "nowhere.jsonl"]),
-        ("data.exclude=odd.jsonl", ["odd.jsonl", "needs a field named question"]),
+        ("data.exclude=odd.csv", ["odd.csv", "needs a column named question"]),
         ("task.output=kept.csv", ["task.output", ".jsonl"]),
     ],
 )
 def test_bad_settings_are_refused(word, message, prepare):
-    write_jsonl(Path("odd.jsonl"), [{"frage": "Wer?"}])
+    Path("odd.csv").write_text("frage,antwort\nWer?,Ich\n")
     assert prepare(*word.split()).refused(*message)
 
 
@@ -293,3 +294,55 @@ def test_a_filter_that_returns_its_text_changes_nothing():
     record = Record("same")
     assert filters.apply_filter("strip", str.strip, record) is record
     assert filters.apply_filter("blank", lambda text: " ", record) is None
+
+
+QUESTION = "Where do the frogs of Málaga live?"
+SYSTEM = "You are a patient teacher who answers each question of a child in one short and simple sentence."
+
+
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        ("arc.jsonl", {"question": QUESTION, "choices": {"text": ["in the water", "on a hill"]}}),
+        ("nested.jsonl", {"question": {"stem": QUESTION, "choices": [{"text": "in the water"}]}}),
+        ("own_names.jsonl", {"ctx": QUESTION, "endings": ["in the water"]}),
+        (
+            "chat.jsonl",
+            {"messages": [{"role": "system", "content": SYSTEM}, {"role": "user", "content": QUESTION}]},
+        ),
+        ("json.txt", {"question": QUESTION, "answer": "in the water"}),
+        ("numbered.txt", f"1. {QUESTION}\n2) What is a newt called?\n"),
+        ("titled.csv", f"My quiz\n\nQuestions;Answer\n{QUESTION};in the water\n"),
+    ],
+)
+def test_exclude_finds_the_question_and_neither_its_choices_nor_a_system_text(name, content):
+    Path(name).write_text(content if isinstance(content, str) else json.dumps(content), encoding="utf-8")
+    innocent = ["Fish live in the water.", f"{SYSTEM} What is rain?"]
+    rows = (json.dumps({"text": text}, ensure_ascii=False) for text in [*innocent, f"She asked: {QUESTION}"])
+    Path("corpus.jsonl").write_text("\n".join(rows), encoding="cp1252")
+    found = kept(
+        path="corpus.jsonl", val_path=texts("val.jsonl", ["Held out."]), encoding="cp1252", exclude=name
+    )
+    assert found["train"] == innocent
+
+
+def test_a_conversation_goes_if_a_filter_empties_a_turn():
+    record = Record([Turn("user", "Hi"), Turn("assistant", "ad")], "all", "here")
+    assert filters.apply_filter("no ads", lambda text: text.replace("ad", ""), record) is None
+
+
+def test_datatroves_output_is_read_as_it_is_and_never_written_into(script):
+    Path("trove").mkdir()
+    for shard in 0, 1:
+        rows = (
+            {"text": text, "id": "a/0", "metadata": {"file_path": "a"}} for text in stories(20, seed=shard)
+        )
+        Path(f"trove/0000{shard}.jsonl.gz").write_bytes(
+            gzip.compress("\n".join(map(json.dumps, rows)).encode())
+        )
+    words = ["task=prepare", "data=text", "data.path=trove", "tokenizer.vocab_size=280"]
+    prepared = script("train", *words)
+    assert prepared.code == 0 and "not read" not in prepared.err
+    assert script("train", *words, "task.output=trove/kept.jsonl").refused("next run")
+    quiz = texts("quiz.jsonl", [QUESTION])
+    assert script("train", *words, f"data.exclude={quiz}", f"task.output={quiz}").refused("would replace")

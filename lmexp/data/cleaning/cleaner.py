@@ -87,7 +87,7 @@ class SourceCleaner:
         """Apply the filters and the excluded texts, and sign the documents that are left."""
         source = self.sources[index]
         cleaning, steps = self.settings[source], self.settings[source].steps
-        excluded = ExcludedTexts(cleaning.excluded_files, getattr(source, "encoding", "utf-8"))
+        excluded = ExcludedTexts(cleaning.excluded_files)
         anyone_dedups = any(each.dedups for each in self.settings.values())
         anyone_is_near = any(each.dedup == "near" for each in self.settings.values())
         fates = array("H")

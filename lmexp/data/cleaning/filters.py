@@ -47,9 +47,15 @@ def apply_filter(name: str, function: Filter, record: Record) -> Record | None:
             raise UserError(f"{record.where}: the filter {name} gave {kind}. Return True, False or new text.")
         return answer if isinstance(answer, str) else bool(answer)
 
+    emptied_turns = []
+
     def rewrite_turn(content: str) -> str:
         answer = call(content) if content else content
-        return answer if isinstance(answer, str) else content
+        if not isinstance(answer, str):
+            return content
+        if content.strip() and not answer.strip():
+            emptied_turns.append(content)
+        return answer
 
     text = record.whole_text()
     answer = call(text)
@@ -57,9 +63,8 @@ def apply_filter(name: str, function: Filter, record: Record) -> Record | None:
         return record
     if answer is False or not answer.strip():
         return None
+    if isinstance(record.content, str):
+        return record.rewritten(lambda _: str(answer))
     # New text for a whole conversation cannot be divided into turns again, so each is given to the filter alone.
-    return (
-        record.rewritten(lambda _: str(answer))
-        if isinstance(record.content, str)
-        else record.rewritten(rewrite_turn)
-    )
+    rewritten = record.rewritten(rewrite_turn)
+    return None if emptied_turns else rewritten

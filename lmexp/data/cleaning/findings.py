@@ -4,7 +4,7 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
-from lmexp.checks import UserError
+from lmexp.checks import UserError, listed
 from lmexp.data.cleaning.cleaner import REMOVED, SourceCleaner
 from lmexp.data.cleaning.settings import Cleaning
 from lmexp.data.mixture import text_sources
@@ -49,7 +49,16 @@ def output_files(path: str, data: DataSource) -> dict[str, Path]:
     if not sources:
         raise UserError(f"task.output: {data} is a token store, which has no documents to write. Drop it.")
     for source in sources:
-        for read in *getattr(source, "files", ()), *getattr(source, "val_files", ()):
+        for path_of_data in listed(getattr(source, "path", None)):
+            if (
+                train.resolve().is_relative_to(Path(path_of_data).expanduser().resolve())
+                and not train.exists()
+            ):
+                raise UserError(
+                    f"task.output lies in {path_of_data}, so the next run would read it as data. Name another folder."
+                )
+        excluded = source._cleaning.excluded_files if source._cleaning else []
+        for read in *getattr(source, "files", ()), *getattr(source, "val_files", ()), *excluded:
             if any(file.exists() and file.samefile(read) for file in files.values()):
                 raise UserError(
                     f"task.output would replace {read}, which is part of the data. Name another file."

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 from lmexp.data.cleaning.filters import BUILT_IN, Filter, load_filter
-from lmexp.data.readers.find import find_files
+from lmexp.data.readers.find import find_files, is_description
 from lmexp.data.readers.text import TextData
 from lmexp.runtime.files import digest, file_digest
 from lmexp.tracking.user_code import code_fingerprints, names_in
@@ -42,7 +42,10 @@ class Cleaning:
     @cached_property
     def excluded_files(self) -> list[Path]:
         found = (find_files(path, "data.exclude", TextData.suffixes) for path in names_in(self.exclude))
-        return [each.file for files in found for each in files]
+        # In a folder, a README or a dataset's bookkeeping holds no questions.
+        return [
+            each.file for files in found for each in files if len(files) == 1 or not is_description(each.file)
+        ]
 
     @cached_property
     def fingerprint(self) -> str:

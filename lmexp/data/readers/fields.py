@@ -43,8 +43,8 @@ def first_filled(row: dict[str, Any], names: Iterable[str]) -> Any:
 
 
 def may_matter(name: str, value: Any) -> bool:
-    """Any field could be a weight or a mask, except an empty one or an id."""
-    return is_filled(value) and not IDENTIFIER.fullmatch(name)
+    """Any field could be a weight or a mask, except an empty one, an id, and the metadata that datatrove writes."""
+    return is_filled(value) and not IDENTIFIER.fullmatch(name) and name != "metadata"
 
 
 def quoted(names: Iterable[str]) -> str:

@@ -77,7 +77,8 @@ def open_text(path: Path, encoding: str) -> Iterator[TextIO]:
         near = error.object[max(error.start - 20, 0) : error.end + 10]
         raise UserError(
             f"{path} is not {error.encoding} text (near {near!r}). "
-            "Name its encoding, as in data.encoding=cp1252, or if it is binary data, convert it to text."
+            "Save it as UTF-8, or for a file of data.path, name its encoding, as in data.encoding=cp1252. "
+            "If it is binary data, convert it to text."
         ) from None
 
 

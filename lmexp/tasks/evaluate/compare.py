@@ -44,6 +44,10 @@ class Compare(Task):
             console.say(f"Comparing the newest sweep: {places[0]}")
         runs, metric = find_runs(places), self.metric
         if data := _file_to_measure_on(job, runs):
+            if metric not in (None, "bits_per_byte", "loss"):
+                raise UserError(
+                    f"task.metric={metric} is not measured on data.path. Use bits_per_byte or loss."
+                )
             runs, metric = on_one_file(runs, data, job.hardware), metric or "bits_per_byte"
         else:
             runs = on_common_sample(runs, metric, job.hardware)
@@ -73,6 +77,8 @@ def _file_to_measure_on(job: Job, runs: list[SavedRun]) -> DataSource | None:
     """All of `data.path`, if that is given."""
     node = {key: value for key, value in job.config["data"].items() if value is not None}
     if not node.get("path"):
+        if node.get("val_path"):
+            raise UserError("To compare runs on a file, give it as data.path, and not as data.val_path.")
         return None
     if "_target_" not in node:
         node = detected_source(node)
