@@ -16,7 +16,7 @@ quant:
   symmetric: true # false gives each int4 group a zero point too
   double_quant: false # stores the int4 groups' scales in 8 bits
   embeddings: false # true quantizes embeddings and head to the type's own grid; int8 to 8 bits with any type
-  compute_dtype: auto # of the float products: fp32, bf16 or fp16; auto is bf16 in the kernels for few tokens
+  compute_dtype: auto # of the float matmuls: fp32, bf16 or fp16; auto is bf16 in the kernels for few tokens
   skip: [] # layers to leave in float, as in [down_proj,blocks.0]
 
 calibration: # from the training split; int4_rtn and fp8 use none

@@ -79,19 +79,30 @@ def factory(node: Any, key: str) -> partial[Any]:
 
 
 def bind(target: Callable[..., Any], values: dict[str, Any], prefix: str = "") -> partial[Any]:
-    function = target.__init__ if inspect.isclass(target) else target
-    parameters = inspect.signature(function).parameters
+    parameters, hints = inspect.signature(_function_of(target)).parameters, _hints_of(target)
     open_ended = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values())
-    try:
-        hints = typing.get_type_hints(function, include_extras=True)
-    except NameError:  # a plugin's annotations may name what only its type checker imports
-        hints = {}
     for name in values:
         if name not in parameters and not open_ended:
             known = [prefix + parameter for parameter in parameters]
             raise UserError(f"{prefix}{name} is not a setting.{suggestion(prefix + name, known)}")
     checked = {name: _checked(value, hints.get(name, Any), prefix + name) for name, value in values.items()}
     return partial(target, **checked)
+
+
+def as_declared(target: Callable[..., Any], name: str, value: Any) -> Any:
+    """The value as `target` would get it, so that a float which was written as 1 becomes 1.0."""
+    return _checked(value, _hints_of(target).get(name, Any), name)
+
+
+def _function_of(target: Callable[..., Any]) -> Callable[..., Any]:
+    return target.__init__ if inspect.isclass(target) else target
+
+
+def _hints_of(target: Callable[..., Any]) -> dict[str, Any]:
+    try:
+        return typing.get_type_hints(_function_of(target), include_extras=True)
+    except NameError:  # a plugin's annotations may name what only its type checker imports
+        return {}
 
 
 def _call(bound: partial[T], prefix: str) -> T:

@@ -20,7 +20,7 @@ from lmexp.cli.resolve import resolve_config
 from lmexp.cli.workers import Workers
 from lmexp.components import build
 from lmexp.experiments.run import working_folder_importable
-from lmexp.experiments.search import Overrides, Search, hold
+from lmexp.experiments.search import Overrides, Search, run_rounds
 from lmexp.experiments.sweep import SearchSweep, Sweep
 from lmexp.tracking.launch import Launch
 
@@ -57,7 +57,7 @@ def run_search(
         search = build({"_target_": "lmexp.Contest"} | node, "search")  # the second release named no class
         if not isinstance(search, Search):
             raise UserError(f"search._target_: {node['_target_']} should be a subclass of lmexp.Search.")
-        if not hold(search, sweep, launch):
+        if not run_rounds(search, sweep, launch):
             raise JobFailed
 
 

@@ -60,6 +60,7 @@ def gap(ahead: Costs, behind: Costs, confidence: float, others: Sequence[Costs] 
     variances, df = [float(np.var(sample, ddof=1)) for sample in samples], seeds - 1
     if paired and others:
         residual, df = _pooled_noise(ahead, behind, others, shared)
+        # A difference of two runs has twice the variance of one.
         variances = [max(variances[0], 2 * residual)]
     error = math.sqrt(sum(v / len(sample) for v, sample in zip(variances, samples, strict=True)))
     reach = t_critical(confidence, df) * error

@@ -14,24 +14,24 @@ from lmexp.runtime import processes
 
 
 def rank_micro_batches(
-    split: Split, spans: Spans, max_tokens: int, in_lockstep: bool = False, parts: int = 1
+    split: Split, spans: Spans, max_tokens: int, in_lockstep: bool = False, shards: int = 1
 ) -> Iterator[Batch]:
     """This process's share of some spans of a token store.
 
     FSDP needs every process to run as many micro-batches, which `in_lockstep` ensures by adding fillers. With
-    `parts`, each micro-batch is cut again, into up to that many of like size.
+    `shards`, each micro-batch is cut again, into up to that many of like size.
     """
-    return _cut(spans, partial(Batch.from_spans, split), _FILLER, max_tokens, in_lockstep, parts)
+    return _cut(spans, partial(Batch.from_spans, split), _FILLER, max_tokens, in_lockstep, shards)
 
 
-def cut_batch(batch: Batch, max_tokens: int, in_lockstep: bool = False, parts: int = 1) -> Iterator[Batch]:
+def cut_batch(batch: Batch, max_tokens: int, in_lockstep: bool = False, shards: int = 1) -> Iterator[Batch]:
     """The same for a batch that exists already."""
     filler = replace(
         _FILLER,
         token_values={name: torch.zeros_like(each[:1]) for name, each in batch.token_values.items()},
         document_values={name: torch.zeros_like(each[:1]) for name, each in batch.document_values.items()},
     )
-    return _cut(spans_of(batch), partial(_select, batch), filler, max_tokens, in_lockstep, parts)
+    return _cut(spans_of(batch), partial(_select, batch), filler, max_tokens, in_lockstep, shards)
 
 
 def spans_of(batch: Batch) -> Spans:
@@ -51,12 +51,12 @@ def _cut(
     filler: Batch,
     max_tokens: int,
     in_lockstep: bool,
-    parts: int,
+    shards: int,
 ) -> Iterator[Batch]:
     shares = [shard.pack(max_tokens) for shard in spans.shard(processes.count())]
     own = shares[processes.rank()]
     for micro_batch in own:
-        pieces = micro_batch.shard(parts) if parts > 1 else [micro_batch]
+        pieces = micro_batch.shard(shards) if shards > 1 else [micro_batch]
         yield from (make(piece) for piece in pieces if len(piece))
     if in_lockstep:
         for _ in range(max(map(len, shares)) - len(own)):

@@ -63,7 +63,8 @@ class _Examples:
         # The sizes of an epoch and of a draw, in the units that `take` counts.
         self.size = self.count
         self.draw_size = 1
-        self._gaps = np.array(empty, dtype=np.int64) - np.arange(len(empty))  # the filled ones before each
+        # For each empty example, the number of non-empty ones before it.
+        self._gaps = np.array(empty, dtype=np.int64) - np.arange(len(empty))
         self._latest: tuple[int, np.ndarray, np.ndarray] | None = None
 
     def take(self, epoch: int, first: int, last: int, begun: int = 0) -> Spans:
@@ -103,6 +104,7 @@ class _Stream(_Examples):
         self.size, self.draw_size, self.longest = self.tokens, seq_len, seq_len
 
     def take(self, epoch: int, first: int, last: int, begun: int = 0) -> Spans:
+        """With documents of 5 and 7 tokens and a seq_len of 4, tokens 0 to 12 are cut at 0, 4, 5 and 8."""
         _, edges = self._order(epoch)
         block = int(edges.searchsorted(first, side="right")) - 1
         end_block = int(edges.searchsorted(last))
@@ -110,7 +112,7 @@ class _Stream(_Examples):
         ends = edges[block] + documents.lengths.cumsum()
         draws = np.arange(first - begun + self.seq_len, last, self.seq_len)
         cuts = np.union1d(np.append(draws, first), ends[(ends > first) & (ends < last)])
-        owners = ends.searchsorted(cuts, side="right")
+        owners = ends.searchsorted(cuts, side="right")  # the document in which each span begins
         into_document = cuts - (ends - documents.lengths)[owners]
         lengths = np.diff(cuts, append=last)
         return Spans(

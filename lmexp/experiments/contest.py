@@ -13,11 +13,13 @@ from lmexp.comparison.contest.rules import Rules, Score, Trial, Values
 from lmexp.comparison.contest.tuning import GRIDS
 from lmexp.comparison.metric import choose_metric, why_not_comparable
 from lmexp.comparison.saved_runs import SavedRun, is_number
+from lmexp.components import as_declared, components_in, target_of
 from lmexp.experiments.contest_summary import summarize_contest
 from lmexp.experiments.search import Overrides, Results, Search
 from lmexp.experiments.sweep import SearchSweep
 from lmexp.runtime.files import to_json
 from lmexp.tasks.same_text import on_common_sample
+from lmexp.tasks.settings import TaskSettings
 from lmexp.tracking.keys import flatten
 from lmexp.tracking.metric import Metric
 
@@ -99,6 +101,7 @@ class Contest(Search):
                 for overrides, (stage, trial) in self._trials.items()
                 if stage == name and overrides in results
             }
+            # If the tokenizers differ, this loads the models and measures them again on one text.
             runs = dict(zip(runs, on_common_sample(list(runs.values()), self.metric), strict=True))
             finished = [run for run in runs.values() if not run.problem]
             metric = choose_metric(finished, self.metric, None, "search.metric") if finished else None
@@ -123,6 +126,14 @@ def _start(entrant: str, config: dict[str, Any], tuned_keys: list[str]) -> Value
                 f"search.tune: {key} is tuned by factors from its value, which for {entrant} is {to_json(value)}. "
                 "Give it a positive value to start from, or take it out."
             )
+    # An integer is tuned over whole numbers only, which grad_clip=1 must not be.
+    owners = {"": TaskSettings} | {
+        prefix: target_of({"_target_": name}, prefix) for prefix, name in components_in(config)
+    }
+    for key, value in start.items():
+        name = key.rpartition(".")[2]
+        if owner := owners.get(key.removesuffix(name)):
+            start[key] = as_declared(owner, name, value)
     return tuple(start.items())
 
 

@@ -25,8 +25,8 @@ Launcher = Callable[[Sequence[Overrides]], Sequence[str | None]]  # runs jobs, a
 class Search:
     """A subclass has `next_runs`. The keys of its YAML file are its constructor's arguments.
 
-    A search keeps no state but its runs. One that is launched again is asked the same questions, and the runs
-    that its folder holds are read in place of being run.
+    A search saves nothing but its runs. One that is launched again is asked the same questions from the start, and
+    the runs that its folder holds are read in place of being run. So it may keep whatever that replay rebuilds.
     """
 
     max_runs: int | None = None  # a budget, which counts the runs of earlier launches too
@@ -48,7 +48,7 @@ class Search:
         return True
 
 
-def hold(search: Search, sweep: SearchSweep, launch: Launcher) -> bool:
+def run_rounds(search: Search, sweep: SearchSweep, launch: Launcher) -> bool:
     """Launch round after round, and conclude. Gives whether all went well."""
     results: dict[Overrides, SavedRun] = {}
     try:

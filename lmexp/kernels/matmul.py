@@ -129,10 +129,10 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     if not x.is_cpu:
         return F.linear(_in_bucket(x, 0), weight, bias)[: len(x)]
     if torch.is_grad_enabled():
-        product = _OneDnnLinear.apply(x, weight)
+        output = _OneDnnLinear.apply(x, weight)
     else:
-        product = _onednn(x, weight) if len(x) <= EXACT_ROWS else _onednn(_rounded_up(x), weight)[: len(x)]
-    return product if bias is None else product + bias
+        output = _onednn(x, weight) if len(x) <= EXACT_ROWS else _onednn(_rounded_up(x), weight)[: len(x)]
+    return output if bias is None else output + bias
 
 
 def add_linear(total: Tensor, x: Tensor, weight: Tensor) -> Tensor:

@@ -119,7 +119,7 @@ def _try_int4(device: torch.device) -> Pairs:
 
 
 def int8_matmul(weight: Tensor) -> Callable[[Tensor, Tensor], Tensor] | None:
-    """The exact int8 × int8 → int32 product x @ weight.T, where it is fast."""
+    """The exact int8 × int8 → int32 matmul x @ weight.T, where it is fast."""
     fits = weight.is_cpu or weight.shape[0] % 8 == weight.shape[1] % 8 == 0
     if not (fits and INT8_KERNEL.works(weight.device)):
         return None
@@ -134,8 +134,8 @@ def _try_int8(device: torch.device) -> Pairs:
     weight = torch.cat(
         [_integers(device, (62, 64), 128), torch.full((2, 64), 127, dtype=torch.int8, device=device)]
     )
-    product = _cpu_int8_matmul if device.type == "cpu" else _cuda_int8_matmul
-    return [(product(weight[-5:], weight), weight[-5:].cpu().int() @ weight.cpu().int().T)]
+    matmul = _cpu_int8_matmul if device.type == "cpu" else _cuda_int8_matmul
+    return [(matmul(weight[-5:], weight), weight[-5:].cpu().int() @ weight.cpu().int().T)]
 
 
 def has_int8_weight_kernel(weight: Tensor) -> bool:

@@ -151,7 +151,7 @@ class LanguageModel(nn.Module):
         self.examine()
 
     def examine(self) -> None:
-        """The released name of `verify_after_load`. A subclass may override either."""
+        """The old name of `verify_after_load`, kept for existing plugins. A subclass may override either."""
 
     def recompute_blocks(self) -> None:
         """Switch on activation checkpointing, in a model whose blocks are not lmexp's."""

@@ -113,7 +113,7 @@ class Block(nn.Module):
             return checkpoint(self._forward, x, rotation, *context, use_reentrant=False)
         return self._forward(x, rotation, *context)
 
-    def compile_halves(self, dynamic: bool = False) -> None:
+    def compile_around_attention(self, dynamic: bool = False) -> None:
         """`dynamic` leaves every size open. A user's part may break the graph, or give each expert other rows."""
         compile_half: Callable[..., Any] = (
             partial(torch.compile, dynamic=True) if dynamic else _for_any_length

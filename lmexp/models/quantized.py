@@ -44,8 +44,8 @@ class QuantizedLinear(nn.Module):
         if x.ndim != 2:
             return self.forward(x.reshape(-1, self.in_features)).unflatten(0, x.shape[:-1])
         is_training = x.requires_grad and torch.is_grad_enabled()
-        product = _FrozenMatmul.apply(x, self) if is_training else self._multiply(x).to(x.dtype)
-        return product if self.bias is None else product + self.bias
+        output = _FrozenMatmul.apply(x, self) if is_training else self._multiply(x).to(x.dtype)
+        return output if self.bias is None else output + self.bias
 
     def unpack(self, rows: slice | Tensor | None = None) -> QuantizedWeight:
         """All rows, those at some indices, or a slice that starts and ends at multiples of 64."""
@@ -68,10 +68,10 @@ class QuantizedLinear(nn.Module):
         count = self._slice_rows(x)
         if count >= self.out_features:
             return linear(x, float_rows(slice(0, count)))
-        product = x.new_empty(len(x), self.out_features)
+        output = x.new_empty(len(x), self.out_features)
         for start in range(0, self.out_features, count):
-            product[:, start : start + count] = linear(x, float_rows(slice(start, start + count)))
-        return product
+            output[:, start : start + count] = linear(x, float_rows(slice(start, start + count)))
+        return output
 
     def _slice_rows(self, x: Tensor) -> int:
         budget = SLICE_WEIGHTS["cpu" if x.is_cpu else "gpu"] // self.in_features
@@ -213,10 +213,10 @@ class Int4Linear(QuantizedLinear):
         if isinstance(self.layout, packed.Nibbles) or not 0 < len(x) <= self._kernel_tokens:
             return super()._multiply(x)
         x = x.bfloat16().contiguous()
-        product = self.layout.multiply(x, self.values, self.grid.group_size, self.ranges)
+        output = self.layout.multiply(x, self.values, self.grid.group_size, self.ranges)
         if self.out_features % packed.TILE_ROWS:  # drop the rows that padded the last tile
-            return product[:, : self.out_features].contiguous()
-        return product
+            return output[:, : self.out_features].contiguous()
+        return output
 
     def _gather(self, rows: Tensor) -> Tensor:
         if not isinstance(self.layout, packed.CudaTiles):

@@ -42,8 +42,8 @@ class TunedLinear(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         scales = self.start.scales * self.log_factors.exp()
         rounded = self.grid.round_scales(scales.detach()) + (scales - scales.detach())  # straight through
-        product = _ScaledMatmul.apply(x.flatten(0, -2), rounded, self.start).unflatten(0, x.shape[:-1])
-        return product if self.bias is None else product + self.bias
+        output = _ScaledMatmul.apply(x.flatten(0, -2), rounded, self.start).unflatten(0, x.shape[:-1])
+        return output if self.bias is None else output + self.bias
 
     @torch.no_grad()
     def finished(self) -> nn.Module:

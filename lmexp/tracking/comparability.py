@@ -49,7 +49,7 @@ def find_obstacle(runs: Sequence[Inputs], metric: str) -> Obstacle | None:
     """Why these runs cannot be ranked by the metric, or None if they can."""
     if metric == "mean_accuracy" or metric.startswith("benchmarks."):
         obstacle = _benchmark_obstacle(runs, metric)
-    elif metric.endswith(COSTS_AND_COUNTS):
+    elif measure_of(metric).endswith(COSTS_AND_COUNTS):  # a domain may be named "documents"
         obstacle = None
     else:
         obstacle = _held_out_obstacle(runs, metric)

@@ -14,3 +14,7 @@ class Metric:
     def cost(self, value: float) -> float:
         """Lower is better."""
         return -value if self.higher_is_better else value
+
+    def value_of(self, cost: float) -> float:
+        """The inverse of `cost`."""
+        return -cost if self.higher_is_better else cost

@@ -97,7 +97,7 @@ class Checkpoints:
         folder, state = found
         load_state(trainer, folder)
         if SOURCE_STATE in state["files"]:
-            trainer.source.load_state_dict(torch.load(folder / SOURCE_STATE, "cpu", weights_only=False))
+            trainer.batch_source.load_state_dict(torch.load(folder / SOURCE_STATE, "cpu", weights_only=False))
         if state["scaler"] and trainer.scaler.is_enabled():
             trainer.scaler.load_state_dict(state["scaler"])
         if state["micro_batch_tokens"]["planned"] == trainer.planned_micro_batch_tokens:

@@ -29,10 +29,10 @@ class StepData:
 
 class Feed:
     def __init__(
-        self, source: BatchSource, hardware: Hardware, count: Callable[[Batch], int], seed: int, parts: int
+        self, source: BatchSource, hardware: Hardware, count: Callable[[Batch], int], seed: int, shards: int
     ) -> None:
-        """Each micro-batch comes in that many `parts`."""
-        self.source, self.hardware, self.count, self.seed, self.parts = source, hardware, count, seed, parts
+        """Each micro-batch comes in that many `shards`."""
+        self.source, self.hardware, self.count, self.seed, self.shards = source, hardware, count, seed, shards
         self.current: StepData | None = None
         self._thread = ThreadPoolExecutor(max_workers=1, initializer=hardware.make_current)
         self._ahead: dict[int, Future[StepData]] = {}
@@ -73,7 +73,7 @@ class Feed:
         return StepData(step, whole, divisor, state, micro_batch_tokens, self._cut(whole, micro_batch_tokens))
 
     def _cut(self, whole: Batch, micro_batch_tokens: int) -> list[Batch]:
-        batches = cut_batch(whole, micro_batch_tokens, self.hardware.sharded, self.parts)
+        batches = cut_batch(whole, micro_batch_tokens, self.hardware.sharded, self.shards)
         return [batch.pin_memory() if self.hardware.device.type == "cuda" else batch for batch in batches]
 
     def _checked(self, batch: Any) -> Batch:

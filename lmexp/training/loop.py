@@ -41,7 +41,7 @@ class Loop:
     steps: int
     steps_per_epoch: int
     count_flops: FlopCounter
-    source: str | None  # the model that training started from
+    source_path: str | None  # the model that training started from
     progress: Progress = field(default_factory=Progress)
     late_signal: int = 0  # a request to stop that came while the last step was being saved
 
@@ -96,7 +96,7 @@ class Loop:
             self.run.log(row | (self._validate() if validating else {}))
 
         metric = self.trainer.objective.metric
-        best = None if progress.best_loss is None else metric.cost(progress.best_loss)
+        best = None if progress.best_loss is None else metric.value_of(progress.best_loss)
         self.run.so_far = {"step": step, "tokens": progress.tokens, f"best_{metric.name}": best}
 
     def _step(self, step: int, is_diagnosed: bool) -> dict[str, Any]:
@@ -172,7 +172,7 @@ class Loop:
     def _save_model(self, model: LanguageModel, name: str) -> None:
         origin = {
             "run": self.run.folder.name,
-            "source": self.source,
+            "source": self.source_path,
             "step": self.progress.step,
             **{key: self.progress.validation[key] for key in self._kept_keys()},
             "metric": asdict(self.trainer.objective.metric),

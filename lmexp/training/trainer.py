@@ -54,7 +54,8 @@ class Trainer:
     ) -> None:
         self.model = model
         self.objective = objective
-        self.source = self.sampler = source  # released objectives know it as the sampler
+        self.batch_source = source
+        self.sampler = source  # its old name, kept for existing plugins
         self.settings = settings
         self.hardware = hardware
         self.in_halves = suits_halves(model, objective, settings, hardware)
@@ -182,6 +183,7 @@ class Trainer:
             # It is a mean over the tokens that the blocks read, whatever the objective counts.
             shared = sum(data.whole.shared) if self.model.reads_shared_starts else 0
             total = total + losses.pop(PARTS_LOSS) * (data.divisor / (len(data.whole.tokens) - shared))
+        # FSDP averages the gradients over the processes, and gradient_scale makes that a sum again.
         # A filler adds nothing, but FSDP needs every process to make as many backward passes.
         loss_scale = 0.0 if batch.is_filler else self.parallel.gradient_scale / data.divisor
         return self.scaler.scale(total * loss_scale), losses
@@ -279,6 +281,6 @@ def _configure_blocks(model: LanguageModel, recompute: bool, compile: bool) -> N
         if isinstance(block, Block):
             block.recompute = recompute
             if compile:
-                block.compile_halves(dynamic)
+                block.compile_around_attention(dynamic)
         elif compile:
             block.compile(dynamic=True)

@@ -41,8 +41,8 @@ def check_for_gain(progress: Progress, metric: Metric) -> None:
     first, last = progress.first_loss, metric.cost(progress.validation[metric.name])
     if first is not None and math.isfinite(first) and last > first:
         console.warn(
-            f"The run ended worse than it began: {metric.name} went from {metric.cost(first):.4f} to "
-            f"{metric.cost(last):.4f}. Lower lr, or train for fewer epochs."
+            f"The run ended worse than it began: {metric.name} went from {metric.value_of(first):.4f} to "
+            f"{metric.value_of(last):.4f}. Lower lr, or train for fewer epochs."
         )
 
 

@@ -13,6 +13,9 @@ import pytest
 import lmexp
 from lmexp.data.tokenizer import Tokenizer
 from lmexp.tracking import runs
+from lmexp.tracking.comparability import HELD_OUT_TEXT, find_obstacle
+from lmexp.tracking.inputs import Inputs
+from lmexp.tracking.keys import KeyRoles
 from tests.plugins import forget_plugins, stop_at_step
 from tests.samples import SMALL, conversations, quiz, stories, write_jsonl, write_stories
 
@@ -261,3 +264,21 @@ def test_a_typed_key_without_effect_is_named(words, key, train):
     outcome = train(*NEW, *TEXT, *words, folder="run")
     assert outcome.code == 0
     assert re.findall(r"Warning: (\w+) is not used", outcome.err) == ([key] if key else [])
+
+
+def test_a_domain_that_is_named_like_a_count_is_still_a_loss():
+    found = [Inputs({}, KeyRoles(), measured_on={HELD_OUT_TEXT: text}) for text in ("a", "b")]
+    assert find_obstacle(found, "domain_loss.documents") and not find_obstacle(found, "tokens")
+
+
+def test_a_float_that_is_written_as_an_integer_is_tuned_as_a_float(train, no_charts):
+    words = [
+        "-m",
+        "search=contest",
+        "search.tune=[grad_clip]",
+        "grad_clip=1",
+        "lr=1e-3,2e-3",
+        "search.max_runs=1",
+    ]
+    assert train(*words, folder="contest").code == 0
+    assert list(Path("contest").glob("*grad_clip=0.5*"))

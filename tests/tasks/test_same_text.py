@@ -91,7 +91,7 @@ def test_max_bytes_gives_the_same_text(words, script, text_file):
     assert seen[0] == seen[1]
     sweep = script("train", "-m", *words, "max_bytes=6000", VOCABULARIES)
     results = [json.loads(file.read_text()) for file in sweep.folder.glob("*/result.json")]
-    assert "different amounts" not in sweep.err and "different numbers" not in sweep.err
+    assert "max_bytes= gives" not in sweep.err and "different numbers" not in sweep.err
     assert results[0]["step"] != results[1]["step"] and all(
         5980 < each["text_bytes"] < 7200 for each in results
     )

@@ -146,7 +146,7 @@ def test_targets_and_values_follow_their_tokens_into_micro_batches(seed):
         sequences, prompts, domains=numbers, origins=numbers, examples=tuple(index // 2 for index in numbers)
     )
     whole.token_values["own"], whole.document_values["own"] = whole.tokens.float(), torch.tensor(numbers)
-    parts = list(cut_batch(whole, pick.randint(1, 40), parts=pick.randint(1, 2)))
+    parts = list(cut_batch(whole, pick.randint(1, 40), shards=pick.randint(1, 2)))
     for part in parts:
         assert torch.equal(part.tokens[part.supervised] + 1, part.targets)
         assert torch.equal(part.token_values["own"].long(), part.tokens)

@@ -30,10 +30,10 @@ class Stage:
         return [] if self.obstacle else self.standing.needed
 
     def scores(self, entrant: str) -> list[float]:
-        """None for an entrant that diverged, since the mean of its other seeds would flatter it."""
+        """Empty for an entrant that diverged, since the mean of its other seeds would flatter it."""
         if not self.metric or entrant in self.standing.diverged:
             return []
-        return [self.metric.cost(cost) for cost in self.standing.costs.get(entrant, {}).values()]
+        return [self.metric.value_of(cost) for cost in self.standing.costs.get(entrant, {}).values()]
 
     def fresh_runs(self, entrant: str) -> list[SavedRun]:
         seeds = sorted([*self.standing.costs.get(entrant, ()), *self.standing.diverged.get(entrant, ())])

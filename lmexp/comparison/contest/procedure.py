@@ -107,6 +107,12 @@ def _judge(standing: Standing, pair: tuple[str, str]) -> Verdict:
     lead = gap(costs[ahead], costs[behind], standing.rules.confidence, others)
     if lead.interval is None:  # the seed changes nothing, so the lead is exact
         lead = replace(lead, interval=(lead.mean, lead.mean))
-    # Tuning by factors of 2 leaves small real differences between equal methods. Those name no winner.
-    outcome = "equal" if lead.is_within(standing.rules.margin) else lead.outcome(standing.rules.margin)
+    outcome: Outcome
+    # "equal" comes first, since tuning by factors of 2 leaves small real differences between equal methods.
+    if lead.is_within(standing.rules.margin):
+        outcome = "equal"
+    elif lead.distinguishable:
+        outcome = "better"
+    else:
+        outcome = "undecided"
     return Verdict(ahead, behind, lead.mean, lead.interval, outcome, len(seeds))

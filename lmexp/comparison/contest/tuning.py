@@ -108,7 +108,10 @@ class Tuning:
 
 
 def _open_sides(costs: dict[int, float], best: int) -> list[int]:
-    """−1 and 1, where nothing worse has been seen. Of equal costs, `best` has the lowest value."""
+    """The directions, −1 and 1, in which no value has been tried. Of equal costs, `best` has the lowest value.
+
+    A tie closes a side, or a setting that stops mattering, such as a high grad_clip, would be doubled for ever.
+    """
     if costs[best] == math.inf:
         return [-1]
     if len(set(costs.values())) == 1:

@@ -124,8 +124,8 @@ class TrainingTask(Task):
         if settings.compile == "auto":
             settings = replace(settings, compile=compiling_pays(model, job.hardware, steps))
         flops = FlopCounter.of(model)  # before the trainer moves the model to its device
-        source = self.batches(job, data, sampler)
-        trainer = Trainer(model, job.optimizer, objective, source, settings, job.hardware)
+        batch_source = self.batches(job, data, sampler)
+        trainer = Trainer(model, job.optimizer, objective, batch_source, settings, job.hardware)
 
         best = Metric(f"best_{objective.metric.name}", objective.metric.higher_is_better)
         run.headline = self.headline or best

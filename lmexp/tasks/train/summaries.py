@@ -56,8 +56,8 @@ def show_start(
         f"micro-batch(es) of up to {trainer.micro_batch_tokens:,} on each process",
         "steps": f"{steps:,} ({steps / sampler.steps_per_epoch:.2f} epochs)",
     }
-    if trainer.source is not sampler:
-        facts["batch"] = f"made by {type(trainer.source).__name__}"
+    if trainer.batch_source is not sampler:
+        facts["batch"] = f"made by {type(trainer.batch_source).__name__}"
     console.facts("Training", {name: value for name, value in facts.items() if value})
     if settings.schedule in EXTENSIBLE and settings.warmup_ratio:
         fixed = f"warmup_ratio=0 min_warmup_steps={settings.warmup_steps(steps)}"
