@@ -38,9 +38,10 @@ def test_the_saved_workspace_shows_what_training_logs(views, script, trained):
     assert "/me/lmexp?nw=" in outcome.result["url"]
     [view] = views
     sections = json.loads(view["spec"])["section"]["panelBankConfig"]["sections"]
-    assert [each["name"] for each in sections] == ["train", "validation", "domains", "speed", "previews"]
+    names = [each["name"] for each in sections]
+    assert names == ["train", "validation", "domains", "layers", "speed", "previews"]
     logged = sectioned(json.loads((trained("llama") / "metrics.jsonl").read_text().splitlines()[-1]))
-    plots = [panel["config"] for each in sections[:4] for panel in each["panels"]]
+    plots = [panel["config"] for each in (*sections[:3], sections[4]) for panel in each["panels"]]
     shown = {name for plot in plots for name in (plot["xAxis"], *plot.get("metrics", []))}
     assert len(shown) > 10 and shown <= logged.keys()
     [pattern] = [plot["metricRegex"] for plot in plots if plot.get("metricRegex")]
