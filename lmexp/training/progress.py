@@ -20,6 +20,7 @@ class Progress:
     first_loss: float | None = None  # the same before the first step
     evaluations_since_best: int = 0
     recent_losses: list[float] = field(default_factory=list)  # of training, to tell a spike by
+    is_loss_high: bool = False
     is_in_spike: bool = False
     loss_spikes: int = 0
 

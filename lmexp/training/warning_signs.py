@@ -20,19 +20,25 @@ SHOWN_NAMES = 4
 
 
 def check_for_spike(progress: Progress, loss: float) -> None:
-    """Count and report a spike at the latest step. Several high steps in a row are one."""
-    recent, was_high = progress.recent_losses or [loss], progress.is_in_spike
+    """Count and report a spike at the latest step. Several high steps in a row are one.
+
+    One batch of unusual text, such as a page in another script, makes a single step high. So a spike must last for
+    two steps, or double the loss.
+    """
+    recent = progress.recent_losses or [loss]
     median = statistics.median(recent)
     deviation = MAD_TO_DEVIATION * statistics.median(abs(each - median) for each in recent)
     share = SPIKE_SHARE if len(recent) >= FEWEST_STEPS else EARLY_SPIKE_SHARE
-    progress.is_in_spike = loss > median + max(SPIKE_DEVIATIONS * deviation, share * abs(median), SPIKE_NATS)
-    if progress.is_in_spike and not was_high:
+    is_high = loss > median + max(SPIKE_DEVIATIONS * deviation, share * abs(median), SPIKE_NATS)
+    was_high, was_in_spike = progress.is_loss_high, progress.is_in_spike
+    progress.is_loss_high = is_high
+    progress.is_in_spike = is_high and (was_high or loss > 2 * abs(median))
+    if progress.is_in_spike and not was_in_spike:
         progress.loss_spikes += 1
         if progress.loss_spikes <= SHOWN_SPIKES:
             console.warn(
                 f"The loss spiked at step {progress.step}, to {loss:.4g} from about {median:.4g}. "
-                "A batch of unusual text can do that. If the loss is slow to come back, lower lr, "
-                "and see with diagnostics=true which layers grow."
+                "If that recurs, lower lr. diagnostics=true shows which layers grow."
             )
     progress.recent_losses = [*progress.recent_losses, loss][-RECENT_STEPS:]
 

@@ -137,7 +137,7 @@ def test_a_run_that_blows_up_says_so_and_a_sound_one_says_nothing(script, text_a
 
 @pytest.mark.parametrize("seed", range(5))
 def test_planted_spikes_are_found_and_noise_is_not(seed, capsys):
-    pick, progress, planted = random.Random(seed), Progress(), {120: 4, 121: 3, 600: 2.5}
+    pick, progress, planted = random.Random(seed), Progress(), {120: 4, 121: 3, 300: 1.5, 599: 1.5, 600: 1.5}
     for progress.step in range(1, 2001):
         curve = 2 + 5 * math.exp(-progress.step / 30)
         check_for_spike(progress, curve + pick.gauss(0, 0.1) + planted.get(progress.step, 0))
