@@ -22,6 +22,12 @@ from lmexp.data.mixture import build_data
 data = build_data(json.loads(sys.argv[1]))
 write_documents(data, output_files(sys.argv[2], data))
 """
+# A child's peak memory starts at its parent's, so a small process goes between this one and the job.
+MEASURING = """
+import resource, subprocess, sys
+subprocess.run(sys.argv[1:], check=True, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
+print(resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss)
+"""
 DOCUMENT_CHARS = 8000
 
 
@@ -55,11 +61,8 @@ def timed(command: list, folder: Path) -> tuple[float, float]:
     """Seconds, and peak bytes."""
     started = time.perf_counter()
     environment = os.environ | {"LMEXP_CACHE": str(folder / "cache")}
-    job = subprocess.Popen(command, env=environment, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
-    _, status, usage = os.wait4(job.pid, 0)
-    if status:
-        sys.exit(f"{command[0]} failed.")
-    return time.perf_counter() - started, usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+    peak = subprocess.check_output([sys.executable, "-c", MEASURING, *command], env=environment)
+    return time.perf_counter() - started, int(peak) * (1 if sys.platform == "darwin" else 1024)
 
 
 def texts_in(files) -> set[str]:
