@@ -10,7 +10,7 @@ defaults:
   - adapter: null # lora trains small layers beside frozen weights
   - task: pretrain
   - objective: null # the task's; docs/extending.md adds one
-  - search: null # contest says which of the swept values is better
+  - search: null # contest says which of the swept values is better, and ladder what that is worth at a larger size
   - experiment: null
   - override hydra/job_logging: none
   - override hydra/hydra_logging: none

@@ -19,6 +19,7 @@ _HOMES = {
     "Batch": "lmexp.data.batch",
     "BatchSource": "lmexp.data.batch_source",
     "Contest": "lmexp.experiments.contest",
+    "Ladder": "lmexp.experiments.ladder",
     "InferenceEngine": "lmexp.inference.engine",
     "Int4Linear": "lmexp.models.quantized",
     "LanguageModel": "lmexp.models.base",

@@ -6,6 +6,7 @@ them. That class does not change within Hydra 1.3, which is the version that lme
 
 import argparse
 import logging
+import operator
 import re
 import sys
 from collections.abc import Iterator
@@ -153,3 +154,5 @@ def _refuse(message: str) -> NoReturn:
 
 
 OmegaConf.register_new_resolver("if_set", lambda node, yes, no: yes if node else no, replace=True)
+OmegaConf.register_new_resolver("times", operator.mul, replace=True)
+OmegaConf.register_new_resolver("divided", lambda a, b: float(f"{a / b:.3g}"), replace=True)

@@ -11,8 +11,8 @@ Train a model. Settings are key=value, as in: model=llama optimizer=adamw lr=3e-
 
   task=        pretrain, sft, dpo, distill, prepare
   model=       xonelm, llama, nanochat, pretrained (with model.path=)
-  size=        tiny, small, base, 500m             adapter=  none, lora
-  optimizer=   luminav, muon, adamw
+  size=        tiny, small, base, 500m, scaled (with size.depth=)
+  optimizer=   luminav, muon, adamw                adapter=  none, lora
   data=        text, chat, preferences, tokens (each with data.path=); mix;
                or one of stdlib, stdlib_chat, tinystories, dolly
   hardware=    auto, cpu, mps, budget, entry, pro, high, ultra
@@ -22,7 +22,7 @@ Train a model. Settings are key=value, as in: model=llama optimizer=adamw lr=3e-
   max_steps=  max_tokens=  epochs=     the length of training; or max_bytes=
   resume=FOLDER                        continue a run, or make it longer
   hydra.run.dir=FOLDER                 name the run's folder
-  search=contest optimizer=muon,adamw  tune each, and say which is better
+  search=contest optimizer=muon,adamw  say which is better; search=ladder, at scale
 
 {FLAGS}""",
     "evaluate": f"""\
@@ -34,6 +34,7 @@ Measure or use a saved model. Settings are key=value, as in: task=generate
   task=compare    rank runs              task=runs     list runs
   task=clean      free disk space        task=push     upload a model to the Hub
   task=doctor     check this machine     task=dashboard  save a wandb workspace
+  task=scaling    fit scaling laws to runs, and predict a larger one
 
   model.path=     a folder, run, sweep or Hub id; by default the newest training
   data.path=      a file, folder or glob; by default the data it was trained on

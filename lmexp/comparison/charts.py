@@ -42,7 +42,7 @@ def loss_curves(groups: Sequence[Group], curve: str) -> Figure | None:
     panels = [(x, y) for x, y in panels if any(run.curve(x, y) for group in groups for run in group.runs)]
     if not panels:
         return None
-    figure, axes = _figure(len(panels), 3.3 + 0.1 * len(groups))
+    figure, axes = new_figure(len(panels), 3.3 + 0.1 * len(groups))
     lines = {}
     for ax, (x, y) in zip(axes, panels, strict=True):
         later = []
@@ -60,7 +60,7 @@ def loss_curves(groups: Sequence[Group], curve: str) -> Figure | None:
         ax.set(xlabel=f"{x} of training", title=y)
         ax.locator_params("x", nbins=4)
         ax.xaxis.set_major_formatter(lambda value, _: _short(value))
-    _legend(figure, lines)
+    legend_below(figure, lines)
     return figure
 
 
@@ -70,7 +70,7 @@ def against_keys(comparison: Comparison) -> Figure | None:
     if not keys or not comparison.metric:
         return None
     kinds = [key for key in keys if not _is_numeric(comparison.groups, key)]
-    figure, axes = _figure(len(keys), 3.2)
+    figure, axes = new_figure(len(keys), 3.2)
     for ax, key in zip(axes, keys, strict=True):
         values, numeric = _values(comparison.groups, key), key not in kinds
         series: dict[str, dict[int, Group]] = {}
@@ -89,12 +89,14 @@ def against_keys(comparison: Comparison) -> Figure | None:
             ax.set_xscale("log")
             ax.minorticks_off()
         ticks = range(0, len(values), 1 + (len(values) - 1) // 6 if numeric else 1)
-        ax.set_xticks([values[i] if numeric else i for i in ticks], [_text(values[i], 16) for i in ticks])
-        ax.set(xlabel=_text(key), ylabel=_text(comparison.metric.name))
+        ax.set_xticks(
+            [values[i] if numeric else i for i in ticks], [label_text(values[i], 16) for i in ticks]
+        )
+        ax.set(xlabel=label_text(key), ylabel=label_text(comparison.metric.name))
         ax.margins(x=0.06 if numeric else 0.3)
         ax.yaxis.set_major_formatter("{x:,.5g}")
         if len(lines) > 1:
-            ax.legend(lines.values(), map(_text, lines), fontsize=8)
+            ax.legend(lines.values(), map(label_text, lines), fontsize=8)
     return figure
 
 
@@ -111,16 +113,20 @@ def heat_map(comparison: Comparison) -> Figure | None:
     for group in reversed(groups):
         if across in group.settings and down in group.settings:
             grid[rows.index(group.settings[down]), columns.index(group.settings[across])] = group.mean
-    figure, (ax,) = _figure(1, 1.3 + 0.4 * len(rows))
+    figure, (ax,) = new_figure(1, 1.3 + 0.4 * len(rows))
     colours = colormaps["viridis" if metric.higher_is_better else "viridis_r"]
     mesh = ax.pcolormesh(np.ma.masked_invalid(grid), cmap=colours, edgecolors="white", linewidth=1)
     for (row, column), value in np.ndenumerate(grid):
         if len(columns) <= 14 and not np.isnan(value):  # more columns leave no room for numbers
             ink = "black" if colours(mesh.norm(value))[1] > 0.6 else "white"
             ax.text(column + 0.5, row + 0.5, cell(float(value)), ha="center", va="center", color=ink)
-    ax.set_xticks(np.arange(len(columns)) + 0.5, [_text(value, 16) for value in columns])
-    ax.set_yticks(np.arange(len(rows)) + 0.5, [_text(value) for value in rows])
-    ax.set(xlabel=_text(across), ylabel=_text(down), title=_text(f"{metric.name}; brighter is better", 80))
+    ax.set_xticks(np.arange(len(columns)) + 0.5, [label_text(value, 16) for value in columns])
+    ax.set_yticks(np.arange(len(rows)) + 0.5, [label_text(value) for value in rows])
+    ax.set(
+        xlabel=label_text(across),
+        ylabel=label_text(down),
+        title=label_text(f"{metric.name}; brighter is better", 80),
+    )
     ax.grid(False)
     return figure
 
@@ -134,13 +140,13 @@ def domain_losses(groups: Sequence[Group]) -> Figure | None:
     # Where there are too many, those on which the settings differ most.
     losses = np.array([[group.average(key) for key in keys] for group in groups], dtype=float)
     shown = np.sort(np.argsort(np.nanmin(losses, 0) - np.nanmax(losses, 0), kind="stable")[:MOST_DOMAINS])
-    figure, (ax,) = _figure(1, 1.2 + 0.3 * len(shown) + 0.1 * len(groups))
+    figure, (ax,) = new_figure(1, 1.2 + 0.3 * len(shown) + 0.1 * len(groups))
     lines = {}
     for index, (group, row) in enumerate(zip(groups, losses, strict=True)):
         (lines[group.label],) = ax.plot(row[shown], range(len(shown)), "o", color=f"C{index}", alpha=0.8)
-    ax.set_yticks(range(len(shown)), [_text(keys[index].partition(".")[2]) for index in shown])
+    ax.set_yticks(range(len(shown)), [label_text(keys[index].partition(".")[2]) for index in shown])
     ax.set(xlabel="validation loss", ylim=(len(shown) - 0.5, -0.5))
-    _legend(figure, lines)
+    legend_below(figure, lines)
     return figure
 
 
@@ -159,7 +165,7 @@ def layers(groups: Sequence[Group]) -> Figure | None:
             ax.set_prop_cycle(color=colormaps["viridis"](np.linspace(0, 0.85, values.shape[1])))
             ax.plot([row["step"] for row in rows], values, linewidth=1)
             ax.set(title=name, yscale="log" if (values > 0).any() else "linear")
-        axes[0].set_ylabel(_text(label, 24))
+        axes[0].set_ylabel(label_text(label, 24))
     for ax in grid[-1]:
         ax.set_xlabel("step")
     return figure
@@ -170,12 +176,12 @@ def speed_and_memory(groups: Sequence[Group]) -> Figure | None:
     panels = {key: unit for key, unit in panels.items() if any(group.average(key) for group in groups)}
     if not panels:
         return None
-    figure, axes = _figure(len(panels), 0.8 + 0.3 * len(groups))
+    figure, axes = new_figure(len(panels), 0.8 + 0.3 * len(groups))
     places = range(len(groups))
     for ax, (key, (name, scale)) in zip(axes, panels.items(), strict=True):
         widths = [(group.average(key) or 0) / scale for group in groups]
         ax.barh(places, widths, color=[f"C{i}" for i in places])
-        ax.set_yticks(places, [_text(group.label, 56) if ax is axes[0] else "" for group in groups])
+        ax.set_yticks(places, [label_text(group.label, 56) if ax is axes[0] else "" for group in groups])
         ax.set(xlabel=name, ylim=(len(groups) - 0.5, -0.5))
     return figure
 
@@ -192,11 +198,11 @@ def quality_against_size(groups: Sequence[Group]) -> Figure | None:
                 points[place] = f"{points[place]}; {name}" if points.get(place, name) != name else name
     if not points:
         return None
-    figure, (ax,) = _figure(1, 4)
+    figure, (ax,) = new_figure(1, 4)
     for (size, perplexity), name in points.items():
         marker, colour = ("s", "grey") if name == "float" else ("o", "C0")
         ax.plot(size, perplexity, marker, color=colour)
-        ax.annotate(_text(name, 60), (size, perplexity), xytext=(6, 3), textcoords="offset points")
+        ax.annotate(label_text(name, 60), (size, perplexity), xytext=(6, 3), textcoords="offset points")
     ax.set(xlabel="size on disk, MB", ylabel="perplexity", xlim=(0, 1.15 * max(size for size, _ in points)))
     ax.margins(y=0.15)
     ax.yaxis.set_major_formatter("{x:,.6g}")
@@ -208,7 +214,7 @@ def leads(stages: Sequence[Stage]) -> Figure | None:
     rows = [(stage, verdict) for stage in stages for verdict in stage.verdicts if verdict.interval]
     if not rows:
         return None
-    figure, (ax,) = _figure(1, 0.9 + 0.27 * len(rows))
+    figure, (ax,) = new_figure(1, 0.9 + 0.27 * len(rows))
     margin = stages[0].standing.rules.margin
     ax.axvspan(-margin, margin, color="#dddddd", linewidth=0)
     ax.axvline(0, color="grey", linewidth=0.8)
@@ -217,22 +223,22 @@ def leads(stages: Sequence[Stage]) -> Figure | None:
         ax.plot(np.array(verdict.interval), [place, place], color=colour, linewidth=2)
         ax.plot(np.array([verdict.lead]), [place], "o", color=colour)
     names = [at(stage, f"{verdict.ahead}  over  {verdict.behind}") for stage, verdict in rows]
-    ax.set_yticks(range(len(rows)), [_text(name, 110) for name in names])
+    ax.set_yticks(range(len(rows)), [label_text(name, 110) for name in names])
     ax.secondary_yaxis("right").set_yticks(range(len(rows)), [verdict.outcome for _, verdict in rows])
     metric = stages[0].metric
-    ax.set(xlabel=_text(f"lead in {metric.name if metric else ''}"), ylim=(len(rows) - 0.5, -0.5))
+    ax.set(xlabel=label_text(f"lead in {metric.name if metric else ''}"), ylim=(len(rows) - 0.5, -0.5))
     return figure
 
 
-def _figure(panels: int, height: float) -> tuple[Figure, list[Axes]]:
+def new_figure(panels: int, height: float) -> tuple[Figure, list[Axes]]:
     columns = min(panels, 3)
     rows = math.ceil(panels / columns)
     figure = Figure((WIDTH, height * rows), layout="constrained")
     return figure, [figure.add_subplot(rows, columns, index + 1) for index in range(panels)]
 
 
-def _legend(figure: Figure, lines: dict[str, Any]) -> None:
-    labels = [_text(label, 80) for label in lines]
+def legend_below(figure: Figure, lines: dict[str, Any]) -> None:
+    labels = [label_text(label, 80) for label in lines]
     figure.legend(list(lines.values()), labels, loc="outside lower center", ncols=2)
 
 
@@ -245,7 +251,7 @@ def _is_numeric(groups: Sequence[Group], key: str) -> bool:
     return all(map(is_number, _values(groups, key)))
 
 
-def _text(value: Any, width: int = 40) -> str:
+def label_text(value: Any, width: int = 40) -> str:
     return textwrap.fill(printable(spelled(value)), width, max_lines=3, placeholder="…")
 
 

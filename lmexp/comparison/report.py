@@ -3,11 +3,13 @@
 import base64
 import io
 import warnings
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
 from functools import partial
 from importlib.resources import files
 from pathlib import Path
+from typing import Any
 
 import jinja2
 import matplotlib
@@ -59,13 +61,28 @@ def write_report(
         "speed": partial(charts.speed_and_memory, drawn),
         "size": partial(charts.quality_against_size, groups),
     }
-    drawings |= headlines.charts
-    tables = {"ranking": findings.ranking(comparison), "resources": findings.resources(groups)}
-    with matplotlib.rc_context(charts.STYLE), warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "Glyph .* missing")  # from matplotlib's font, not the browser's
-        figures = {name: figure for name, draw in drawings.items() if (figure := draw())}
+    facts = {
+        "ranking": findings.ranking(comparison),
+        "resources": findings.resources(groups),
+        "runs": sum(len(group.runs) for group in groups),
+        "settings": len(groups),
+        "drawn": len(drawn),
+        "winner": short_path(comparison.winner.folder) if comparison.winner else None,
+        "left_out": findings.left_out(comparison),
+        "previews": [(g.label, rows) for g in drawn[:PREVIEWED_GROUPS] if (rows := g.runs[0].previews())],
+    }
+    return write_page(title, folder, replace(headlines, charts=drawings | headlines.charts), for_paper, facts)
+
+
+def write_page(
+    title: str, folder: Path, headlines: Headlines, for_paper: bool, facts: dict[str, Any]
+) -> Path:
+    """`facts` are the template's variables. A section whose variable is missing is left out."""
+    with chart_style():
+        figures = {name: figure for name, draw in headlines.charts.items() if (figure := draw())}
         images = {name: _image(figure) for name, figure in figures.items()}
         if for_paper:
+            tables = {name: facts[name] for name in ("ranking", "resources") if name in facts}
             write_paper(folder / "paper", figures, tables | headlines.tables)
         else:
             remove_paper(folder / "paper")
@@ -75,24 +92,25 @@ def write_report(
     )
     environment.filters |= {"cell": cell}
     template = files(__package__).joinpath("report.html.jinja").read_text("utf-8")
+    absent = dict.fromkeys(("ranking", "left_out", "resources", "winner", "previews"))
     page = environment.from_string(template).render(
+        absent | facts,
         title=title,
         version=__version__,
-        runs=sum(len(group.runs) for group in groups),
-        settings=len(groups),
-        drawn=len(drawn),
-        winner=short_path(comparison.winner.folder) if comparison.winner else None,
         verdicts=headlines.verdicts,
         warnings=headlines.warnings,
         tables=list(headlines.tables.values()),
-        ranking=tables["ranking"],
-        left_out=findings.left_out(comparison),
-        resources=tables["resources"],
         images=images,
-        previews=[(g.label, rows) for g in drawn[:PREVIEWED_GROUPS] if (rows := g.runs[0].previews())],
     )
     write_text(folder / "report.html", printable(page))
     return folder / "report.html"
+
+
+@contextmanager
+def chart_style() -> Iterator[None]:
+    with matplotlib.rc_context(charts.STYLE), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Glyph .* missing")  # from matplotlib's font, not the browser's
+        yield
 
 
 def _image(figure: Figure) -> str:

@@ -1,7 +1,6 @@
 """`search=contest`: the procedure of comparison/contest/, as a search over the swept values."""
 
-import itertools
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator
 from typing import Annotated, Any
 
 from pydantic import Field
@@ -9,19 +8,13 @@ from pydantic import Field
 from lmexp.checks import Count, NonNegative, UserError, listed
 from lmexp.comparison.contest.outcome import Stage, at
 from lmexp.comparison.contest.procedure import standing_of
-from lmexp.comparison.contest.rules import Rules, Score, Trial, Values
-from lmexp.comparison.contest.tuning import GRIDS
+from lmexp.comparison.contest.rules import Rules, Trial
 from lmexp.comparison.metric import choose_metric, why_not_comparable
-from lmexp.comparison.saved_runs import SavedRun, is_number
-from lmexp.components import as_declared, components_in, target_of
 from lmexp.experiments.contest_summary import summarize_contest
+from lmexp.experiments.entrants import combinations, score_of, starting_values
 from lmexp.experiments.search import Overrides, Results, Search
 from lmexp.experiments.sweep import SearchSweep
-from lmexp.runtime.files import to_json
 from lmexp.tasks.same_text import on_common_sample
-from lmexp.tasks.settings import TaskSettings
-from lmexp.tracking.keys import flatten
-from lmexp.tracking.metric import Metric
 
 
 class Contest(Search):
@@ -41,7 +34,7 @@ class Contest(Search):
         self._trials: dict[Overrides, tuple[str, Trial]] = {}  # all that were asked for, each with its stage
 
     def next_runs(self, sweep: SearchSweep, results: Results) -> Iterator[Overrides]:
-        entrants, places = self._entrants(sweep), _combinations(sweep.swept, self.across)
+        entrants, places = self._entrants(sweep), combinations(sweep.swept, self.across)
         for stage in self._stages(sweep, results):
             for trial in stage.needed:
                 own = {**dict(trial.values), "seed": trial.seed}
@@ -82,7 +75,7 @@ class Contest(Search):
         for key in self.across:
             if key not in sweep.swept:
                 raise UserError(f"search.across={key} needs the values to go across, as in {key}=a,b.")
-        entrants = _combinations(sweep.swept, [key for key in sweep.swept if key not in self.across])
+        entrants = combinations(sweep.swept, [key for key in sweep.swept if key not in self.across])
         if len(entrants) < 2:
             raise UserError("A contest needs two entrants or more, as in optimizer=luminav,muon,adamw.")
         return entrants
@@ -90,9 +83,11 @@ class Contest(Search):
     def _stages(self, sweep: SearchSweep, results: Results) -> list[Stage]:
         entrants, stages = self._entrants(sweep), []
         tuned_keys = [key for key in self.tune if key not in sweep.swept]
-        for name, place in _combinations(sweep.swept, self.across).items():
+        for name, place in combinations(sweep.swept, self.across).items():
             configs = {entrant: sweep.config_of((*place, *own)) for entrant, own in entrants.items()}
-            starts = {entrant: _start(entrant, config, tuned_keys) for entrant, config in configs.items()}
+            starts = {
+                entrant: starting_values(entrant, config, tuned_keys) for entrant, config in configs.items()
+            }
             rules = Rules(
                 starts, max(config["seed"] for config in configs.values()), self.max_seeds, self.margin
             )
@@ -105,41 +100,7 @@ class Contest(Search):
             runs = dict(zip(runs, on_common_sample(list(runs.values()), self.metric), strict=True))
             finished = [run for run in runs.values() if not run.problem]
             metric = choose_metric(finished, self.metric, None, "search.metric") if finished else None
-            scores = {trial: _score(run, metric) for trial, run in runs.items()}
+            scores = {trial: score_of(run, metric) for trial, run in runs.items()}
             obstacle = why_not_comparable(finished, metric) if metric else None
             stages.append(Stage(name, standing_of(rules, scores), metric, runs, obstacle))
         return stages
-
-
-def _combinations(swept: Mapping[str, list[str]], keys: Iterable[str]) -> dict[str, Overrides]:
-    """By a name such as "model=llama optimizer=muon"."""
-    choices = itertools.product(*(swept[key] for key in keys))
-    return {" ".join(word.lstrip("+") for word in words): words for words in choices}
-
-
-def _start(entrant: str, config: dict[str, Any], tuned_keys: list[str]) -> Values:
-    values = dict(flatten(config))
-    start: dict[str, Any] = {key: values.get(key) for key in tuned_keys}
-    for key, value in start.items():
-        if key == "seed" or not is_number(value) or (value <= 0 and key not in GRIDS):
-            raise UserError(
-                f"search.tune: {key} is tuned by factors from its value, which for {entrant} is {to_json(value)}. "
-                "Give it a positive value to start from, or take it out."
-            )
-    # An integer is tuned over whole numbers only, which grad_clip=1 must not be.
-    owners = {"": TaskSettings} | {
-        prefix: target_of({"_target_": name}, prefix) for prefix, name in components_in(config)
-    }
-    for key, value in start.items():
-        name = key.rpartition(".")[2]
-        if owner := owners.get(key.removesuffix(name)):
-            start[key] = as_declared(owner, name, value)
-    return tuple(start.items())
-
-
-def _score(run: SavedRun, metric: Metric | None) -> Score:
-    if run.problem or metric is None:
-        return Score(None, diverged=run.diverged)
-    if metric.name not in run.numbers:
-        return Score(None, diverged=True)  # finishing without a finite number is as bad
-    return Score(metric.cost(run.numbers[metric.name]))

@@ -1,6 +1,7 @@
 """One job, from a resolved config to its result."""
 
 import math
+import secrets
 import signal
 import sys
 from collections.abc import Iterator
@@ -26,7 +27,7 @@ from lmexp.tracking.commands import short_path
 from lmexp.tracking.inputs import Inputs, differences
 from lmexp.tracking.keys import flatten
 from lmexp.tracking.launch import Launch
-from lmexp.tracking.run import AlreadyFinished, Run
+from lmexp.tracking.run import AlreadyFinished, Run, Tracker
 from lmexp.tracking.services.hub_push import HubSettings
 from lmexp.tracking.services.wandb_run import WandbRun, WandbSettings
 from lmexp.tracking.user_code import edited_since_import, import_plugins
@@ -69,11 +70,27 @@ def run(config: dict[str, Any], folder: Path, launch: Launch | None = None) -> d
 
 def current_inputs(config: dict[str, Any], folder: Path) -> Inputs:
     """What this job would depend on if it started now. Nothing is written to its folder."""
-    task, inputs = build_task(config), declared_inputs(config)
-    job = Job(Run(folder, inputs, Launch(task.script), WandbRun(WandbSettings())), Hardware("cpu"))
+    task, job = idle_job(config, folder)
     task.check(job)
-    inputs.fingerprints |= task.all_fingerprints(job)
-    return inputs
+    job.run.inputs.fingerprints |= task.all_fingerprints(job)
+    return job.run.inputs
+
+
+def idle_job(config: dict[str, Any], folder: Path) -> tuple[Task, Job]:
+    """One that is only asked questions, and never started."""
+    task, inputs = build_task(config), declared_inputs(config)
+    return task, Job(Run(folder, inputs, Launch(task.script), WandbRun(WandbSettings())), Hardware("cpu"))
+
+
+@contextmanager
+def sweep_tracker(config: dict[str, Any], sweep: Path, name: str) -> Iterator[Tracker]:
+    """A wandb run for what a search concludes. `config` is that of one of its jobs."""
+    tracker = WandbRun(build_settings(WandbSettings, config, "wandb"))
+    tracker.start(sweep, secrets.token_hex(6), {"task": {"name": name}}, f"{sweep.name} {name}", None)
+    try:
+        yield tracker
+    finally:
+        tracker.finish({}, succeeded=True)
 
 
 def build_task(config: dict[str, Any]) -> Task:
@@ -102,6 +119,8 @@ def working_folder_importable() -> Iterator[None]:
 def _new_job(task: Task, config: dict[str, Any], folder: Path, launch: Launch, gpu: int) -> Job:
     sizes: list[Any] = [dict(flatten(config)).get(f"model.{key}") for key in ("dim", "num_layers")]
     model_size = math.prod(sizes) if all(isinstance(size, int) for size in sizes) else None
+    if "size.depth" in dict(flatten(config)):
+        model_size = 0  # a CPU's precision must not change along a ladder
     hardware = bind(Hardware, section(config, "hardware"), "hardware.")(gpu=gpu, model_size=model_size)
     if hardware.note and (task.needs_model or task.saves_model):
         console.warn(hardware.note)

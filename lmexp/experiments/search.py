@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import redirect_stderr, redirect_stdout
 from io import StringIO
-from typing import Any
+from typing import Any, ClassVar
 
 from lmexp.checks import UserError
 from lmexp.comparison.saved_runs import SavedRun
@@ -30,6 +30,9 @@ class Search:
     """
 
     max_runs: int | None = None  # a budget, which counts the runs of earlier launches too
+    implied_keys: ClassVar[
+        tuple[str, ...]
+    ] = ()  # follow from a run's other overrides, and so stay out of its name
 
     def next_runs(self, sweep: SearchSweep, results: Results) -> Iterable[Sequence[str]]:
         """The overrides of each run that is wanted now. The search ends when `results` has them all."""
@@ -81,6 +84,7 @@ def _wanted(search: Search, sweep: SearchSweep, results: Results) -> list[Overri
 
 def _announce(search: Search, sweep: SearchSweep, results: Results, missing: list[Overrides]) -> None:
     keys = [override_key(word) for overrides in missing for word in overrides]
+    keys = [key for key in keys if key not in search.implied_keys]
     processes.on_main(lambda: sweeps.add_swept_keys(sweep.folder, keys))
     title = (
         f"The {type(search).__name__.lower()}, after {len(results)} run(s), starts a round of {len(missing)}"

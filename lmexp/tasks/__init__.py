@@ -10,6 +10,7 @@ from lmexp.tasks.evaluate.generate import Generate
 from lmexp.tasks.evaluate.loss import Loss
 from lmexp.tasks.evaluate.push import Push
 from lmexp.tasks.evaluate.runs import Runs
+from lmexp.tasks.evaluate.scaling import Scaling
 from lmexp.tasks.evaluate.score import Score
 from lmexp.tasks.evaluate.serve import Serve
 from lmexp.tasks.job import Job
@@ -40,6 +41,7 @@ __all__ = [
     "Push",
     "Quantize",
     "Runs",
+    "Scaling",
     "Score",
     "Serve",
     "Task",

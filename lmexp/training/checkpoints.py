@@ -26,6 +26,7 @@ from lmexp.tracking import console, runs
 from lmexp.tracking.commands import override
 from lmexp.tracking.keys import EXTENSIBLE
 from lmexp.tracking.run import Run
+from lmexp.training.branches import other_lengths
 from lmexp.training.progress import Progress
 from lmexp.training.settings import Settings
 from lmexp.training.state import load_state, save_state
@@ -46,6 +47,7 @@ class Checkpoints:
         }
         # A longer run would have been the same up to here, so this one outlasts newer ones.
         self.branch_step = self.schedule["peak"] if settings.schedule == "wsd" else None
+        self.first_evaluation = settings.eval_interval or 0
 
     def save(self, trainer: Trainer, progress: Progress) -> None:
         target = self.folder / f"step-{progress.step}"
@@ -91,7 +93,7 @@ class Checkpoints:
         """Load the newest sound checkpoint, if there is one."""
         if self.is_extensible:
             processes.on_main(self._go_back_to_shared_steps)
-        found = processes.on_main(self._newest_sound)
+        found = processes.on_main(lambda: self._newest_sound() or self._of_other_length())
         if found is None:
             return None
         folder, state = found
@@ -149,6 +151,23 @@ class Checkpoints:
                 shutil.copytree(earlier_best, stage, dirs_exist_ok=True)
         for step in apart:
             discard(self.folder / f"step-{step}")
+
+    def _of_other_length(self) -> tuple[Path, dict[str, Any]] | None:
+        """The latest checkpoint of the sweep that this run would have made too.
+
+        It must be from before the first evaluation, or this run would lack the best/ that was saved there.
+        """
+        if not (self.run.launch.sweep and self.is_extensible and self.first_evaluation):
+            return None
+        last = min(self.first_evaluation, self.schedule["steps"]) - 1
+        found = [each for run in other_lengths(self.run) for each in runs.checkpoints(run).items()]
+        for step, folder in sorted(found, reverse=True):
+            state = _sound_state(folder) if step <= min(last, self.schedule["peak"]) else None
+            if state and self._shares(step, state["schedule"]):
+                shutil.copyfile(folder.parents[1] / "metrics.jsonl", self.run.folder / "metrics.jsonl")
+                state["progress"]["best_loss"] = None  # so that the first evaluation writes best/
+                return folder, state
+        return None
 
     def _shares(self, step: int, other: dict[str, int]) -> bool:
         is_before_decay = step <= min(other["peak"], self.schedule["peak"])

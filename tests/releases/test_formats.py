@@ -19,6 +19,7 @@ FORMATS = {
     "lmexp.tracking.sweeps": "sweep.json",
     "lmexp.training.checkpoints": "state.json",
     "lmexp.comparison.contest.outcome": "verdict.json",
+    "lmexp.comparison.scaling.outcome": "scaling.json",
     "lmexp.training.objectives.dpo": "reference.json",
     "lmexp.quant.journal": "journal/*.safetensors",
 }
@@ -35,7 +36,10 @@ def version_in(name, content):
 @pytest.fixture(scope="module")
 def released():
     """The name of a file and a version of it, for all that the releases stored."""
-    found = set()
+    # A format that is newer than the last release has a plain file beside this one.
+    found = {
+        (file.name, version_in(file.name, file.read_bytes())) for file in Path(__file__).parent.glob("*.json")
+    }
     for file in Path(__file__).parent.glob("*/stored.tar.xz"):
         with tarfile.open(file) as archive:
             for entry in archive:

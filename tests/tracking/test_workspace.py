@@ -39,7 +39,7 @@ def test_the_saved_workspace_shows_what_training_logs(views, script, trained):
     [view] = views
     sections = json.loads(view["spec"])["section"]["panelBankConfig"]["sections"]
     names = [each["name"] for each in sections]
-    assert names == ["train", "validation", "domains", "layers", "speed", "previews"]
+    assert names == ["train", "validation", "domains", "layers", "speed", "scaling", "previews"]
     logged = sectioned(json.loads((trained("llama") / "metrics.jsonl").read_text().splitlines()[-1]))
     plots = [panel["config"] for each in (*sections[:3], sections[4]) for panel in each["panels"]]
     shown = {name for plot in plots for name in (plot["xAxis"], *plot.get("metrics", []))}

@@ -22,6 +22,7 @@ class Tuning:
     seed: int
     scores: Scores
     values: Values  # the best so far
+    keys: list[str] | None = None  # to tune; None is all that have a value
     needed: list[Trial] = field(default_factory=list)
     tried: set[Trial] = field(default_factory=set)
     # Keys whose best value lacks a worse "lower" or "higher" one.
@@ -34,7 +35,7 @@ class Tuning:
 
     def run(self) -> "Tuning":
         """Each key in turn. The first, which is usually lr, is bracketed again at the end."""
-        keys = [key for key, _ in self.values]
+        keys = [key for key, _ in self.values if self.keys is None or key in self.keys]
         if len(keys) > 1:
             keys.append(keys[0])
         try:

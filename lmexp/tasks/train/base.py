@@ -24,6 +24,7 @@ from lmexp.tasks.job import Job, note_data
 from lmexp.tasks.task import Task
 from lmexp.tasks.train import summaries
 from lmexp.tasks.train.data import TrainingData, prepare_data
+from lmexp.tasks.train.length import scaled_steps
 from lmexp.tasks.train.model import check_source, starting_model
 from lmexp.tracking import runs
 from lmexp.tracking.comparability import LOSS_UNIT
@@ -92,7 +93,7 @@ class TrainingTask(Task):
         return unused
 
     def all_fingerprints(self, job: Job) -> dict[str, str]:
-        return self._fingerprints_with(job, self._prepare_data(job))
+        return self._fingerprints_with(job, self.training_data(job))
 
     def check(self, job: Job) -> None:
         check_source(job)
@@ -100,7 +101,7 @@ class TrainingTask(Task):
         processes.on_main(lambda: len(job.benchmarks))  # a wrong name or a failed download shows now
 
     def run(self, job: Job) -> dict[str, Any]:
-        return self.train(job, self._prepare_data(job))
+        return self.train(job, self.training_data(job))
 
     def report(self, job: Job, result: dict[str, Any]) -> None:
         summaries.show_result(job.run, result, is_chat=job.data.kind == "chat")
@@ -110,7 +111,8 @@ class TrainingTask(Task):
         if settings.benchmarks_chat and not data.tokenizer.chat_template:
             raise UserError("This run's model will have no chat template. Drop benchmarks_chat.")
         sampler = training_sampler(corpus, corpus.kind, settings.batch_size, job.seq_len, settings.seed)
-        steps = settings.steps(sampler, data.tokenizer.token_bytes) or self.default_steps(sampler)
+        steps = settings.steps(sampler, data.tokenizer.token_bytes)
+        steps = steps or scaled_steps(job, data, sampler) or self.default_steps(sampler)
         fingerprints = self._fingerprints_with(job, data)
         run.skip_if_finished(fingerprints, steps)
 
@@ -158,7 +160,7 @@ class TrainingTask(Task):
         job.after_finish.append(partial(_tidy_up, job, checkpoints, loop.late_signal))
         return result
 
-    def _prepare_data(self, job: Job) -> TrainingData:
+    def training_data(self, job: Job) -> TrainingData:
         return prepare_data(job)
 
     def _fingerprints_with(self, job: Job, data: TrainingData) -> dict[str, str]:

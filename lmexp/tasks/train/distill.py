@@ -29,7 +29,7 @@ class Distill(TrainingTask):
     target: str | None
     target_layers: int | list[int] | None
     label_weight: Share
-    default_tokens: Count
+    default_tokens: Count | None  # null under size=scaled
     default_epochs: Count
 
     location_keys = ("target",)
@@ -83,13 +83,13 @@ class Distill(TrainingTask):
 
     def default_steps(self, sampler: Sampler) -> int:
         if sampler.is_stream:
-            return sampler.steps_for(self.default_tokens)
+            return sampler.steps_for(self.default_tokens or sampler.tokens_per_epoch)
         return self.default_epochs * sampler.steps_per_epoch
 
     def fingerprints(self, job: Job) -> dict[str, str]:
         return {"target model": self.teacher.fingerprint}
 
-    def _prepare_data(self, job: Job) -> TrainingData:
+    def training_data(self, job: Job) -> TrainingData:
         return prepare_data(job, load_tokenizer(self.teacher.folder))
 
     def report(self, job: Job, result: dict[str, Any]) -> None:

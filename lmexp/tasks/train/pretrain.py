@@ -10,7 +10,7 @@ from lmexp.tasks.train.base import TrainingTask
 
 @dataclass(frozen=True)
 class Pretrain(TrainingTask):
-    default_tokens: Count
+    default_tokens: Count | None  # null under size=scaled
 
     def check(self, job: Job) -> None:
         super().check(job)
@@ -19,4 +19,4 @@ class Pretrain(TrainingTask):
             raise UserError("score_samples needs answers to score, so it works with task=sft only.")
 
     def default_steps(self, sampler: Sampler) -> int:
-        return sampler.steps_for(self.default_tokens)
+        return sampler.steps_for(self.default_tokens or sampler.tokens_per_epoch)

@@ -1,5 +1,6 @@
 """A job's wandb run. It never prompts, and its failures never reach the job."""
 
+import io
 import os
 import re
 from collections.abc import Iterator, Sequence
@@ -160,6 +161,14 @@ class WandbRun:
                 data = [list(row) for row in rows]
                 table = wandb.Table(columns=list(columns), data=data, allow_mixed_types=True)
                 self._run.log({name: table} | ({} if step is None else {"step": step}))
+
+    def image(self, name: str, png: bytes) -> None:
+        if self._run:
+            with self._guard():
+                import wandb
+                from PIL import Image
+
+                self._run.log({name: wandb.Image(Image.open(io.BytesIO(png)))})
 
     def finish(self, summary: dict[str, Any], succeeded: bool) -> None:
         if self._run:

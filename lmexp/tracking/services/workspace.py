@@ -10,6 +10,7 @@ CURVES = {
     "validation": ("loss", "bits_per_byte", "perplexity"),
     "speed": ("tokens_per_second", "peak_memory_bytes"),
 }
+SCALING_CHARTS = ("scaling", "multipliers", "best_lr")
 DIAGNOSTICS = ("grad_norm", "update_ratio", "activation_rms", "max_attention_logit")
 
 
@@ -32,6 +33,7 @@ def build_workspace(entity: str, project: str, name: str) -> Any:
         "domains": [panels.LinePlot(title="loss by domain", x="step", metric_regex="^domains/")],
         "layers": [panels.LinePlot(title=y, x="step", metric_regex=f"^layers/{y}/") for y in DIAGNOSTICS],
         "speed": lines("speed"),
+        "scaling": [panels.MediaBrowser(media_keys=[f"scaling/{name}_chart"]) for name in SCALING_CHARTS],
         "previews": [panels.WeavePanelSummaryTable(table_name="previews/samples")],
     }
     lowest = [f"{metric}.min" for metric in RANKED_BY_LOWEST]

@@ -1,0 +1,28 @@
+"""report.html and paper/ for a scaling outcome."""
+
+import io
+from pathlib import Path
+
+from lmexp.comparison.report import Headlines, chart_style, write_page
+from lmexp.comparison.scaling import findings
+from lmexp.comparison.scaling.charts import charts_of
+from lmexp.comparison.scaling.outcome import Outcome
+
+
+def write_scaling_report(outcome: Outcome, title: str, folder: Path) -> Path:
+    points, warnings = outcome.evidence.points, [*outcome.refusals.values(), *outcome.warnings]
+    headlines = Headlines(findings.sentences(outcome), warnings, findings.tables(outcome), charts_of(outcome))
+    counts = {"runs": sum(map(len, points.values())), "settings": len(points), "drawn": len(points)}
+    return write_page(title, folder, headlines, bool(outcome.estimates), counts)
+
+
+def pictures(outcome: Outcome) -> dict[str, bytes]:
+    """The charts as PNG files."""
+    found = {}
+    with chart_style():
+        for name, draw in charts_of(outcome).items():
+            if figure := draw():
+                file = io.BytesIO()
+                figure.savefig(file, format="png")
+                found[name] = file.getvalue()
+    return found

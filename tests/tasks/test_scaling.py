@@ -1,0 +1,140 @@
+"""size=scaled, search=ladder and task=scaling, as a user runs them."""
+
+import json
+import shlex
+from pathlib import Path
+
+import pytest
+
+from lmexp.tracking import runs
+from tests.comparison.test_scaling import exact, size, truth
+from tests.samples import stories, write_stories
+
+SCALED = [
+    "hardware=cpu", "hardware.threads=1", "data=text", "size.aspect=8", "tokenizer.vocab_size=270", "seq_len=32",
+    "eval_max_tokens=1000",
+]  # fmt: skip
+ASKED = "task.predict=[{parameters: 2e6, tokens: 1e7}, {parameters: 1e6, tokens: 2e7, name: '<b>idea'}]"
+
+
+@pytest.fixture
+def scaled(text_file):
+    return [*SCALED, f"data.path={text_file}"]
+
+
+def table(header="name,seed,parameters,tokens,loss", separator=",", title=""):
+    points = {"plain": exact(), "<b>idea": exact(gain=1.5)}
+    rows = [[name, point.run[1], *point[:3]] for name in points for point in points[name]]
+    lines = [header, *(",".join(map(str, row)) for row in rows)]
+    Path("runs.csv").write_text(title + "\n".join(lines).replace(",", separator), encoding="utf-8")
+    return "task=scaling", "task.runs=runs.csv"
+
+
+@pytest.mark.parametrize("model", ["xonelm", "llama", "nanochat"])
+def test_one_dial_sets_the_size_and_the_length(model, script, scaled):
+    words = [*scaled, f"model={model}", "size=scaled", "size.tokens_per_parameter=0.1", "previews=[]"]
+    results = [script("train", *words, f"size.depth={depth}").result for depth in (1, 3)]
+    assert results[1]["parameters"] > 5 * results[0]["parameters"]
+    for depth, result in zip((1, 3), results, strict=True):
+        assert 0 <= result["tokens"] - round(0.1 * result["parameters"]) < 2 * depth * 32
+
+
+def test_a_table_gives_laws_predictions_and_pictures(script):
+    found = script("evaluate", *table(" Name,SEED,Parameters,Tokens,Loss", ";", "\ufeffMy runs\n\n"), ASKED)
+    result = found.result
+    assert result["laws"]["plain"] == pytest.approx(
+        {"E": 1.5, "A": 60, "B": 110, "alpha": 0.3, "beta": 0.3, "holdout_error": 0}, rel=1e-2, abs=1e-4
+    )
+    expected = [
+        ("<b>idea", truth(2e6, 1e7, 1.5)),
+        ("plain", truth(2e6, 1e7)),
+        ("<b>idea", truth(1e6, 2e7, 1.5)),
+    ]
+    assert [
+        (each["name"], pytest.approx(each["loss"], rel=1e-3)) for each in result["predictions"]
+    ] == expected
+    assert [each["multiplier"] for each in result["multipliers"]] == pytest.approx([1.5] * 3, rel=1e-2)
+    report = (found.folder / "report.html").read_text(encoding="utf-8")
+    assert 'id="scaling"' in report and 'id="multipliers"' in report and "<b>idea" not in report
+    assert {"scaling.pdf", "multipliers.svg", "laws.tex"} <= {
+        file.name for file in found.folder.glob("paper/*")
+    }
+
+
+@pytest.mark.parametrize(
+    ("content", "words"),
+    [
+        ("parameters,tokens\n1e6,1e7\n", ["runs.csv", "loss"]),
+        ("parameters;tokens;loss\n1e6;1e7;3,5\n", ["runs.csv", "line 2", "decimal point"]),
+        ("parameters,tokens,loss\n411,1e7,3\n", ["line 2", "411e6"]),
+        ("parameters,tokens,loss\n1e6,1e7,nan\n", ["line 2", "positive"]),
+        (f"parameters,tokens,loss\n{size(1)},1e7,3\n{size(2)},1e7,2\n", ["2 size(s)"]),
+    ],
+)
+def test_a_bad_table_is_refused(content, words, script):
+    Path("runs.csv").write_text(content)
+    assert script("evaluate", "task=scaling", "task.runs=runs.csv").refused(*words)
+
+
+@pytest.mark.parametrize(
+    ("word", "message"),
+    [
+        ("search.depths=[1,2]", "3 depths"),
+        ("search.predict=2", "above"),
+        ("max_steps=10", "tokens_per_parameter"),
+        ("size.depth=2", "search.depths"),
+        ("seed=0,1", "seeds"),
+    ],
+)
+def test_a_ladder_refuses_what_it_sets_itself(word, message, script, scaled):
+    assert script("train", "-m", "search=ladder", *scaled, word).refused(message)
+
+
+def test_a_shorter_run_branches_off_a_longer_one_and_equals_a_straight_one(script, scaled):
+    words = [*scaled, "size=scaled", "size.depth=1", "warmup_ratio=0", "min_warmup_steps=2", "previews=[]"]
+    words += ["eval_interval=20", "save_interval=4", "keep_checkpoints=5"]
+    sweep = script("train", "-m", *words, "max_steps=20,10", "lr=0.01,0.02")
+    assert sweep.out.count("Continuing from step 8") == 2
+    straight = script("train", *words, "max_steps=10", "lr=0.02")
+    [branch] = sweep.folder.glob("*lr=0.02*max_steps=10*")
+    for name in "best", "final":
+        weights = [(folder / name / "model.safetensors").read_bytes() for folder in (branch, straight.folder)]
+        assert weights[0] == weights[1]
+    keys = "val_loss", "best_val_loss", "tokens", "flops"
+    assert [runs.read_result(branch)[key] for key in keys] == [straight.result[key] for key in keys]
+
+
+@pytest.mark.slow
+def test_a_ladder_stops_continues_predicts_and_checks_its_prediction(script, monkeypatch):
+    monkeypatch.setattr("lmexp.cli.workers.FEWEST_STEPS", 10**6)  # so that all jobs run in this process
+    write_stories(Path("stories.txt"), stories(300))
+    words = ["-m", "search=ladder", *SCALED, "data.path=stories.txt", "model=llama", "optimizer=muon"]
+    words += ["weight_decay=0.1,0.2", "size.tokens_per_parameter=2", "search.depths=[1,2,3]"]
+    words += ["search.max_seeds=2", "search.predict=4"]
+    stopped = script("train", *words, "search.max_runs=3", folder="ladder")
+    assert stopped.code == 0 and "It will take about" in stopped.out and "would repeat" in stopped.err
+    assert "search.max_runs=null" in stopped.out and not Path("ladder/scaling.json").exists()
+
+    ended = script("train", *words, folder="ladder")
+    assert ended.code == 0 and "after 3 run(s)" in ended.out and "Continuing from step" in ended.out, (
+        ended.err
+    )
+    saved = json.loads(Path("ladder/scaling.json").read_text())
+    assert list(saved["laws"]) == ["weight_decay=0.1", "weight_decay=0.2"] and len(saved["multipliers"]) == 3
+    assert 'id="best_lr"' in Path("ladder/report.html").read_text(encoding="utf-8")
+    assert not list(Path("ladder").glob("*/checkpoints/step-*"))
+
+    first = saved["predictions"][0]
+    command = shlex.split(first["command"])
+    assert script("train", *command[1:], folder=False).code == 0
+    actual = runs.read_result(Path(command[-1].partition("=")[2]))["val_loss"]
+    again = script("train", *words, folder="ladder")
+    assert "starts a round" not in again.out and f"It reached {actual:.3f}, so the prediction" in again.out
+    checked = json.loads(Path("ladder/scaling.json").read_text())["predictions"][0]
+    assert checked["interval"] == first["interval"]
+    assert checked["held"] == (first["interval"][0] <= actual <= first["interval"][1])
+
+    refitted = script("evaluate", "task=scaling", "task.runs=ladder").result
+    assert refitted["laws"] == saved["laws"] and [each["actual"] for each in refitted["predictions"]] == [
+        actual
+    ]
