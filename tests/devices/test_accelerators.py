@@ -10,7 +10,7 @@ from lmexp.cli.app import CONF
 from tests.devices.jobs import CHAT, JOBS, TEXT, run_jobs
 from tests.samples import ROOT
 
-WITHOUT_A_MODEL = {"clean", "compare", "dashboard", "doctor", "push", "runs"}
+WITHOUT_A_MODEL = {"clean", "compare", "dashboard", "doctor", "push", "runs", "scaling"}
 WITHOUT_AN_END = {"serve"}  # it has the decoding loop of task=generate
 
 

@@ -1,6 +1,7 @@
 """size=scaled, search=ladder and task=scaling, as a user runs them."""
 
 import json
+import random
 import shlex
 from pathlib import Path
 
@@ -104,10 +105,18 @@ def test_a_shorter_run_branches_off_a_longer_one_and_equals_a_straight_one(scrip
     assert [runs.read_result(branch)[key] for key in keys] == [straight.result[key] for key in keys]
 
 
+def zipf_texts(count):
+    """Rarer and rarer words, so that there is always more to learn. The stories are learned at a stroke."""
+    pick = random.Random(0)
+    words = ["".join(pick.choices("aeioubdgklmnprst", k=pick.randint(2, 6))) for _ in range(500)]
+    weights = [1 / rank for rank in range(1, len(words) + 1)]
+    return [" ".join(pick.choices(words, weights, k=25)) for _ in range(count)]
+
+
 @pytest.mark.slow
 def test_a_ladder_stops_continues_predicts_and_checks_its_prediction(script, monkeypatch):
     monkeypatch.setattr("lmexp.cli.workers.FEWEST_STEPS", 10**6)  # so that all jobs run in this process
-    write_stories(Path("stories.txt"), stories(300))
+    write_stories(Path("stories.txt"), zipf_texts(300))
     words = ["-m", "search=ladder", *SCALED, "data.path=stories.txt", "model=llama", "optimizer=muon"]
     words += ["weight_decay=0.1,0.2", "size.tokens_per_parameter=2", "search.depths=[1,2,3]"]
     words += ["search.max_seeds=2", "search.predict=4"]
