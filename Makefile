@@ -31,7 +31,7 @@ test-lowest: | $(BIN)/pip  ## on the lowest versions that pyproject.toml accepts
 	sed -n '/^dependencies/,/^]/s/^ *"\(.*\)>=\([0-9.]*\).*/\1==\2/p' pyproject.toml > $(LOWEST)/versions.txt
 	$(LOWEST)/bin/pip install --quiet -c $(LOWEST)/versions.txt -e ".[cluster,gguf]" pytest pytest-xdist
 	$(LOWEST)/bin/pytest -n 2 -m "not slow" $(ARGS) $$(grep -rLE --include='test_*.py' \
-		'import.*(transformers|luminamoon|soundfile|peft|openai)|from (transformers|luminamoon|compressed_tensors|trl|lm_eval|tests.(templates|speech|servers|models.test_bridge))' tests)
+		'import.*(transformers|luminamoon|soundfile|peft|openai|jsonschema)|from (transformers|luminamoon|compressed_tensors|trl|lm_eval|tests.(templates|speech|servers|models.test_bridge|inference.test_schemas))' tests)
 
 lint: dev
 	$(BIN)/ruff check .
@@ -57,6 +57,7 @@ bench: dev $(LLMCOMPRESSOR) $(CALIBRATION) $(TEST_TEXT)
 	$(BIN)/python benchmarks/launches.py
 	$(BIN)/python benchmarks/decode.py
 	$(BIN)/python benchmarks/decode_gguf.py
+	$(BIN)/python benchmarks/decode_many.py
 	$(BIN)/python benchmarks/pretrain.py
 	$(BIN)/python benchmarks/pretrain.py --lengths 1024 --precision bf16
 	$(BIN)/python $(SFT)
@@ -73,7 +74,7 @@ check-gpu: dev  ## every GPU path against the CPU; paste what it prints
 
 bench-gpu: dev
 	for script in benchmarks/optimizer.py benchmarks/pretrain.py "$(SFT)" benchmarks/decode.py \
-		benchmarks/quantize_speed.py benchmarks/draft.py; do $(BIN)/python $$script --device cuda || exit; done
+		benchmarks/decode_many.py benchmarks/quantize_speed.py benchmarks/draft.py; do $(BIN)/python $$script --device cuda || exit; done
 
 # llm-compressor pins its own transformers, so it has its own environment.
 $(PEERS)/%/bin/python: | $(BIN)/pip

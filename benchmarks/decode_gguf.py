@@ -38,7 +38,8 @@ def decoded_perplexity(engine: InferenceEngine, rows: torch.Tensor) -> float:
     decoder, losses = TextDecoder(engine.model, engine.tokenizer), []
     for row in rows:
         cache = decoder.new_cache([], None, len(row))
-        logits = [decoder.read([part.tolist()], [cache], [len(part)])[0] for part in row[:-1].split(16)]
+        logits = [decoder.read([part.tolist()], [cache], [len(part)]) for part in row[:-1].split(16)]
+        decoder.free(cache)
         losses.append(F.cross_entropy(torch.cat(logits), row[1:]))
     return torch.stack(losses).mean().exp().item()
 

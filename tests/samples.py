@@ -87,3 +87,11 @@ def small_model(name, vocab_size=64, **options):
         for param in model.parameters():
             param.add_(0.15 * torch.randn_like(param))
     return model.eval()
+
+
+def with_tags(tokenizer, kind):
+    """A copy in which the think and tool tags are "added" tokens, "special" ones, or with None plain text."""
+    backend = tokenizer.backend_with_special_tokens()
+    add = backend.add_special_tokens if kind == "special" else backend.add_tokens
+    add(["<think>", "</think>", "<tool_call>", "</tool_call>"] if kind else [])
+    return type(tokenizer)(backend, tokenizer.named_tokens, tokenizer.chat_template)

@@ -41,10 +41,14 @@ class Server:
 
     def wait_for_answers(self, count):
         """Until so many run or wait."""
-        deadline = time.monotonic() + 30
-        while sum(map(len, self.scheduler._workers.values())) != count:
-            assert time.monotonic() < deadline
-            time.sleep(0.005)
+        until(lambda: sum(map(len, self.scheduler._workers.values())) == count)
+
+
+def until(condition):
+    deadline = time.monotonic() + 30
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.005)
 
 
 @contextmanager
@@ -88,22 +92,26 @@ def ask_the_next_server(monkeypatch, question):
 
 
 def reciting(model, tokenizer, text, pause=0.0):
-    """An engine that answers every prompt with `text`. Without one, it never ends an answer."""
-    engine = InferenceEngine(model, tokenizer)
-    script = [*tokenizer.encode(text, add_special_tokens=False), tokenizer.end_id] if text else None
-    new_cache, answered = engine.target.new_cache, {}
+    """An engine that answers every prompt with `text`, or with `text(prompt)`. Without one, it never ends an answer."""
+    engine, spelling = InferenceEngine(model, tokenizer), tokenizer.backend_with_special_tokens()
+    new_cache, scripts = engine.target.new_cache, {}
 
-    def without_reuse(prompt, *rest):
+    def with_script(prompt, *rest):
         cache = new_cache(prompt, *rest)
-        answered[cache], cache.fork = len(prompt), lambda *_: None
+        said = text(tokenizer.decode(prompt, False)) if callable(text) else text
+        ids = [*spelling.encode(said, add_special_tokens=False).ids, tokenizer.end_id] if said else [70]
+        scripts[cache] = len(prompt), ids
         return cache
 
     def logits(tokens, caches, wanted):
         time.sleep(pause)
+        following = []
         for cache, own in zip(caches, tokens, strict=True):
             cache.length += len(own)
-        ids = [script[max(cache.length - answered[cache], 0)] if script else 70 for cache in caches]
-        return 30.0 * torch.nn.functional.one_hot(torch.tensor(ids), len(tokenizer))
+            start, ids = scripts[cache]
+            following.append(ids[min(max(cache.length - start, 0), len(ids) - 1)])
+        return 30.0 * torch.nn.functional.one_hot(torch.tensor(following), len(tokenizer))
 
-    engine.target.new_cache, engine.target._logits = without_reuse, logits
+    engine.target.new_cache, engine.target._logits = with_script, logits
+    engine.target.fork, engine.target.shares_prefixes = lambda *_: None, False
     return engine

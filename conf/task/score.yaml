@@ -8,4 +8,5 @@ top_k: 0
 min_p: null
 repetition_penalty: null
 system: null # for conversations that have none; null is data.system
+schema: null # a JSON Schema's file, which every answer then follows
 baseline: null # another model, which answers the same prompts

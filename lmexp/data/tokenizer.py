@@ -12,7 +12,7 @@ import tokenizers
 from tokenizers import decoders, models, pre_tokenizers, processors, trainers
 
 from lmexp.checks import MAX_VOCAB_SIZE, UserError, check_limit, listed
-from lmexp.data.chat.template import CHAT_TOKENS, DEFAULT_TEMPLATE, ChatTemplate, with_defaults
+from lmexp.data.chat.template import CHAT_TOKENS, CONTENT_TAGS, DEFAULT_TEMPLATE, ChatTemplate, with_defaults
 from lmexp.runtime.files import digest, read_json, write_json, write_text
 
 END_OF_TEXT = "<|endoftext|>"
@@ -26,6 +26,7 @@ UNKEPT_SETTINGS = (
     "add_bos_token", "add_eos_token", "add_prefix_space", "legacy", "name_or_path", "is_local", "local_files_only",
 )  # fmt: skip
 MARKER = re.compile(r"<[|｜][^\s<>|｜]+[|｜]>|<(?:start|end)_of_turn>")
+LONG_TEXT = 10_000  # characters
 BYTE_TOKEN = re.compile(r"<0x[0-9A-F]{2}>")
 
 
@@ -127,11 +128,23 @@ class Tokenizer:
 
     def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
         """`add_special_tokens` puts the start token in front, if this tokenizer uses one."""
-        ids = self.backend.encode(text, add_special_tokens=False).ids
+        if len(text) > LONG_TEXT:  # only the batch call lets other threads run meanwhile
+            ids = self.backend.encode_batch_fast([text], add_special_tokens=False)[0].ids
+        else:
+            ids = self.backend.encode(text, add_special_tokens=False).ids
         return [*self._prefix, *ids] if add_special_tokens else ids
 
     def decode(self, ids: Sequence[int], skip_special_tokens: bool = True) -> str:
-        return self.backend.decode(list(ids), skip_special_tokens=skip_special_tokens)
+        """Tags such as <tool_call> are part of the text, even if they are marked as special."""
+        shown = [index for index in ids if index not in self._hidden_ids] if skip_special_tokens else ids
+        return self.backend.decode(list(shown), skip_special_tokens=False)
+
+    @cached_property
+    def _hidden_ids(self) -> frozenset[int]:
+        added = self.backend.get_added_tokens_decoder().items()
+        return frozenset(
+            i for i, token in added if token.special and not CONTENT_TAGS.fullmatch(token.content)
+        )
 
     def for_chat(self) -> "Tokenizer":
         """Itself if it has a chat template; else a copy with lmexp's template and the tokens for it."""

@@ -29,7 +29,7 @@ def words(text: str) -> list[str]:
     return UNSPACED.sub(r" \g<0> ", kept).split()
 
 
-def exact_match(prediction: str, reference: str) -> float:
+def exact_match(prediction: str, reference: str, prompt: str = "") -> float:
     """Equal but for letter case and the amount of white space."""
     return float(prediction.casefold().split() == reference.casefold().split())
 
@@ -85,16 +85,34 @@ def _final_number(text: str) -> Fraction | None:
 BUILT_IN: dict[str, Scorer] = {"final_number": final_number}
 
 
-def load_scorers(names: Sequence[str]) -> dict[str, Scorer]:
+def load_scorers(names: Sequence[str], key: str = "scorers") -> dict[str, Scorer]:
     """A built-in one by its name, and the user's functions from names such as `my_module.my_scorer`."""
     scorers: dict[str, Scorer] = {}
     for name in names:
         try:
             scorer = BUILT_IN.get(name) or pkgutil.resolve_name(name)
         except (ImportError, AttributeError, ValueError) as error:
-            raise UserError(f"scorers: {name} cannot be imported ({error}). Write module.function.") from None
+            raise UserError(f"{key}: {name} cannot be imported ({error}). Write module.function.") from None
         short = re.split("[.:]", name)[-1]
         if not callable(scorer) or short in (*MEASURES, *scorers):
-            raise UserError(f"scorers: {name} should be a function whose name no other measure has.")
+            raise UserError(f"{key}: {name} should be a function whose name no other measure has.")
         scorers[short] = scorer
     return scorers
+
+
+def load_keeping_scorer(name: str) -> tuple[Scorer, bool]:
+    """The scorer, and whether it is known to need a reference."""
+    if built_in := (BUILT_IN | {"exact_match": exact_match}).get(name):
+        return built_in, True
+    [scorer] = load_scorers([name], "task.keep").values()
+    return scorer, False
+
+
+def scored(name: str, scorer: Scorer, prediction: str, reference: str, prompt: str) -> float:
+    try:
+        return float(scorer(prediction, reference, prompt))
+    except Exception as error:
+        raise UserError(
+            f"The scorer {name} failed ({type(error).__name__}: {error}). "
+            "It takes (prediction, reference, prompt) and returns a number."
+        ) from None

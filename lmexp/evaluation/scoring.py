@@ -1,17 +1,17 @@
 """Generated answers to held-out prompts, measured against the references."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from statistics import fmean
 from typing import Any, NamedTuple
 
-from lmexp.checks import UserError
 from lmexp.data.chat.messages import final_answer
 from lmexp.data.examples import Example
 from lmexp.data.tokenizer import Tokenizer
 from lmexp.evaluation.intervals import paired_difference, score_interval, with_interval
-from lmexp.evaluation.scorers import MEASURES, Scorer, exact_match, repetition, rouge_l
+from lmexp.evaluation.scorers import MEASURES, Scorer, exact_match, repetition, rouge_l, scored
 from lmexp.inference.engine import InferenceEngine
+from lmexp.inference.grammars import Schema
 from lmexp.inference.requests import Generation, Request
 from lmexp.inference.sampling import Sampling
 from lmexp.runtime.files import to_json, write_text
@@ -34,6 +34,7 @@ class Scoring:
     sampling: Sampling
     seed: int
     scorers: dict[str, Scorer]
+    schema: Schema | None = None
 
     def run(
         self, engine: InferenceEngine, examples: list[Example], run: Run, baseline: Baseline | None = None
@@ -58,10 +59,12 @@ class Scoring:
     def _answer(
         self, engine: InferenceEngine, prompts: list[list[int]], stop: Sequence[str], role: str
     ) -> list[Generation]:
-        requests = [
-            Request(prompt, self.max_new_tokens, self.sampling, derive_seed(self.seed, "score", index), stop)
-            for index, prompt in enumerate(prompts)
-        ]
+        grammar, requests = engine.grammar_for(self.schema), []
+        for index, prompt in enumerate(prompts):
+            request = Request(
+                prompt, self.max_new_tokens, self.sampling, derive_seed(self.seed, "score", index)
+            )
+            requests.append(replace(request, grammar=grammar) if grammar else replace(request, stop=stop))
         answers = engine.complete(requests, label=f"The {role} answers")
         endings = {
             "length": f"at {self.max_new_tokens} tokens. Raise task.max_new_tokens to score them whole",
@@ -76,13 +79,7 @@ class Scoring:
         for question, answer in zip(questions, answers, strict=True):
             texts = answer["prediction"], question["reference"], question["prompt"]
             for name, scorer in self.scorers.items():
-                try:
-                    answer["scores"][name] = float(scorer(*texts))
-                except Exception as error:
-                    raise UserError(
-                        f"The scorer {name} failed ({type(error).__name__}: {error}). "
-                        "It takes (prediction, reference, prompt) and returns a number."
-                    ) from None
+                answer["scores"][name] = scored(name, scorer, *texts)
 
     def _result(self, rows: list[Row]) -> dict[str, Any]:
         scores = _columns(rows)

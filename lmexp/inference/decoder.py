@@ -1,7 +1,7 @@
 """A model as the decoding loop sees it. Text and speech models differ only behind this."""
 
 import itertools
-import math
+import threading
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from typing import Any
@@ -14,17 +14,22 @@ from lmexp.checks import UserError
 from lmexp.data.batch import Batch
 from lmexp.data.tokenizer import Tokenizer
 from lmexp.inference.fast_steps.choose import FastStep, choose_fast_step
-from lmexp.models.base import Cache, LanguageModel
+from lmexp.inference.sampling import select_rows
+from lmexp.models.base import LanguageModel
+from lmexp.models.cache_pool import Cache, CachePool
+from lmexp.runtime.hardware import free_memory_bytes
 
 UNLIMITED = 2**62
+UNLIKELY = -1e30  # a finite logit, in case a grammar allows nothing else
+POOL_SHARE = 0.4  # of the free memory. A pool that grows needs its old memory beside the new for a moment.
 
 
 class NotFinite(UserError):
-    """`logits` has those of the sequences that are sound, and None for the others."""
+    """`faulty` has the indices of the sequences whose rows of the `logits` are not finite."""
 
-    def __init__(self, role: str, logits: Sequence[Tensor | None]) -> None:
+    def __init__(self, role: str, logits: Tensor, faulty: Sequence[int] = ()) -> None:
         super().__init__(f"The {role}'s logits are not finite. Use a higher precision, or an earlier model.")
-        self.logits = logits
+        self.logits, self.faulty = logits, faulty
 
     def __reduce__(self) -> tuple[Any, ...]:
         return UserError, self.args  # for a launcher, which pickles a job's error
@@ -34,6 +39,19 @@ class Decoder(ABC):
     role: str  # "model" or "draft", for messages
     context: int  # the most tokens in a sequence
     layers: int
+    shares_prefixes = False  # as its pool does
+
+    def __init__(self) -> None:
+        self.lock = threading.RLock()  # for the threads that share its caches' memory
+
+    def has_room(self, capacity: int, shared: int = 0) -> bool:
+        return True
+
+    def fork(self, cache: Cache, length: int, capacity: int) -> Cache | None:
+        return None
+
+    def free(self, cache: Cache) -> None:  # noqa: B027  (without a pool, there is nothing to do)
+        """For a cache that is no longer used."""
 
     @abstractmethod
     def new_cache(self, prompt: Sequence[int], audio: np.ndarray | None, capacity: int) -> Cache:
@@ -43,15 +61,14 @@ class Decoder(ABC):
     def _logits(self, tokens: Sequence[list[int]], caches: Sequence[Any], wanted: Sequence[int]) -> Tensor:
         """(Σ wanted, ids that the tokenizer has)"""
 
-    def read(
-        self, tokens: Sequence[list[int]], caches: Sequence[Cache], wanted: Sequence[int]
-    ) -> Sequence[Tensor]:
-        """Feed each cache its tokens. Gives, for each, the fp32 logits that follow its last `wanted` ones."""
+    def read(self, tokens: Sequence[list[int]], caches: Sequence[Cache], wanted: Sequence[int]) -> Tensor:
+        """Feed each cache its tokens. Gives the fp32 logits that follow the last `wanted` ones of each."""
         logits = self._logits(tokens, caches, wanted).float()
-        parts = logits.split(list(wanted)) if len(wanted) > 1 else [logits]
-        if not logits.amax(1).isfinite().all():
-            raise NotFinite(self.role, [part if part.amax(1).isfinite().all() else None for part in parts])
-        return parts
+        is_finite = logits.amax(1).isfinite().cpu()
+        if not is_finite.all():
+            faulty = [index for index, own in enumerate(is_finite.split(list(wanted))) if not own.all()]
+            raise NotFinite(self.role, logits, faulty)
+        return logits
 
     def lookahead(self, length: int) -> int:
         """How many tokens it can read after a sequence's first `length`, and forget again."""
@@ -59,12 +76,15 @@ class Decoder(ABC):
 
 
 class TextDecoder(Decoder):
-    """A draft may lack a target's last, added tokens. It reads them as end-of-text and never gives one."""
+    """A draft may lack a target's last, added tokens. It reads them as end-of-text and gives one only if it must."""
 
     def __init__(self, model: LanguageModel, tokenizer: Tokenizer, role: str = "model") -> None:
+        super().__init__()
         self.model, self.tokenizer, self.role = model, tokenizer, role
         self.context, self.layers = model.max_positions or UNLIMITED, len(model.blocks)
-        self._weights: object = None  # those that the fast step was made for
+        self._weights: object = None  # those that the fast step and the pool were made for
+        self.pool = self._new_pool()
+        self.shares_prefixes = self.pool.shares_prefixes
         self.missing = max(len(tokenizer) - model.vocab_size, 0)
         lacked = range(model.vocab_size, len(tokenizer))
         if lacked and (role != "draft" or set(lacked) - set(tokenizer.backend.get_added_tokens_decoder())):
@@ -78,7 +98,20 @@ class TextDecoder(Decoder):
         weights = [(tensor.data_ptr(), tensor.dtype) for tensor in tensors]
         if weights != self._weights:  # the model is new here, or has been moved or cast
             self.fast_step, self._weights = choose_fast_step(self.model), weights
-        return self.model.new_cache(capacity)
+            self.pool = self._new_pool()
+        return self.pool.allocate(capacity)
+
+    def has_room(self, capacity: int, shared: int = 0) -> bool:
+        return self.pool.has_room(capacity, shared)
+
+    def fork(self, cache: Cache, length: int, capacity: int) -> Cache | None:
+        return self.pool.fork(cache, length, capacity)
+
+    def free(self, cache: Cache) -> None:
+        self.pool.free(cache)
+
+    def _new_pool(self) -> CachePool:
+        return self.model.new_pool(int(POOL_SHARE * free_memory_bytes(self.model.device)))
 
     def lookahead(self, length: int) -> int:
         return min(super().lookahead(length), self.model.revocable_tokens(length) or UNLIMITED)
@@ -91,14 +124,14 @@ class TextDecoder(Decoder):
         rows = [row for end, count in ends for row in range(end - count, end)]
         logits = logits_at(rows, self.model, self.fast_step, batch, caches)
         logits = logits[:, : len(self.tokenizer)]
-        return F.pad(logits, (0, self.missing), value=-math.inf) if self.missing else logits
+        return F.pad(logits.float(), (0, self.missing), value=UNLIKELY) if self.missing else logits
 
 
 def logits_at(
     rows: Sequence[int], model: LanguageModel, fast_step: FastStep | None, batch: Batch, caches: Sequence[Any]
 ) -> Tensor:
     """Feed the caches the batch. Returns the logits that follow these rows of it."""
-    if fast_step and fast_step.takes(batch):
+    if fast_step and fast_step.takes(batch, caches):
         return fast_step(batch, caches, rows)
     hidden = model.hidden_states(batch.to(model.device), caches)
-    return model.head_logits(hidden[rows] if len(rows) < len(hidden) else hidden)
+    return model.head_logits(select_rows(hidden, rows))

@@ -11,11 +11,14 @@ from lmexp.checks import UserError, listed
 from lmexp.data.chat.turns import read_turns
 from lmexp.data.records import BadRow, message_of, with_system
 from lmexp.data.tokenizer import Tokenizer
+from lmexp.inference.admission import MAX_SEQUENCES
 from lmexp.inference.decoder import Decoder, TextDecoder
+from lmexp.inference.decoding import Decoding
+from lmexp.inference.grammars import Grammar, Grammars, Schema
 from lmexp.inference.likelihood import Likelihood, encode_pair, log_likelihoods
-from lmexp.inference.prefixes import KeptPrefixes
-from lmexp.inference.requests import Generation, Request
-from lmexp.inference.running_batch import Decoding, RunningBatch
+from lmexp.inference.reasoning import ReasoningFilter, opens_reasoning, split_reasoning
+from lmexp.inference.requests import Generation, Request, samples_of
+from lmexp.inference.running_batch import RunningBatch
 from lmexp.inference.sampling import Sampling
 from lmexp.inference.text_stream import Vocabulary
 from lmexp.models.base import LanguageModel
@@ -33,8 +36,8 @@ class DecodingLoop:
     draft: Decoder | None = None
     draft_length: int = 0
 
-    def new_batch(self, prefixes: KeptPrefixes | None = None) -> RunningBatch:
-        return RunningBatch(self.target, self.vocabulary, self.draft, self.draft_length, prefixes)
+    def new_batch(self, keeps_prefixes: bool = False) -> RunningBatch:
+        return RunningBatch(self.target, self.vocabulary, self.draft, self.draft_length, keeps_prefixes)
 
     def complete(self, requests: Sequence[Request], label: str | None = None) -> list[Generation]:
         """With a `label`, it shows its progress."""
@@ -58,15 +61,18 @@ class DecodingLoop:
             raise UserError("max_new_tokens must be at least 1, and a stop string must not be empty.")
 
     def _decode(self, requests: Sequence[Request]) -> Iterator[tuple[int, str, Generation]]:
-        waiting, batch = deque(enumerate(requests)), self.new_batch()
+        unasked, batch = deque(enumerate(requests)), self.new_batch()
         indices: dict[Decoding, int] = {}
-        while waiting or batch.sequences:
-            while waiting and batch.has_room:
-                index, request = waiting.popleft()
-                indices[batch.add(request)] = index
-            for sequence, piece in batch.step():
-                index = indices.pop(sequence) if sequence.generation.finish_reason else indices[sequence]
-                yield index, piece, sequence.generation
+        try:
+            while unasked or len(batch):
+                while unasked and len(batch) < 2 * MAX_SEQUENCES:
+                    index, request = unasked.popleft()
+                    indices[batch.add(request)] = index
+                for sequence, piece in batch.step():
+                    index = indices.pop(sequence) if sequence.generation.finish_reason else indices[sequence]
+                    yield index, piece, sequence.generation
+        finally:  # the reader may stop early
+            batch.clear()
 
 
 class InferenceEngine(DecodingLoop):
@@ -87,7 +93,7 @@ class InferenceEngine(DecodingLoop):
         if draft_length < 1:
             raise UserError(f"draft_length must be at least 1, not {draft_length}.")
         self.model = (model if device is None else model.to(device)).eval()
-        self.tokenizer = tokenizer
+        self.tokenizer, self.grammars = tokenizer, Grammars(tokenizer)
         drafter = TextDecoder(draft.to(self.model.device).eval(), tokenizer, "draft") if draft else None
         super().__init__(TextDecoder(self.model, tokenizer), tokenizer, drafter, draft_length)
 
@@ -105,16 +111,21 @@ class InferenceEngine(DecodingLoop):
         chat: bool = False,
         repetition_penalty: float | None = None,
         min_p: float | None = None,
+        n: int | None = None,
+        schema: Schema | None = None,
     ) -> Any:
         """The new text, a list of texts for a list of prompts, or with `stream` an iterator of pieces.
 
-        With `chat`, each prompt is a user's turn in the model's chat template.
+        With `chat`, each prompt is a user's turn in the model's chat template. With `n`, a prompt gets a list of
+        that many texts. With a JSON `schema`, a text follows it, and comes without the model's reasoning.
         """
-        is_single = isinstance(prompt, str)
         prompts = [self.encode(text, chat) for text in listed(prompt)]
         sampling = Sampling.of(temperature, top_p, top_k, repetition_penalty, min_p)
-        requests = [Request(each, max_new_tokens, sampling, seed, listed(stop)) for each in prompts]
-        return self._texts(requests, is_single, stream)
+        grammar = self.grammar_for(schema, stop)
+        requests = [
+            Request(each, max_new_tokens, sampling, seed, listed(stop), grammar=grammar) for each in prompts
+        ]
+        return self._texts(requests, isinstance(prompt, str), stream, n)
 
     def chat(
         self,
@@ -130,11 +141,25 @@ class InferenceEngine(DecodingLoop):
         repetition_penalty: float | None = None,
         min_p: float | None = None,
         tools: list[dict[str, Any]] | None = None,
+        n: int | None = None,
+        schema: Schema | None = None,
     ) -> Any:
         """The assistant's next answer to messages such as {"role": "user", "content": "Hi"}."""
         prompt = self.encode_chat(messages, tools)
         sampling = Sampling.of(temperature, top_p, top_k, repetition_penalty, min_p)
-        return self._texts([Request(prompt, max_new_tokens, sampling, seed, listed(stop))], True, stream)
+        request = Request(
+            prompt, max_new_tokens, sampling, seed, listed(stop), grammar=self.grammar_for(schema, stop)
+        )
+        return self._texts([request], True, stream, n)
+
+    def grammar_for(self, schema: Schema | None, stop: str | Sequence[str] = ()) -> Grammar | None:
+        if schema is None:
+            return None
+        if stop:
+            raise UserError(
+                "A stop string could cut the JSON short. Drop it: an answer ends where its schema does."
+            )
+        return self.grammars.compile(schema)
 
     def log_likelihood(self, pairs: Iterable[tuple[str, str]]) -> list[Likelihood]:
         """For each (context, continuation): its log-probability, and whether greedy decoding gives it."""
@@ -147,13 +172,26 @@ class InferenceEngine(DecodingLoop):
             )
         return log_likelihoods(self.model, [encode_pair(self.tokenizer, *pair) for pair in pairs])
 
-    def _texts(self, requests: list[Request], is_single: bool, stream: bool) -> Any:
+    def _texts(self, requests: list[Request], is_single: bool, stream: bool, n: int | None) -> Any:
+        if n is not None and not (isinstance(n, int) and n >= 1):
+            raise UserError(f"n must be a whole number of at least 1, not {n!r}.")
         if stream:
-            if not is_single:
-                raise UserError("stream=True takes one prompt, not a list.")
-            return (piece for _, piece, _ in self.decode(requests) if piece)
-        texts = [generation.text for generation in self.complete(requests)]
+            if not is_single or n is not None:
+                raise UserError("stream=True takes one prompt, not a list, and no n.")
+            return filter(None, self._pieces(requests[0], self.decode(requests)))
+        samples = [sample for request in requests for sample in samples_of(request, n or 1)]
+        texts: list[Any] = [
+            split_reasoning(self.tokenizer, request.prompt, each.text)[1] if request.grammar else each.text
+            for request, each in zip(samples, self.complete(samples), strict=True)
+        ]
+        if n is not None:
+            texts = [texts[start : start + n] for start in range(0, len(texts), n)]
         return texts[0] if is_single else texts
+
+    def _pieces(self, request: Request, stream: Iterator[tuple[int, str, Generation]]) -> Iterator[str]:
+        reasoning = ReasoningFilter(opens_reasoning(self.tokenizer, request.prompt))
+        for _, piece, generation in stream:
+            yield reasoning.push(piece, bool(generation.finish_reason))[1] if request.grammar else piece
 
     def encode(self, prompt: str, chat: bool = False, system: str | None = None) -> list[int]:
         if chat:
@@ -165,8 +203,13 @@ class InferenceEngine(DecodingLoop):
         messages: Sequence[dict[str, Any]],
         tools: list[dict[str, Any]] | None = None,
         system: str | None = None,
+        template_args: dict[str, Any] | None = None,
+        continues: bool = False,
     ) -> list[int]:
-        """The prompt for the assistant's next answer. Messages are read as those of training data are."""
+        """The prompt for the assistant's next answer, or one that `continues` the last message.
+
+        Messages are read as those of training data are.
+        """
         try:
             if not messages:
                 raise BadRow("there is none")
@@ -175,7 +218,9 @@ class InferenceEngine(DecodingLoop):
             raise UserError(
                 f'chat takes a list of messages, as in [{{"role": "user", "content": "Hi"}}]: {error}.'
             ) from None
-        return self.tokenizer.template.encode_prompt([message_of(turn) for turn in turns], {"tools": tools})
+        template, arguments = self.tokenizer.template, {**(template_args or {}), "tools": tools}
+        render = template.continued_text if continues else template.prompt_text
+        return template.encode([render([message_of(turn) for turn in turns], arguments)])[0]
 
 
 def warm_up(engine: InferenceEngine, token: int, sampling: Sampling) -> None:

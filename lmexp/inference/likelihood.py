@@ -14,7 +14,8 @@ from lmexp.data.batch import Batch, shared_length
 from lmexp.data.tokenizer import Tokenizer
 from lmexp.inference.decoder import NotFinite
 from lmexp.kernels.softmax import cross_entropy_
-from lmexp.models.base import LanguageModel, fork
+from lmexp.models.base import LanguageModel
+from lmexp.models.cache_pool import fork
 from lmexp.models.loss import logit_slices
 from lmexp.runtime.hardware import upload
 from lmexp.tracking import console
@@ -156,7 +157,7 @@ def _read_out(model: LanguageModel, hidden: Tensor, pairs: list[Pair]) -> list[L
         losses, _ = cross_entropy_(logits, targets[rows])
         log_probs[rows] = -losses
     if log_probs.isnan().any():
-        raise NotFinite("model", logits=[])
+        raise NotFinite("model", log_probs)
     sizes = [len(pair.continuation) for pair in pairs]
     parts = zip(log_probs.cpu().double().split(sizes), misses.cpu().split(sizes), strict=True)
     return [Likelihood(float(own.sum()), not missed.any()) for own, missed in parts]

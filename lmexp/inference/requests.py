@@ -1,14 +1,15 @@
 """What the decoding loop is asked for, and what it gives."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 import numpy as np
-import torch
 from torch import Tensor
 
-from lmexp.inference.sampling import Sampling
+from lmexp.inference.grammars import Grammar
+from lmexp.inference.sampling import Sampling, indices
+from lmexp.runtime.seeds import derive_seed
 
 
 @dataclass(frozen=True)
@@ -21,6 +22,15 @@ class Request:
     audio: np.ndarray | None = field(default=None, compare=False)  # what a speech model hears
     top_log_probs: int | None = None  # score each new token, beside this many of the likeliest
     scores_prompt: bool = False  # and each of the prompt's but the first
+    grammar: Grammar | None = None  # that the answer has to follow
+
+
+def samples_of(request: Request, count: int) -> list[Request]:
+    """The first is the request itself, and the others have seeds that follow from its own."""
+    if request.seed is None:
+        return [request] * count
+    seeds = [derive_seed(request.seed, "choice", index) for index in range(1, count)]
+    return [request, *(replace(request, seed=seed) for seed in seeds)]
 
 
 class TokenScore(NamedTuple):
@@ -57,11 +67,11 @@ def acceptance_rate(generations: Sequence[Generation]) -> float | None:
     return accepted / judged if judged else None
 
 
-def token_scores(logits: Tensor, tokens: Sequence[int], top: int) -> list[TokenScore]:
-    """Row i of the logits predicts tokens[i]."""
+def token_scores(logits: Tensor, tokens: Sequence[int], tops: Sequence[int]) -> list[TokenScore]:
+    """Row i of the logits predicts tokens[i], which is scored beside the tops[i] likeliest."""
     log_probs = logits[: len(tokens)].log_softmax(1)
-    ids = torch.tensor(tokens, dtype=torch.long, device=logits.device)
-    picked = log_probs.gather(1, ids[:, None])[:, 0].tolist()
-    values, indices = log_probs.topk(min(top, logits.shape[1]))
-    likeliest = [dict(zip(*row, strict=True)) for row in zip(indices.tolist(), values.tolist(), strict=True)]
+    picked = log_probs.gather(1, indices(tokens, logits)[:, None])[:, 0].tolist()
+    values, ids = log_probs.topk(min(max(tops), logits.shape[1]))
+    rows = zip(ids.tolist(), values.tolist(), tops, strict=True)
+    likeliest = [dict(zip(own_ids[:top], own[:top], strict=True)) for own_ids, own, top in rows]
     return [TokenScore(*row) for row in zip(tokens, picked, likeliest, strict=True)]

@@ -1,161 +1,125 @@
 """The one decoding loop. Requests join and leave it between any two rounds."""
 
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field
+import itertools
+from collections.abc import Iterator, Sequence
 
 import torch
 from torch import Tensor
 
-from lmexp.checks import UserError
+from lmexp.inference import admission, speculation
+from lmexp.inference.admission import Admission, OnFailure
 from lmexp.inference.decoder import Decoder, NotFinite
-from lmexp.inference.prefixes import KeptPrefixes
-from lmexp.inference.requests import Generation, Request, token_scores
-from lmexp.inference.speculation import Proposal
-from lmexp.inference.text_stream import TextStream, Vocabulary
-from lmexp.models.base import Cache
+from lmexp.inference.decoding import Decoding
+from lmexp.inference.penalties import adjusted
+from lmexp.inference.requests import Request, TokenScore, token_scores
+from lmexp.inference.sampling import select_rows
+from lmexp.inference.text_stream import Vocabulary
+from lmexp.models.cache_pool import Cache
 
-MAX_SEQUENCES = 16  # decoded together
-PREFILL_TOKENS = 512  # of each prompt at a time, which bounds the activations
 SCORED_TOKENS = 64  # of a prompt that is scored, since each gets a row of logits
+FEWEST_PREFILL_TOKENS = 64
+
+Rows = dict[Decoding, range]  # of the round's logits
+NewTokens = dict[Decoding, tuple[list[int], list[TokenScore]]]
 
 
-class Decoding:
-    """One request while it is decoded. Its own caches and generator keep it apart from its neighbours."""
-
-    def __init__(self, request: Request, cache: Cache, capacity: int, vocabulary: Vocabulary) -> None:
-        self.request, self.cache, self.capacity = request, cache, capacity
-        self.generation = Generation(reused=cache.length)
-        self.tokens = list(request.prompt)
-        self.draft_cache: Cache | None = None
-        seed = int(torch.randint(2**62, ())) if request.seed is None else request.seed
-        self.proposal = Proposal(request.sampling, torch.Generator().manual_seed(seed), self.tokens)
-        self.stream, self.stop_ids = TextStream(vocabulary, request.prompt, request.stop), vocabulary.stop_ids
-
-    def unread(self, cache: Cache) -> list[int]:
-        return self.tokens[cache.length :]
-
-    def next_input(self) -> tuple[list[int], int]:
-        """What the target reads in this round, and after how many of those tokens it gives logits."""
-        if self._is_scoring_prompt:
-            tokens = self.unread(self.cache)[:SCORED_TOKENS]
-            return tokens, len(tokens)
-        return self.unread(self.cache)[:PREFILL_TOKENS] + self.proposal.tokens, 1 + len(self.proposal.tokens)
-
-    def cache_of(self, draft: Decoder) -> Cache:
-        if self.draft_cache is None:
-            self.draft_cache = prefilled(draft, self.request, self.tokens[:-1], self.capacity)
-        return self.draft_cache
-
-    def advance(self, logits: Tensor) -> Iterator[str]:
-        """Takes the target's logits. Returns the text of each new token; none while the prompt has more to read."""
-        generation, top, read = self.generation, self.request.top_log_probs, self.cache.length
-        if self._is_scoring_prompt:
-            following = self.tokens[read - len(logits) + 1 : read + 1]
-            generation.prompt_scores += token_scores(logits, following, top or 0)
-            logits = logits[-1:]
-        if read < len(self.tokens):
-            return
-        for row, token in enumerate(self._verify_proposal(logits)):
-            if top is not None:
-                generation.scores += token_scores(logits[row:], [token], top)
-            yield self._append(token)
-            if generation.finish_reason:
-                return
-
-    @property
-    def _is_scoring_prompt(self) -> bool:
-        return self.request.scores_prompt and not self.generation.token_ids
-
-    def _verify_proposal(self, logits: Tensor) -> list[int]:
-        """Returns this round's new tokens, and crops the rejected draft tokens from both caches."""
-        proposal, tokens = self.proposal, self.proposal.verify(logits)
-        accepted = len(tokens) - 1
-        self.generation.accepted += accepted
-        if accepted < len(proposal.tokens):
-            assert self.draft_cache is not None
-            self.generation.rejected += 1
-            self.cache.crop(len(self.tokens) + accepted)
-            self.draft_cache.crop(len(self.tokens) + accepted)
-        self.proposal = Proposal(proposal.sampling, proposal.generator, self.tokens)
-        return tokens
-
-    def _append(self, token: int) -> str:
-        generation = self.generation
-        generation.token_ids.append(token)
-        self.tokens.append(token)
-        ended, full = token in self.stop_ids, len(self.tokens) == self.capacity
-        piece = self.stream.push([] if ended else [token], last=ended or full)
-        generation.text += piece
-        if ended or self.stream.stopped:
-            generation.finish_reason = "stop"
-        elif full:
-            asked = len(generation.token_ids) == self.request.max_new_tokens
-            generation.finish_reason = "length" if asked else "context"
-        return piece
-
-
-def _raise(sequence: Decoding, error: UserError) -> None:
+def _raise(sequence: Decoding, error: Exception) -> None:
     raise error
 
 
-@dataclass(eq=False)
 class RunningBatch:
-    """In each round the draft, if there is one, proposes tokens, and the target reads them in one pass."""
+    """In a round the draft, if there is one, proposes tokens. The target reads them in one pass, and all
+    sequences are sampled in one step.
+    """
 
-    target: Decoder
-    vocabulary: Vocabulary
-    draft: Decoder | None = None
-    draft_length: int = 0
-    prefixes: KeptPrefixes | None = None
-    sequences: list[Decoding] = field(default_factory=list)
+    def __init__(
+        self,
+        target: Decoder,
+        vocabulary: Vocabulary,
+        draft: Decoder | None = None,
+        draft_length: int = 0,
+        keeps_prefixes: bool = False,
+    ) -> None:
+        self.target, self.vocabulary, self.draft, self.draft_length = target, vocabulary, draft, draft_length
+        self.queue = Admission(target, draft, keeps_prefixes)
 
-    @property
-    def has_room(self) -> bool:
-        return len(self.sequences) < MAX_SEQUENCES
+    def __len__(self) -> int:
+        return len(self.queue.waiting) + len(self.queue.running)
 
-    @torch.inference_mode()
     def add(self, request: Request) -> Decoding:
-        capacity = min(len(request.prompt) + request.max_new_tokens, self.target.context)
-        cache = None
-        if self.prefixes and not request.scores_prompt:
-            cache = self.prefixes.start_of(request.prompt, capacity)
-        cache = cache or self.target.new_cache(request.prompt, request.audio, capacity)
-        self.sequences.append(Decoding(request, cache, capacity, self.vocabulary))
-        return self.sequences[-1]
+        """It waits until the pool has room for it."""
+        self.queue.waiting.append(Decoding(request, self.target.context, self.vocabulary))
+        return self.queue.waiting[-1]
 
     @torch.inference_mode()
     def remove(self, sequence: Decoding) -> None:
-        self.sequences.remove(sequence)
-        if self.prefixes and not sequence.request.scores_prompt:
-            self.prefixes.keep(sequence.tokens, sequence.cache)
+        with self.target.lock:
+            self.queue.remove(sequence)
 
-    @torch.inference_mode()
-    def step(
-        self, on_failure: Callable[[Decoding, UserError], None] = _raise
-    ) -> Iterator[tuple[Decoding, str]]:
+    def clear(self) -> None:
+        """Removes every sequence, and keeps nothing of them."""
+        with self.target.lock:
+            self.queue.clear()
+
+    def step(self, on_failure: OnFailure = _raise) -> Iterator[tuple[Decoding, str]]:
         """One round: for each new token, its sequence and the text that it adds. A finished sequence leaves."""
-        sequences = list(self.sequences)
-        if self.draft:
-            self._propose(self.draft, sequences)
-        tokens, wanted = zip(*(each.next_input() for each in sequences), strict=True)
-        logits: Sequence[Tensor | None]
-        try:
-            logits = self.target.read(tokens, [each.cache for each in sequences], wanted)
-        except NotFinite as error:
-            logits = error.logits
-            for each, rows in zip(sequences, logits, strict=True):
-                if rows is None:
-                    self.sequences.remove(each)
-                    on_failure(each, error)
-        for each, rows in zip(sequences, logits, strict=True):
-            if rows is None:
-                continue
-            for piece in each.advance(rows):
-                yield each, piece
-            if each.generation.finish_reason:
-                self.remove(each)
+        with self.target.lock, torch.inference_mode():
+            self.queue.admit(on_failure)
+            new_tokens = self._round(on_failure) if self.queue.running else {}
+        for sequence, (tokens, scores) in new_tokens.items():
+            for piece in sequence.append(tokens, scores):
+                yield sequence, piece
+            if sequence.generation.finish_reason:
+                self.remove(sequence)
 
-    def _propose(self, draft: Decoder, sequences: list[Decoding]) -> None:
+    def _round(self, on_failure: OnFailure) -> NewTokens:
+        if self.draft:
+            self._propose(self.draft)
+        logits, rows = self._read(on_failure)
+        ready: Rows = {}
+        for sequence, own in rows.items():
+            if sequence.is_scoring_prompt:
+                _score_prompt(sequence, logits[own.start : own.stop])
+            if not sequence.is_reading_prompt:
+                ready[sequence] = own
+            elif sequence.cache.length == len(sequence.tokens):
+                ready |= dict.fromkeys([sequence, *self.queue.fork_twins(sequence)], own[-1:])
+        if not ready:
+            return {}
+        new_tokens = _sample(list(ready), select_rows(logits, [row for own in ready.values() for row in own]))
+        for sequence in ready:
+            if sequence.constraint and (error := sequence.constraint.error()):
+                del new_tokens[sequence]
+                self.queue.remove(sequence, is_sound=False)
+                on_failure(sequence, error)
+            else:
+                sequence.commit(new_tokens[sequence][0])
+        return new_tokens
+
+    def _read(self, on_failure: OnFailure) -> tuple[Tensor, Rows]:
+        """The target's pass over what each sequence has not read, or over the next part of its prompt."""
+        sequences = list(self.queue.running)
+        unread = [each.tokens[each.cache.length :] for each in sequences]
+        long_prompts = sum(len(tokens) > FEWEST_PREFILL_TOKENS for tokens in unread)
+        share = max(admission.ROUND_TOKENS // max(long_prompts, 1), FEWEST_PREFILL_TOKENS)
+        inputs, rows, end = [], {}, 0
+        for sequence, tokens in zip(sequences, unread, strict=True):
+            most = SCORED_TOKENS if sequence.is_scoring_prompt else min(share, admission.PREFILL_TOKENS)
+            inputs.append(tokens[:most] + sequence.proposal.tokens)
+            wanted = len(inputs[-1]) if sequence.is_scoring_prompt else 1 + len(sequence.proposal.tokens)
+            rows[sequence] = range(end, end + wanted)
+            end += wanted
+        try:
+            caches = [each.cache for each in sequences]
+            return self.target.read(inputs, caches, [len(own) for own in rows.values()]), rows
+        except NotFinite as error:
+            for index in error.faulty:
+                del rows[sequences[index]]
+                self.queue.remove(sequences[index], is_sound=False)
+                on_failure(sequences[index], error)
+            return error.logits, rows
+
+    def _propose(self, draft: Decoder) -> None:
         """The draft starts only after a sequence's first token, so it does not add to the time to first token."""
         limits = {
             each: min(
@@ -164,16 +128,18 @@ class RunningBatch:
                 self.target.lookahead(len(each.tokens)),
                 draft.lookahead(len(each.tokens)),
             )
-            for each in sequences
-            if each.generation.token_ids
+            for each in self.queue.running
+            if not each.is_reading_prompt
         }
         proposing = [each for each, limit in limits.items() if limit > 0]
-        caches = {each: each.cache_of(draft) for each in proposing}
+        _give_draft_caches(draft, [each for each in proposing if each.draft_cache is None])
         while proposing:
-            unread = [each.proposal.tokens[-1:] or each.unread(caches[each]) for each in proposing]
-            logits = draft.read(unread, [caches[each] for each in proposing], [1] * len(proposing))
-            for each, [row] in zip(proposing, logits, strict=True):
-                each.proposal.extend(row)
+            unread = [
+                each.proposal.tokens[-1:] or each.tokens[each.draft_cache.length :] for each in proposing
+            ]
+            logits = draft.read(unread, [each.draft_cache for each in proposing], [1] * len(proposing))
+            places = [each.place_after(len(each.proposal.tokens)) for each in proposing]
+            speculation.extend([each.proposal for each in proposing], adjusted(logits, places))
             proposing = [
                 each
                 for each in proposing
@@ -181,9 +147,55 @@ class RunningBatch:
             ]
 
 
+def _sample(sequences: list[Decoding], logits: Tensor) -> NewTokens:
+    """Each sequence has a row of logits for each proposed token, and one more."""
+    counts = [len(each.proposal.tokens) + 1 for each in sequences]
+    firsts = [0, *itertools.accumulate(counts)]
+    if any(each.constraint and each.constraint.may_reason for each in sequences):
+        likeliest = logits.argmax(1).tolist()
+        for sequence, first in zip(sequences, firsts, strict=False):
+            if sequence.constraint:
+                sequence.constraint.begin(likeliest[first])
+    places = [
+        each.place_after(n) for each, count in zip(sequences, counts, strict=True) for n in range(count)
+    ]
+    verified = speculation.verify([each.proposal for each in sequences], adjusted(logits, places))
+
+    rows, tokens, tops = [], [], []
+    for sequence, first, own in zip(sequences, firsts, verified, strict=False):
+        if sequence.request.top_log_probs is not None:
+            rows += range(first, first + len(own))
+            tokens += own
+            tops += [sequence.request.top_log_probs] * len(own)
+    scores = iter(token_scores(select_rows(logits, rows), tokens, tops) if rows else ())
+    new_tokens = {}
+    for sequence, own in zip(sequences, verified, strict=True):
+        count = 0 if sequence.request.top_log_probs is None else len(own)
+        new_tokens[sequence] = own, list(itertools.islice(scores, count))
+    return new_tokens
+
+
+def _score_prompt(sequence: Decoding, logits: Tensor) -> None:
+    read, top = sequence.cache.length, sequence.request.top_log_probs or 0
+    if following := sequence.tokens[read - len(logits) + 1 : read + 1]:
+        sequence.generation.prompt_scores += token_scores(logits, following, [top] * len(following))
+
+
+def _give_draft_caches(draft: Decoder, sequences: list[Decoding]) -> None:
+    """The draft, too, reads a prompt once for all of its samples."""
+    readers: dict[object, Decoding] = {}
+    for sequence in sequences:
+        prompt, capacity = sequence.request.prompt, sequence.capacity
+        if reader := readers.get(sequence.prompt_key):
+            sequence.draft_cache = draft.fork(reader.draft_cache, len(prompt), capacity)
+        if sequence.draft_cache is None:
+            sequence.draft_cache = prefilled(draft, sequence.request, prompt, capacity)
+            readers[sequence.prompt_key] = sequence
+
+
 def prefilled(decoder: Decoder, request: Request, tokens: Sequence[int], capacity: int) -> Cache:
-    """A new cache that has read `tokens`."""
+    """A new cache that has read `tokens`. The caller frees it."""
     cache = decoder.new_cache(request.prompt, request.audio, capacity)
-    for start in range(0, len(tokens), PREFILL_TOKENS):
-        decoder.read([list(tokens[start : start + PREFILL_TOKENS])], [cache], [1])
+    for start in range(0, len(tokens), admission.PREFILL_TOKENS):
+        decoder.read([list(tokens[start : start + admission.PREFILL_TOKENS])], [cache], [1])
     return cache

@@ -33,7 +33,7 @@ class TextStream:
         """The text that is certain now. After the `last` tokens, nothing is held back."""
         self._pending += tokens
         known = len(self.tokenizer.decode(self._context))
-        text = self.tokenizer.decode(self._context + self._pending)[known:]
+        text = self.tokenizer.decode(self._context + self._pending)[known:] + self._hidden_stop(tokens)
         certain = text if last else text.rstrip("\ufffd")
         whole = self._held + certain
         if found := [whole.index(stop) for stop in self.stop if stop in whole]:
@@ -41,7 +41,18 @@ class TextStream:
             return whole[: min(found)]
         if text and certain == text:
             self._context, self._pending, self._held = self._pending, [], whole
-        starts = (size for stop in self.stop for size in range(len(stop)) if self._held.endswith(stop[:size]))
-        cut = len(self._held) - (0 if last else max(starts, default=0))
+        cut = len(self._held) - (0 if last else unfinished_length(self._held, self.stop))
         piece, self._held = self._held[:cut], self._held[cut:]
         return piece
+
+    def _hidden_stop(self, tokens: Sequence[int]) -> str:
+        """A special token has no text, unless a stop string spells it."""
+        if not self.stop or self.tokenizer.decode(tokens):
+            return ""
+        spelling = self.tokenizer.decode(tokens, False)
+        return spelling if any(spelling in stop for stop in self.stop) else ""
+
+
+def unfinished_length(text: str, marks: Sequence[str]) -> int:
+    """How much of the text's end may be the start of one of the marks."""
+    return max((size for mark in marks for size in range(len(mark)) if text.endswith(mark[:size])), default=0)

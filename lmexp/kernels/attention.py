@@ -48,7 +48,8 @@ def attention(
 def latent_attention(query: Tensor, latents: Tensor, bias: Tensor, scale: float) -> Tensor:
     """All heads have `latents` (documents, keys, width) as their keys and their values.
 
-    `query` and the result are (documents, queries, heads, width). `bias` is (1, heads or 1, queries, keys).
+    `query` and the result are (documents, queries, heads, width).
+    `bias` is (documents or 1, heads or 1, queries, keys).
     """
     if query.is_cpu and latents.shape[1] <= FEW_KEYS:  # the heads become rows of one matmul
         row_bias = bias.transpose(1, 2).expand(-1, -1, query.shape[2], -1).flatten(1, 2)
@@ -103,6 +104,8 @@ def _in_buckets(
             mask = query.new_ones(1, key.shape[2], dtype=torch.bool).expand(query.shape[2], -1)
         seen, hidden = (1, 0) if mask.dtype == torch.bool else (0, -math.inf)
         mask = padded(padded(mask, mask.ndim - 2, queries, seen), mask.ndim - 1, keys, hidden)
+        if mask.ndim == 4 and len(mask) > 1:
+            mask = padded(mask, 0, documents, seen)
     query = padded(padded(query, 2, queries), 0, documents)
     key, value = (padded(padded(x, 2, keys), 0, documents) for x in (key, value))
     return query, key, value, mask

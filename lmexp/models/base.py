@@ -4,7 +4,7 @@ import inspect
 import itertools
 from collections.abc import Callable, Iterator, Sequence
 from fnmatch import fnmatchcase
-from typing import Any, ClassVar, NamedTuple, Protocol, Self
+from typing import Any, ClassVar, NamedTuple, Self
 
 import torch
 import torch.nn.functional as F
@@ -16,6 +16,7 @@ from lmexp.data.batch import Batch
 from lmexp.kernels.matmul import Linear
 from lmexp.kernels.softmax import cross_entropy_
 from lmexp.models.architecture import Architecture
+from lmexp.models.cache_pool import Cache, CachePool
 from lmexp.models.loss import (
     FrozenHeadLogProbs,
     Head,
@@ -44,20 +45,6 @@ class AdapterBase(NamedTuple):
     name: str  # a Hub id, or an absolute path
     is_on_hub: bool
     fingerprint: str
-
-
-class Cache(Protocol):
-    """What a model remembers of one sequence while it decodes."""
-
-    length: int  # tokens seen
-
-    def crop(self, length: int) -> None:
-        """Forget all tokens after the first `length`."""
-
-
-def fork(cache: Cache, length: int, capacity: int) -> Cache | None:
-    """A copy of the cache's first `length` tokens, with room for `capacity`, or None if it cannot be copied."""
-    return cache.fork(length, capacity) if hasattr(cache, "fork") else None
 
 
 class LanguageModel(nn.Module):
@@ -126,6 +113,11 @@ class LanguageModel(nn.Module):
     def new_cache(self, capacity: int | None = None) -> Cache:
         """An empty cache for one sequence of up to `capacity` tokens."""
         raise UserError(f"{type(self).__name__} has no new_cache(), which generation needs.")
+
+    def new_pool(self, memory_bytes: int) -> CachePool:
+        """For the caches of many sequences. A token is taken to need a key and a value as wide as the model."""
+        token_bytes = 2 * len(self.blocks) * self.embedding.embedding_dim * torch.float32.itemsize
+        return CachePool(self.new_cache, memory_bytes // max(token_bytes, 1))
 
     def set_context(
         self, max_positions: int | None, rope_scaling: dict[str, Any] | None = None, windows: Any = None

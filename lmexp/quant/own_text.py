@@ -9,6 +9,7 @@ from lmexp.inference.fast_steps.choose import choose_fast_step
 from lmexp.inference.sampling import draw
 from lmexp.models.base import LanguageModel
 from lmexp.quant.journal import Journal
+from lmexp.runtime.hardware import free_memory_bytes
 from lmexp.runtime.seeds import derive_seed
 from lmexp.tracking import console
 
@@ -33,11 +34,13 @@ def own_text(model: LanguageModel, count: int, length: int, seed: int, journal: 
 @torch.inference_mode()
 def _write(model: LanguageModel, count: int, length: int, generator: torch.Generator) -> list[list[int]]:
     rows = torch.randint(model.vocab_size, (count, 1), generator=generator).tolist()
-    caches = [model.new_cache(length) for _ in rows]
+    pool = model.new_pool(free_memory_bytes(model.device))
+    caches = [pool.allocate(length) for _ in rows]
     fast_step = choose_fast_step(model)
     for _ in range(length - 1):
         batch = Batch.from_documents([row[-1:] for row in rows])
         logits = logits_at(range(count), model, fast_step, batch, caches)
-        for row, probs in zip(rows, logits.float().softmax(1).cpu(), strict=True):
-            row.append(min(draw(probs, generator), model.vocab_size - 1))
+        tokens = draw(logits.float().softmax(1).cpu(), [generator] * count)
+        for row, token in zip(rows, tokens.tolist(), strict=True):
+            row.append(min(token, model.vocab_size - 1))
     return rows

@@ -193,6 +193,14 @@ def machine_memory_bytes() -> int:
     return machine if limit == "max" else min(machine, int(limit))
 
 
+def free_memory_bytes(device: torch.device) -> int:
+    if device.type == "cuda":
+        cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+        return torch.cuda.mem_get_info(device)[0] + cached
+    unused = machine_memory_bytes() - psutil.Process().memory_info().rss
+    return min(psutil.virtual_memory().available, max(unused, 0))
+
+
 def is_out_of_memory(error: BaseException) -> bool:
     """Only CUDA has an exception class for it; the CPU and MPS allocators raise RuntimeError."""
     if isinstance(error, torch.OutOfMemoryError | MemoryError):

@@ -2,8 +2,7 @@
 
 import json
 import time
-from collections.abc import AsyncIterator
-from functools import partial
+from collections.abc import AsyncIterator, Callable
 from pathlib import Path
 from typing import Any
 
@@ -18,12 +17,15 @@ from starlette.types import Receive, Scope, Send
 
 from lmexp.serving.access import AccessGuard
 from lmexp.serving.errors import ApiError
-from lmexp.serving.protocol import ChatBody, CompletionBody, parse_body
+from lmexp.serving.protocol import Body, ChatBody, CompletionBody, ResponsesBody, parse_body
 from lmexp.serving.replies import ChatReply, CompletionReply, Reply
+from lmexp.serving.responses import ResponsesReply
 from lmexp.serving.scheduler import Scheduler, Ticket
 from lmexp.serving.served import Served
 
 MAX_BODY_BYTES = 2_000_000
+LARGE_BODY_BYTES = 100_000
+SHOWN_DEFAULTS = ("temperature", "top_p", "top_k", "repetition_penalty", "min_p")
 PAGE = Path(__file__).with_name("page")
 PAGE_FILES = {
     "/": ("index.html", "text/html"),
@@ -45,6 +47,7 @@ def build_app(scheduler: Scheduler, key: str | None) -> Starlette:
         Route("/v1/models", api.models),
         Route("/v1/models/{name:path}", api.model),
         Route("/v1/chat/completions", api.chat, methods=["POST"]),
+        Route("/v1/responses", api.respond, methods=["POST"]),
         Route("/v1/completions", api.complete, methods=["POST"]),
         *(Route(path, _page_file) for path in PAGE_FILES),
     ]
@@ -58,8 +61,8 @@ class Api:
     def __init__(self, scheduler: Scheduler) -> None:
         self.scheduler, self.started = scheduler, int(time.time())
         self.by_name = {served.name: served for served in scheduler.models}
-        # Tokenizing runs beside the event loop, but one request at a time: a template's sandbox has one clock.
-        self.in_thread = partial(anyio.to_thread.run_sync, limiter=anyio.CapacityLimiter(1))
+        # Tokenizing runs beside the event loop. Large bodies have a thread of their own, and hold up no others.
+        self.limiters = {is_large: anyio.CapacityLimiter(1) for is_large in (False, True)}
 
     async def models(self, request: Request) -> Response:
         return JSONResponse({"object": "list", "data": list(map(self._described, self.by_name.values()))})
@@ -68,12 +71,23 @@ class Api:
         return JSONResponse(self._described(self._served(request.path_params["name"])))
 
     async def chat(self, request: Request) -> Response:
-        body = parse_body(ChatBody, await _read_body(request))
-        return _Answer(self.scheduler, await self.in_thread(ChatReply, self._served(body.model), body))
+        return await self._answer(request, ChatBody, ChatReply)
+
+    async def respond(self, request: Request) -> Response:
+        return await self._answer(request, ResponsesBody, ResponsesReply)
 
     async def complete(self, request: Request) -> Response:
-        body = parse_body(CompletionBody, await _read_body(request))
-        return _Answer(self.scheduler, await self.in_thread(CompletionReply, self._served(body.model), body))
+        return await self._answer(request, CompletionBody, CompletionReply)
+
+    async def _answer(self, request: Request, kind: type[Body], reply: Callable[..., Reply]) -> Response:
+        content = await _read_body(request)
+
+        def prepare() -> Reply:
+            body = parse_body(kind, content)
+            return reply(self._served(body.model), body)
+
+        limiter = self.limiters[len(content) > LARGE_BODY_BYTES]
+        return _Answer(self.scheduler, await anyio.to_thread.run_sync(prepare, limiter=limiter))
 
     def _served(self, name: str) -> Served:
         """A lone model answers to any name, since many programs have one built in."""
@@ -86,7 +100,8 @@ class Api:
 
     def _described(self, served: Served) -> dict[str, Any]:
         standard = {"id": served.name, "object": "model", "created": self.started, "owned_by": "lmexp"}
-        defaults = vars(served.sampling) | {"max_tokens": served.max_new_tokens, "system": served.system}
+        defaults = {name: getattr(served.sampling, name) for name in SHOWN_DEFAULTS}
+        defaults |= {"max_tokens": served.max_new_tokens, "system": served.system}
         return standard | {"chat": bool(served.engine.tokenizer.chat_template), "defaults": defaults}
 
 
@@ -117,23 +132,23 @@ class _Answer(Response):
                 self.reply.add(token)
         except ApiError as error:
             return error.response()
-        # Escaped to ASCII, since a tool call's arguments can hold half of a surrogate pair.
         return Response(json.dumps(self.reply.whole()), media_type="application/json")
 
     async def _events(self, ticket: Ticket) -> AsyncIterator[str]:
         try:
             async for token in ticket.tokens():
-                if chunk := self.reply.add(token):
-                    yield _event(chunk)
-            if self.reply.body.stream_options.include_usage:
-                yield _event(self.reply.usage_chunk())
+                for event in self.reply.add(token):
+                    yield _event(event)
+            for event in self.reply.closing_events():
+                yield _event(event)
         except ApiError as error:
-            yield _event(error.body())
-        yield "data: [DONE]\n\n"
+            yield _event(self.reply.error_event(error))
+        yield self.reply.last_event
 
 
 def _event(value: dict[str, Any]) -> str:
-    return f"data: {json.dumps(value)}\n\n"
+    name = f"event: {value['type']}\n" if "type" in value else ""
+    return f"{name}data: {json.dumps(value)}\n\n"
 
 
 async def _cancel_on_hang_up(receive: Receive, scope: anyio.CancelScope) -> None:
@@ -161,6 +176,6 @@ async def _refuse(request: Request, error: Exception) -> Response:
     if isinstance(error, ApiError):
         return error.response()
     if isinstance(error, HTTPException):
-        routes = "GET /v1/models, POST /v1/chat/completions and POST /v1/completions"
+        routes = "GET /v1/models, POST /v1/chat/completions, POST /v1/responses and POST /v1/completions"
         return ApiError(error.status_code, f"{error.detail}. This server has {routes}.").response()
     return ApiError(500, f"The server failed: {type(error).__name__}.").response()

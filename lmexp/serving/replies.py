@@ -4,16 +4,17 @@ import itertools
 import secrets
 import time
 from collections.abc import Sequence
-from typing import Any
 
+from lmexp.inference.reasoning import ReasoningFilter, opens_reasoning
 from lmexp.inference.requests import Request, TokenScore
-from lmexp.serving.protocol import Body, ChatBody, CompletionBody
+from lmexp.serving.errors import ApiError
+from lmexp.serving.protocol import Body, ChatBody, CompletionBody, Json
 from lmexp.serving.scheduler import Token
 from lmexp.serving.served import Served
 from lmexp.serving.tool_calls import ToolCallFilter
 
-Json = dict[str, Any]
 Scored = tuple[TokenScore, list[int]]  # a token's score, and the token before it
+Row = tuple[str, float | None, Json | None]  # a token's text and log-probability, and the likeliest ones
 FINISH_REASONS = {"stop": "stop", "length": "length", "context": "length"}
 LOWEST_LOG_PROB = -9999.0  # JSON has no infinity
 
@@ -22,6 +23,7 @@ class Reply:
     prefix: str  # of its id
     kind: str
     chunk_kind: str
+    last_event = "data: [DONE]\n\n"
 
     def __init__(self, served: Served, body: Body, requests: Sequence[Request]) -> None:
         self.served, self.body, self.requests = served, body, requests
@@ -31,19 +33,24 @@ class Reply:
         self.parts: list[list[Json]] = [[] for _ in requests]
         self.new_tokens = self.reused_tokens = 0
 
-    def add(self, token: Token) -> Json | None:
-        """The chunk for this token, if it has anything to tell."""
+    def add(self, token: Token) -> list[Json]:
+        """The events of a stream for this token, if it has anything to tell."""
         self.new_tokens += 1
         if token.place == 0 and token.choice % self.body.n == 0:
             self.reused_tokens += token.generation.reused
         part = self._part(token, FINISH_REASONS.get(token.finish_reason or ""))
         if part is None:
-            return None
+            return []
         self.parts[token.choice].append(part)
-        return self.head | {"object": self.chunk_kind, "choices": [{"index": token.choice, **part}]}
+        return [self.head | {"object": self.chunk_kind, "choices": [{"index": token.choice, **part}]}]
 
-    def usage_chunk(self) -> Json:
-        return self.head | {"object": self.chunk_kind, "choices": [], "usage": self._usage()}
+    def closing_events(self) -> list[Json]:
+        if not self.body.stream_options.include_usage:
+            return []
+        return [self.head | {"object": self.chunk_kind, "choices": [], "usage": self._usage()}]
+
+    def error_event(self, error: ApiError) -> Json:
+        return error.body()
 
     def whole(self) -> Json:
         choices = []
@@ -90,11 +97,20 @@ class ChatReply(Reply):
     def __init__(self, served: Served, body: ChatBody) -> None:
         super().__init__(served, body, served.chat_requests(body))
         self.most_calls = None if body.parallel_tool_calls else 1
-        self.filters = [ToolCallFilter(body.tool_names) for _ in self.requests]
+        # JSON without tags is the answer itself, where a schema allows one.
+        takes_bare_json = body.must_call or body.answer_schema is None
+        self.filters = [ToolCallFilter(body.functions, takes_bare_json) for _ in self.requests]
+        is_open = opens_reasoning(self.tokenizer, self.requests[0].prompt)
+        self.reasonings = [ReasoningFilter(is_open) for _ in self.requests]
+        self.reasoning_tokens = 0
 
     def _part(self, token: Token, reason: str | None) -> Json | None:
-        text = self.filters[token.choice].push(token.piece)
+        thought, answer = self.reasonings[token.choice].push(token.piece, last=bool(reason))
+        text = self.filters[token.choice].push(answer)
         delta: Json = {} if token.place else {"role": "assistant"}
+        if thought:
+            delta["reasoning_content"] = thought
+            self.reasoning_tokens = token.place + 1
         if reason:
             rest, calls = self.filters[token.choice].finish()
             text += rest
@@ -112,19 +128,24 @@ class ChatReply(Reply):
     def _log_probs(self, score: TokenScore, before: list[int]) -> Json:
         def entry(token: int, log_prob: float) -> Json:
             text = self._spelling(token, before)
-            encoded = None if "\ufffd" in text else list(text.encode())  # None for a part of a character
-            return {"token": text, "logprob": _finite(log_prob), "bytes": encoded}
+            encoded = text.encode()
+            if "\ufffd" in self.tokenizer.decode([token], False):  # it holds a part of a character
+                encoded = self.served.engine.grammars.vocabulary.decode_bytes([token])
+                text = encoded.decode(errors="replace")
+            return {"token": text, "logprob": _finite(log_prob), "bytes": list(encoded)}
 
         likeliest = [entry(*each) for each in score.likeliest.items()]
         return entry(score.token, score.log_prob) | {"top_logprobs": likeliest}
 
     def _joined(self, parts: list[Json]) -> Json:
         text = "".join(part["delta"]["content"] for part in parts)
-        calls = parts[-1]["delta"].get("tool_calls")
-        if not calls:
-            return {"message": {"role": "assistant", "content": text}}
-        unnumbered = [{key: value for key, value in call.items() if key != "index"} for call in calls]
-        return {"message": {"role": "assistant", "content": text or None, "tool_calls": unnumbered}}
+        message: Json = {"role": "assistant", "content": text}
+        if thought := "".join(part["delta"].get("reasoning_content", "") for part in parts):
+            message["reasoning_content"] = thought
+        if calls := parts[-1]["delta"].get("tool_calls"):
+            unnumbered = [{key: value for key, value in call.items() if key != "index"} for call in calls]
+            message |= {"content": text or None, "tool_calls": unnumbered}
+        return {"message": message}
 
 
 class CompletionReply(Reply):
@@ -134,6 +155,7 @@ class CompletionReply(Reply):
     def __init__(self, served: Served, body: CompletionBody) -> None:
         super().__init__(served, body, served.completion_requests(body))
         self.offsets = [0] * len(self.requests)
+        self._echoes: dict[int, list[Row]] = {}  # by prompt, for all of its samples
 
     def _part(self, token: Token, reason: str | None) -> Json | None:
         text, scored = token.piece, self._scored(token)
@@ -150,26 +172,30 @@ class CompletionReply(Reply):
         return {"text": text, "logprobs": logprobs, "finish_reason": reason}
 
     def _log_probs(self, token: Token, scored: list[Scored], is_echo: bool) -> Json:
-        prompt = self.requests[token.choice].prompt
-        rows: list[tuple[str, float | None, Json | None]] = []
-        if is_echo:
-            was_text = isinstance(self.body.prompts[token.choice // self.body.n], str)
-            # A start token that the tokenizer added is not part of the text, so it gets no row.
-            if not (was_text and self.tokenizer.encode("")):
-                rows.append((self._spelling(prompt[0], []), None, None))
-            preceding = ([each] for each in prompt)
-            scored = [*zip(token.generation.prompt_scores, preceding, strict=False), *scored]
-        for score, before in scored:
-            top: Json = {}
-            for each, log_prob in [*score.likeliest.items(), (score.token, score.log_prob)]:
-                top.setdefault(self._spelling(each, before), _finite(log_prob))  # of two alike, the likelier
-            rows.append((self._spelling(score.token, before), _finite(score.log_prob), top))
+        rows = [*(self._echo(token) if is_echo else ()), *itertools.starmap(self._row, scored)]
         lengths = (len(text) for text, _, _ in rows)
         *offsets, end = itertools.accumulate(lengths, initial=self.offsets[token.choice])
         self.offsets[token.choice] = end
         names = ("tokens", "token_logprobs", "top_logprobs")
         columns = {name: [row[index] for row in rows] for index, name in enumerate(names)}
         return columns | {"text_offset": offsets}
+
+    def _echo(self, token: Token) -> list[Row]:
+        index, prompt = token.choice // self.body.n, self.requests[token.choice].prompt
+        if index not in self._echoes:
+            rows: list[Row] = []
+            # A start token that the tokenizer added is not part of the text, so it gets no row.
+            if not (isinstance(self.body.prompts[index], str) and self.tokenizer.encode("")):
+                rows.append((self._spelling(prompt[0], []), None, None))
+            scored = zip(token.generation.prompt_scores, prompt, strict=False)
+            self._echoes[index] = rows + [self._row(score, [before]) for score, before in scored]
+        return self._echoes[index]
+
+    def _row(self, score: TokenScore, before: list[int]) -> Row:
+        top: Json = {}
+        for each, log_prob in [*score.likeliest.items(), (score.token, score.log_prob)]:
+            top.setdefault(self._spelling(each, before), _finite(log_prob))  # of two alike, the likelier
+        return self._spelling(score.token, before), _finite(score.log_prob), top
 
     def _joined(self, parts: list[Json]) -> Json:
         return {"text": "".join(part["text"] for part in parts)}

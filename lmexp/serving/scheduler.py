@@ -3,21 +3,19 @@
 import asyncio
 import queue
 import threading
-from collections import deque
 from collections.abc import AsyncIterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from lmexp.checks import UserError
-from lmexp.inference.prefixes import KeptPrefixes
+from lmexp.inference.decoding import Decoding
 from lmexp.inference.requests import Generation, Request
-from lmexp.inference.running_batch import Decoding
 from lmexp.serving.errors import ApiError
 from lmexp.serving.served import Served
 from lmexp.tracking import console
 
-MAX_OPEN = 128  # answers that run or wait
+MAX_OPEN = 512  # answers that run or wait
 IDLE_SECONDS = 0.2  # Windows delivers Ctrl-C only between waits
 
 
@@ -39,6 +37,9 @@ class Ticket:
     _loop: asyncio.AbstractEventLoop = field(default_factory=asyncio.get_running_loop)
     _events: asyncio.Queue[Token | ApiError] = field(default_factory=asyncio.Queue)
 
+    def __post_init__(self) -> None:
+        self.unanswered = len(self.requests)  # only the models' thread lowers it
+
     def put(self, event: Token | ApiError) -> None:
         """From any thread."""
         self._loop.call_soon_threadsafe(self._events.put_nowait, event)
@@ -55,52 +56,44 @@ class Ticket:
 
 
 class _Worker:
-    """One model's running batch, and the answers that wait for a place in it."""
+    """One model's running batch, and whose answer each of its sequences is."""
 
     def __init__(self, served: Served) -> None:
-        self.batch = served.engine.new_batch(KeptPrefixes())
-        self.waiting: deque[tuple[Ticket, int]] = deque()
-        self.running: dict[Decoding, tuple[Ticket, int]] = {}
+        self.batch = served.engine.new_batch(keeps_prefixes=True)
+        self.owners: dict[Decoding, tuple[Ticket, int]] = {}
 
     def __len__(self) -> int:
-        return len(self.waiting) + len(self.running)
+        return len(self.owners)
+
+    def add(self, ticket: Ticket) -> None:
+        for choice, request in enumerate(ticket.requests):
+            self.owners[self.batch.add(request)] = ticket, choice
 
     def step(self) -> None:
         try:
             self._drop_cancelled()
-            self._admit()
-            if not self.running:
-                return
             for sequence, piece in self.batch.step(self._fail_one):
                 generation = sequence.generation
-                ticket, choice = self.running[sequence]
+                ticket, choice = self.owners[sequence]
                 if generation.finish_reason:
-                    del self.running[sequence]
+                    del self.owners[sequence]
+                    ticket.unanswered -= 1
                 place = len(generation.token_ids) - 1
                 ticket.put(Token(choice, place, piece, generation.finish_reason, generation))
         except Exception as error:  # the caches are in doubt, but the server goes on
-            for ticket in {ticket for ticket, _ in self.running.values()}:
+            for ticket in {ticket for ticket, _ in self.owners.values()}:
                 _fail(ticket, error)
-            self.running.clear()
-            self.batch.sequences.clear()
+            self.owners.clear()
+            self.batch.clear()
 
     def _fail_one(self, sequence: Decoding, error: Exception) -> None:
-        _fail(self.running.pop(sequence)[0], error)
+        _fail(self.owners.pop(sequence)[0], error)
 
     def _drop_cancelled(self) -> None:
-        self.waiting = deque((ticket, choice) for ticket, choice in self.waiting if not ticket.is_cancelled)
-        for sequence, (ticket, _) in list(self.running.items()):
+        for sequence, (ticket, _) in list(self.owners.items()):
             if ticket.is_cancelled:
-                del self.running[sequence]
+                del self.owners[sequence]
                 self.batch.remove(sequence)
-
-    def _admit(self) -> None:
-        while self.waiting and self.batch.has_room:
-            ticket, choice = self.waiting.popleft()
-            try:
-                self.running[self.batch.add(ticket.requests[choice])] = ticket, choice
-            except Exception as error:  # such as no memory for its cache
-                _fail(ticket, error)
 
 
 def _fail(ticket: Ticket, error: Exception) -> None:
@@ -119,8 +112,8 @@ class Scheduler:
         self._stopped = threading.Event()
 
     def submit(self, served: Served, requests: Sequence[Request]) -> Ticket:
-        """Each ticket must be released."""
-        if len(requests) + sum(len(ticket.requests) for ticket in self._open) > MAX_OPEN:
+        """Each ticket must be released. An answer that only waits for its client to read it takes no place."""
+        if len(requests) + sum(ticket.unanswered for ticket in self._open) > MAX_OPEN:
             raise ApiError(
                 429, f"The server is full: {MAX_OPEN} answers can run or wait. Try again.", code="queue_full"
             )
@@ -153,5 +146,4 @@ class Scheduler:
         with suppress(queue.Empty):
             while True:
                 ticket = self._arrived.get(block=not any(self._workers.values()), timeout=IDLE_SECONDS)
-                for choice in range(len(ticket.requests)):
-                    self._workers[ticket.served].waiting.append((ticket, choice))
+                self._workers[ticket.served].add(ticket)

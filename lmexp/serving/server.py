@@ -1,17 +1,38 @@
 """Listening. The web server gets a thread of its own, which leaves the main one to the models and to Ctrl-C."""
 
+import asyncio
 import socket
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 
 import uvicorn
+from uvicorn.protocols.http.h11_impl import H11Protocol
 
 from lmexp.checks import UserError
 from lmexp.serving.app import build_app
 from lmexp.serving.scheduler import Scheduler
 
 SHUTDOWN_SECONDS = 2
+STALL_SECONDS = 60  # for which a client may read nothing of its answer
+
+
+class _Connection(H11Protocol):
+    """uvicorn would wait for ever for a client that has stopped reading. Hanging up ends its request too."""
+
+    _hang_up: asyncio.TimerHandle
+
+    def pause_writing(self) -> None:
+        super().pause_writing()
+        self._hang_up = self.loop.call_later(STALL_SECONDS, self.transport.abort)
+
+    def resume_writing(self) -> None:
+        super().resume_writing()
+        self._hang_up.cancel()
+
+    def shutdown(self) -> None:
+        super().shutdown()
+        self.loop.call_later(SHUTDOWN_SECONDS / 4, self.transport.abort)
 
 
 def listen(host: str, port: int) -> socket.socket:
@@ -39,7 +60,7 @@ def web_server(scheduler: Scheduler, listener: socket.socket, key: str | None) -
     """Requests are taken while this is open, and answered while `scheduler.run()` runs."""
     config = uvicorn.Config(
         build_app(scheduler, key), log_config=None, log_level="error", lifespan="off", ws="none",
-        timeout_graceful_shutdown=SHUTDOWN_SECONDS,
+        http=_Connection, timeout_graceful_shutdown=SHUTDOWN_SECONDS,
     )  # fmt: skip
     server = uvicorn.Server(config)
     thread = threading.Thread(target=server.run, args=([listener],), daemon=True)

@@ -6,7 +6,16 @@ from pathlib import Path
 
 import lmexp
 from lmexp.quant import fidelity
-from tests.samples import SMALL, conversations, preferences, quiz, stories, write_jsonl, write_stories
+from tests.samples import (
+    SMALL,
+    conversations,
+    preferences,
+    quiz,
+    small_model,
+    stories,
+    write_jsonl,
+    write_stories,
+)
 
 TRAIN = [
     *SMALL[1:], "size.dim=64", "size.num_layers=1", "max_steps=4", "eval_interval=4", "eval_max_tokens=256",
@@ -94,12 +103,47 @@ def step_costs(*arguments):
     return costs
 
 
+def round_costs():
+    """For each kind of model, the counts of a decoding round with 2 sequences and with 64."""
+    import transformers
+
+    from lmexp.data.tokenizer import Tokenizer
+    from lmexp.inference.requests import Request
+    from lmexp.inference.sampling import Sampling
+    from tests.devices import pretend
+
+    tokenizer = Tokenizer.train(stories(20), 300)
+    gpt2 = transformers.GPT2Config(
+        vocab_size=300, n_embd=16, n_layer=1, n_head=2, bos_token_id=0, eos_token_id=0
+    )
+    transformers.GPT2LMHeadModel(gpt2).save_pretrained("gpt2")
+    models = {name: (small_model(name, 300, num_layers=1), None) for name in ("llama", "xonelm")}
+    models["gpt2"] = lmexp.load_model("gpt2"), None
+    models["drafted"] = small_model("llama", 300, num_layers=1), small_model("llama", 300, num_layers=1)
+    sampling, costs = Sampling(repetition_penalty=1.1, logit_bias=((tokenizer.end_id, -100),)), {}
+    for name, (model, draft) in models.items():
+        engine = lmexp.InferenceEngine(model, tokenizer, pretend.DEVICE, draft=draft, draft_length=2)
+        grammar = engine.grammar_for({"type": "string", "minLength": 200})
+        for count in 2, 64:
+            batch = engine.new_batch()
+            for seed in range(count):
+                batch.add(Request([5] * (1 + seed % 2), 20, sampling, seed, top_log_probs=2, grammar=grammar))
+            for _ in range(3):
+                pretend.counts.clear()
+                list(batch.step())
+            costs.setdefault(name, []).append(dict(pretend.counts))
+            batch.clear()
+    return costs
+
+
 if __name__ == "__main__":
     from tests.devices import pretend  # noqa: F401
 
     fidelity.TIMED_TOKENS, fidelity.TIMED_ROUNDS = 2, 1  # decoding is slow here, and its speed means nothing
     if sys.argv[1] == "jobs":
         found = run_jobs("hardware=cpu")
+    elif sys.argv[1] == "rounds":
+        found = round_costs()
     else:
         write_data()
         found = {arguments: step_costs("hardware=cpu", *arguments.split()) for arguments in sys.argv[2:]}

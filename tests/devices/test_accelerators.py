@@ -73,6 +73,12 @@ def test_a_step_waits_for_the_device_at_most_twice_and_shapes_are_bounded():
         assert all(int(f"{size:b}".rstrip("0"), 2) < 8 for size in new_sizes), (arguments, new_sizes)
 
 
+def test_a_rounds_launches_and_waits_do_not_grow_from_2_sequences_to_64():
+    for name, (few, many) in on_pretend("-m", "tests.devices.jobs", "rounds").items():
+        assert 0 < many["blocking_transfers"] <= few["blocking_transfers"], name
+        assert 0 < many["launches"] <= few["launches"], name
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize(("precision", "tolerance"), [("fp32", 2e-3), ("auto", 5e-2)])
 def test_every_task_gives_the_cpus_result_on_a_gpu(precision, tolerance, monkeypatch, tmp_path, capsys):

@@ -11,7 +11,7 @@ from llvmlite import ir
 from lmexp import Int4Linear
 from lmexp.inference.fast_steps.cpu_step import CpuStep, _table
 from lmexp.kernels.cpu import decode, simd
-from lmexp.kernels.cpu.dots import build_dots
+from lmexp.kernels.cpu.dots import build_dots, build_loads
 from lmexp.kernels.packed import CpuTiles
 from tests.samples import small_model
 
@@ -25,21 +25,27 @@ def packed(values, layout):
 
 @pytest.mark.parametrize("layout", [CpuTiles(64, False), CpuTiles(32, False), CpuTiles(32, True)], ids=str)
 @pytest.mark.parametrize(("group_size", "symmetric"), [(32, True), (128, False)])
-def test_an_int4_layer_multiplies_its_grid_with_inputs_rounded_in_blocks(layout, group_size, symmetric):
+@pytest.mark.parametrize("tokens", [3, 33])
+def test_an_int4_layer_multiplies_its_grid_with_inputs_rounded_in_blocks(
+    tokens, layout, group_size, symmetric
+):
     layer = Int4Linear.from_float(torch.nn.Linear(256, 150), group_size, symmetric)
     weight = layer.unpack()
     layer.layout, layer.values = layout, packed(torch.nn.functional.pad(weight.values, (0, 0, 0, 42)), layout)
     assert torch.equal(layer.unpack().values, weight.values)
 
-    x, step = torch.randn(3, 256) * torch.rand(256) ** -1, CpuStep(small_model("llama"))
-    found = np.empty((3, 150), np.float32)
+    x, step = torch.randn(tokens, 256) * torch.rand(256) ** -1, CpuStep(small_model("llama"))
+    found = np.empty((tokens, 150), np.float32)
     decode.run(
-        _table([step._matmul(layer, 0, 1)]), [x.numpy(), found], np.zeros(3, decode.TOKEN), step._rotations
+        _table([step._matmul(layer, 0, 1)]),
+        [x.numpy(), found],
+        np.zeros(tokens, decode.TOKEN),
+        step._rotations,
     )
 
-    blocks = x.view(3, -1, 32)
+    blocks = x.view(tokens, -1, 32)
     steps = blocks.abs().amax(2, keepdim=True) / 127
-    expected = ((blocks / steps).round() * steps).view(3, -1) @ weight.dequantize().T + layer.bias
+    expected = ((blocks / steps).round() * steps).view(tokens, -1) @ weight.dequantize().T + layer.bias
     torch.testing.assert_close(torch.from_numpy(found), expected, rtol=1e-4, atol=1e-4)
 
 
@@ -49,8 +55,12 @@ def dots_module(triple, features):
     address = ir.IntType(64)
     kind = ir.FunctionType(ir.VoidType(), [address, address, address, simd.WORD, simd.WORDS.as_pointer()])
     function = ir.Function(module, kind, "dots")
-    builder, (*operands, out) = ir.IRBuilder(function.append_basic_block()), function.args
-    for index, totals in enumerate(build_dots(builder, triple, features.split(","), *operands)):
+    builder, (weights, stride, inputs, start, out) = (
+        ir.IRBuilder(function.append_basic_block()),
+        function.args,
+    )
+    pairs = build_loads(builder, weights, stride)
+    for index, totals in enumerate(build_dots(builder, triple, features.split(","), pairs, inputs, start)):
         builder.store(totals, builder.gep(out, [address(index)]), align=1)
     builder.ret_void()
     return llvm.parse_assembly(str(module))

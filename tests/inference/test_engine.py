@@ -4,7 +4,7 @@ import torch
 from lmexp import InferenceEngine, load_model, load_tokenizer
 from lmexp.checks import UserError
 from lmexp.data.batch import Batch
-from lmexp.inference import running_batch
+from lmexp.inference import admission, speculation
 from lmexp.inference.requests import Request
 from lmexp.inference.sampling import Sampling
 from tests.samples import small_model
@@ -20,10 +20,10 @@ def engine(request, tokenizer):
 
 @pytest.mark.parametrize("prefill", [512, 5])
 def test_cached_decoding_gives_the_logits_of_a_full_pass(engine, prefill, monkeypatch):
-    monkeypatch.setattr(running_batch, "PREFILL_TOKENS", prefill)
-    seen, choose = [], Sampling.choose
+    monkeypatch.setattr(admission, "PREFILL_TOKENS", prefill)
+    seen, choose = [], speculation.choose
     monkeypatch.setattr(
-        Sampling, "choose", lambda self, logits, rng: seen.append(logits) or choose(self, logits, rng)
+        speculation, "choose", lambda logits, *rest: seen.append(logits[0]) or choose(logits, *rest)
     )
     prompt = engine.encode(PROMPTS[0])
     [generation] = engine.complete([Request(prompt, 30, Sampling(1.0), seed=1)])
@@ -43,7 +43,7 @@ def test_llama_cache_can_be_cropped():
 
 @pytest.mark.parametrize("temperature", [0, 1.0])
 def test_a_prompt_in_a_batch_gives_what_it_gives_alone(engine, temperature, monkeypatch):
-    monkeypatch.setattr(running_batch, "MAX_SEQUENCES", 3)
+    monkeypatch.setattr(admission, "MAX_SEQUENCES", 3)
     options = {"max_new_tokens": 20, "temperature": temperature, "seed": 4, "stop": "e"}
     assert engine.generate(PROMPTS, **options) == [engine.generate(prompt, **options) for prompt in PROMPTS]
 

@@ -29,14 +29,14 @@ VARIANTS = [
 @torch.inference_mode()
 def stepwise(model, step, documents, prefill, counts):
     """Logits after each token past the first `prefill`: from `step`, `counts` at a time, and from a full pass."""
-    caches = [model.new_cache(len(ids) + 3) for ids in documents]
-    for cache in caches:
-        cache.stored.fill_(torch.nan)
+    pool = model.new_pool(10**8)
+    caches = [pool.allocate(len(ids) + 3) for ids in documents]
+    pool.stored.fill_(torch.nan)
     model.hidden_states(Batch.from_documents([ids[:prefill] for ids in documents]).to(model.device), caches)
     parts, start = [], prefill
     for count in counts:
         batch = Batch.from_documents([ids[start : start + count] for ids in documents])
-        assert step.takes(batch)
+        assert step.takes(batch, caches)
         parts.append(step(batch, caches, list(range(len(batch.tokens)))).unflatten(0, (len(documents), -1)))
         start += count
     return torch.cat(parts, 1), model(torch.tensor(documents, device=model.device)).logits[:, prefill:start]
@@ -74,6 +74,33 @@ def test_the_cpu_step_computes_a_quantized_models_stored_grid(quant_type, option
     assert (found - expected).norm() < tolerance * expected.norm()
 
 
+@pytest.mark.parametrize("options", [{"embeddings": True}, {"symmetric": False}], ids=str)
+def test_the_int4_step_gives_many_sequences_what_it_gives_each_alone(options):
+    model = quantize_model(small_model("llama", dim=64, num_layers=1), "int4_rtn", **options)
+    documents = torch.randint(64, (35, 6)).tolist()
+    with torch.inference_mode():
+        step, batch = CpuStep(model), Batch.from_documents(documents)
+        together = step(batch, [model.new_cache(6) for _ in documents], range(5, 6 * 35, 6))
+        for logits, ids in zip(together, documents, strict=True):
+            cache = model.new_cache(6)
+            *_, alone = [step(Batch.from_documents([[token]]), [cache], [0]) for token in ids]
+            assert (
+                torch.dist(logits, alone[0]) < 0.005 * alone.norm()
+            )  # a last digit can move a rounded input
+
+
+def test_graphs_are_captured_once_for_each_shape(tokenizer, monkeypatch):
+    captured = []
+    monkeypatch.setattr(graphed_step, "capture", lambda compute, x, _: captured.append(len(x)) or compute)
+    model = small_model("llama", len(tokenizer))
+    engine = InferenceEngine(model, tokenizer, draft=small_model("llama", len(tokenizer)))
+    prompts = [f"The cat number {number} went to the" for number in range(7)]
+    expected = engine.generate(prompts, 12, seed=1)
+    engine.target.fast_step = GraphedStep(model)
+    assert engine.generate(prompts, 12, seed=1) == expected == engine.generate(prompts, 12, seed=1)
+    assert 32 in captured and len(set(captured)) == len(captured)
+
+
 def test_the_cpu_step_gives_the_same_logits_with_any_number_of_threads():
     model, documents = (
         quantize_model(small_model("llama", dim=64), "int4_rtn"),
@@ -95,7 +122,7 @@ def test_a_number_that_is_not_finite_survives_the_rounding_of_inputs(quant_type)
 @pytest.mark.parametrize("quant_type", ["int4_rtn", "int8_dynamic", "fp8"])
 def test_the_graphed_step_takes_quantized_models(quant_type, device, monkeypatch):
     if device == "cpu":
-        monkeypatch.setattr(graphed_step, "capture", lambda compute, example: compute)
+        monkeypatch.setattr(graphed_step, "capture", lambda compute, *_: compute)
     model = quantize_model(small_model("llama", dim=64), quant_type, embeddings=True).to(device)
     found, expected = stepwise(model, GraphedStep(model), torch.randint(64, (1, 8)).tolist(), 4, [1] * 4)
     assert (found - expected).norm() < 0.03 * expected.norm()
@@ -124,8 +151,10 @@ def test_other_types_are_left_to_torch():
 @pytest.mark.parametrize("options", [*VARIANTS, {"mlp": ["relu2", "geglu"]}, {"name": "nanochat"}], ids=str)
 def test_the_graphed_step_gives_the_logits_of_a_full_pass(options, device, monkeypatch):
     if device == "cpu":  # which checks the fixed-shape arithmetic, without the graph
-        monkeypatch.setattr(graphed_step, "capture", lambda compute, example: compute)
+        monkeypatch.setattr(graphed_step, "capture", lambda compute, *_: compute)
     torch.set_float32_matmul_precision("highest")
     model = small_model(**{"name": "llama"} | options).to(device)
-    found, expected = stepwise(model, GraphedStep(model), torch.randint(64, (1, 12)).tolist(), 4, [1] * 8)
+    found, expected = stepwise(
+        model, GraphedStep(model), torch.randint(64, (3, 24)).tolist(), 12, [1, 4, 1, 1, 2]
+    )
     torch.testing.assert_close(found, expected, atol=1e-4, rtol=1e-4)

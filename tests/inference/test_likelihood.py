@@ -6,7 +6,6 @@ import torch
 from lmexp import InferenceEngine, UserError, load_model, quantize_model
 from lmexp.inference import likelihood
 from lmexp.inference.likelihood import Pair, encode_pair, log_likelihoods
-from lmexp.inference.prefixes import KeptPrefixes
 from lmexp.inference.requests import Request
 from lmexp.inference.sampling import Sampling
 from tests.models.test_bridge import FAMILIES, checkpoint
@@ -52,9 +51,10 @@ def test_each_pair_gets_what_it_gets_alone(kind, tokenizer, monkeypatch):
 @pytest.mark.parametrize("kind", ["llama", "xonelm", "gpt2", "gemma3_text"])
 def test_a_context_is_read_once_and_only_continuations_get_logits(kind, tokenizer):
     model, rows = model_of(kind, tokenizer), {"mlp": 0, "head": 0}
+    assert getattr(model, "can_join_caches", True)  # its check runs the model too
     for name, layer in ("mlp", model.blocks[0].mlp), ("head", model.head):
         layer.register_forward_hook(
-            lambda _, given, __, name=name: rows.update({name: rows[name] + given[0].shape[-2]})
+            lambda _, given, __, name=name: rows.update({name: rows[name] + given[0][..., 0].numel()})
         )
     log_likelihoods(model, [Pair(tuple(range(50)), (first, 1, 2)) for first in range(4)])
     assert rows["head"] == 4 * 3 and 50 + 4 * 2 <= rows["mlp"] <= 49 + 4 * 3
@@ -86,12 +86,12 @@ def test_a_long_context_loses_its_start_with_a_warning(tokenizer, capsys):
 @pytest.mark.parametrize("kind", [kind for kind in KINDS if kind != "int8"])
 def test_a_kept_prefix_changes_no_answer(kind, tokenizer):
     engine, pick = InferenceEngine(model_of(kind, tokenizer), tokenizer), random.Random(0)
-    batch, said, reused = engine.new_batch(KeptPrefixes()), [], []
+    batch, said, reused = engine.new_batch(keeps_prefixes=True), [], []
     for dropped in 0, 0, 1, 3, 20, 0:  # a template may rewrite the end of the conversation
         prompt = said[: max(len(said) - dropped, 0)] + pick.choices(range(1, 320), k=9)
         request = Request(prompt, 6, Sampling(temperature=0))
         sequence = batch.add(request)
-        while batch.sequences:
+        while len(batch):
             list(batch.step())
         assert [sequence.generation] == engine.complete([request])
         reused.append((sequence.generation.reused, len(said)))

@@ -11,8 +11,9 @@ from transformers import (
 )
 
 from lmexp import InferenceEngine, save_model
+from lmexp.inference.penalties import Place, adjusted
 from lmexp.inference.requests import Request
-from lmexp.inference.sampling import Sampling
+from lmexp.inference.sampling import Sampling, choose, probabilities
 from tests.samples import small_model
 
 
@@ -27,15 +28,30 @@ def filtered_by_transformers(logits, temperature, top_p, top_k):
     return scores[0].softmax(0)
 
 
-@pytest.mark.parametrize(
-    "settings",
-    [(1.0, 1.0, 0), (0.7, 0.9, 50), (2.0, 0.95, 0), (0.3, 0.5, 0), (1.0, 1.0, 3), (1.0, 1e-6, 5000)],
-)
-def test_distribution_equals_that_of_transformers(settings):
-    logits = 2 * torch.randn(1000)
-    torch.testing.assert_close(
-        Sampling(*settings).probabilities(logits), filtered_by_transformers(logits, *settings)
-    )
+SETTINGS = [(1.0, 1.0, 0), (0.7, 0.9, 50), (2.0, 0.95, 0), (0.3, 0.5, 0), (1.0, 1.0, 3), (1.0, 1e-6, 5000)]
+
+
+def test_each_rows_distribution_equals_that_of_transformers():
+    logits = 2 * torch.randn(len(SETTINGS), 1000)
+    expected = [filtered_by_transformers(row, *each) for row, each in zip(logits, SETTINGS, strict=True)]
+    found = probabilities(logits, [Sampling(*each) for each in SETTINGS])
+    torch.testing.assert_close(found, torch.stack(expected))
+
+
+def test_a_token_is_where_one_random_number_falls_in_the_cumulative_distribution():
+    samplings = [Sampling(*each) for each in [*SETTINGS, (0, 1, 0)] * 10]
+    logits, expected = 2 * torch.randn(len(samplings), 1000), []
+    for seed, probs in enumerate(probabilities(logits, samplings).double()):
+        point = torch.rand((), generator=torch.Generator().manual_seed(seed), dtype=torch.float64)
+        expected.append(int((probs.cumsum(0) <= point).sum()))
+    assert choose(logits, samplings, [torch.Generator().manual_seed(seed) for seed in range(70)]) == expected
+
+
+def test_the_bias_and_the_two_penalties_follow_openais_formula():
+    sampling = Sampling(frequency_penalty=0.5, presence_penalty=2, logit_bias=((0, 7), (1, -1)))
+    logits = torch.zeros(2, 5)
+    found = adjusted(logits, [Place(Sampling(), [4], [1]), Place(sampling, [4], [1, 2, 2, 2])])
+    assert found.tolist() == [[0] * 5, [7, -3.5, -3.5, 0, 0]] and not logits.any()
 
 
 @pytest.mark.parametrize("settings", [(1.0, 1.0, 0), (0.7, 0.9, 50)])
@@ -46,7 +62,8 @@ def test_the_penalty_and_min_p_are_those_of_transformers(settings):
     expected = MinPLogitsWarper(0.05)(None, filtered_by_transformers(penalized, *settings).log()[None])[
         0
     ].softmax(0)
-    torch.testing.assert_close(sampling.probabilities(sampling.penalized(logits, seen.tolist())), expected)
+    place = Place(sampling, seen[:100].tolist(), seen[100:].tolist())
+    torch.testing.assert_close(probabilities(adjusted(logits[None], [place]), [sampling])[0], expected)
 
 
 def test_the_penalty_counts_the_prompt_and_the_answer_with_a_draft_too(tokenizer):
@@ -64,7 +81,9 @@ def test_the_penalty_counts_the_prompt_and_the_answer_with_a_draft_too(tokenizer
 
 def test_frequencies_match_the_filtered_distribution():
     logits, generator, sampling = torch.randn(30), torch.Generator().manual_seed(0), Sampling(0.8, 0.9, 12)
-    counts = torch.tensor([sampling.choose(logits, generator) for _ in range(6000)]).bincount(minlength=30)
+    counts = torch.tensor(choose(logits.expand(6000, -1), [sampling] * 6000, [generator] * 6000)).bincount(
+        minlength=30
+    )
     right, wrong = (filtered_by_transformers(logits, t, 0.9, 12).double() for t in (0.8, 1.0))
     kept = right > 0
     assert not counts[~kept].any()

@@ -10,10 +10,9 @@ from scipy.stats import chisquare
 from lmexp import InferenceEngine, load_draft
 from lmexp.checks import UserError
 from lmexp.data.tokenizer import Tokenizer
-from lmexp.inference import running_batch as loop
-from lmexp.inference import speculation
+from lmexp.inference import admission, speculation
 from lmexp.inference.requests import Request, acceptance_rate
-from lmexp.inference.sampling import Sampling, draw
+from lmexp.inference.sampling import Sampling
 from lmexp.models.formats.folder import save_model
 from tests.samples import small_model, stories
 
@@ -73,7 +72,7 @@ def test_a_useless_draft_of_another_shape_changes_nothing(names, tokenizer):
 @pytest.mark.parametrize("sampling", [GREEDY, Sampling(1.0, 0.9, 20)])
 def test_a_model_accepts_all_of_its_own_proposals_in_fewer_passes(name, sampling, tokenizer, monkeypatch):
     """A draft's cache that went wrong would cost speed only, which no comparison of outputs shows."""
-    monkeypatch.setattr(loop, "PREFILL_TOKENS", 5)
+    monkeypatch.setattr(admission, "PREFILL_TOKENS", 5)
     monkeypatch.setattr(tokenizer, "stop_ids", frozenset())
     target, passes = small_model(name, 320), []
     engine = InferenceEngine(target, tokenizer, draft=copy.deepcopy(target), draft_length=3)
@@ -130,20 +129,18 @@ def test_sampled_speculation_draws_from_the_targets_distribution(name, tokenizer
     assert chi_square_p(name, Sampling(0.6, 1.0, 3), tokenizer, 1200) > 0.01
 
 
-def replace_from_the_target(token, p, q, generator):
-    return token if torch.rand((), generator=generator) * q[token] < p[token] else draw(p, generator)
-
-
 def test_a_wrong_acceptance_rule_fails_that_test(tokenizer, monkeypatch):
-    monkeypatch.setattr(speculation, "keep_or_replace", replace_from_the_target)
+    monkeypatch.setattr(speculation, "residual", lambda p, q: p)
     assert chi_square_p("llama", Sampling(0.6, 1.0, 3), tokenizer, 1200) < 1e-4
 
 
 def test_a_token_is_kept_as_often_as_the_distributions_overlap():
     p, q = torch.tensor([0.5, 0.3, 0.2, 0.0]), torch.tensor([0.1, 0.5, 0.0, 0.4])
     generator = torch.Generator().manual_seed(0)
-    proposed = [draw(q, generator) for _ in range(4000)]
-    kept = [speculation.keep_or_replace(token, p, q, generator) for token in proposed]
+    proposals = [speculation.Proposal(Sampling(1, 1, 0), generator) for _ in range(4000)]
+    speculation.extend(proposals, q.log().expand(4000, -1))
+    proposed = [each.tokens[0] for each in proposals]
+    kept = [tokens[0] for tokens in speculation.verify(proposals, p.log().expand(8000, -1))]
     assert 3 not in kept and chisquare([kept.count(i) for i in range(3)], [2000, 1200, 800]).pvalue > 0.01
     assert sum(a == b for a, b in zip(proposed, kept, strict=True)) / 4000 == pytest.approx(0.4, abs=0.025)
 

@@ -111,6 +111,20 @@ def test_loss_gradient_cache_and_files_are_those_of_transformers(family, tokeniz
             logits = ours.head_logits(ours.hidden_states(Batch.from_documents([row[start:stop]]), [cache]))
             torch.testing.assert_close(logits, expected.logits[0, start:stop], atol=1e-4, rtol=1e-3)
 
+    assert ours.can_join_caches
+    caches = [ours.new_cache() for _ in range(3)]
+    with torch.no_grad():
+        # Sequences of different lengths read together, and leave and join again.
+        for counts in [9, 2, 5], [1, 1, 1], [1, 1, 1], [0, 1, 1], [1, 2, 2], [1, 1, 0]:
+            spans = {
+                each: slice(each.length, each.length + n) for each, n in zip(caches, counts, strict=True) if n
+            }
+            hidden = ours.hidden_states(
+                Batch.from_documents([row[span] for span in spans.values()]), list(spans)
+            )
+            whole = torch.cat([expected.logits[0, span] for span in spans.values()])
+            torch.testing.assert_close(ours.head_logits(hidden), whole, atol=1e-4, rtol=1e-3)
+
     save_model(ours, tokenizer, "ours")
     torch.testing.assert_close(AutoModelForCausalLM.from_pretrained("ours")(TOKENS).logits, expected.logits)
     torch.testing.assert_close(load_model("ours")(TOKENS).logits, ours(TOKENS).logits)

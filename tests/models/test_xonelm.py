@@ -163,7 +163,7 @@ def test_cache_and_work_per_token_stop_growing(monkeypatch):
     cache, sizes = model.new_cache(), []
     for token in range(64):
         model.hidden_states(Batch.from_documents([[token]]), [cache])
-        held = [cache.latents, cache.hidden, *cache.hubs, *([] if cache.memory is None else [cache.memory])]
+        held = [cache.latents, cache.hidden, cache.hubs, *([] if cache.memory is None else [cache.memory])]
         sizes.append(sum(tensor.numel() for tensor in held))
     assert len(set(sizes[8:])) == 1
     assert max(keys) == 8 + 8  # the hub and one window

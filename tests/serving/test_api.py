@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from lmexp import InferenceEngine
-from lmexp.inference import running_batch
+from lmexp.inference import admission, running_batch
 from lmexp.inference.requests import Request
 from lmexp.inference.sampling import Sampling
 from lmexp.serving import scheduler
@@ -18,6 +18,7 @@ from tests.samples import small_model, stories
 from tests.servers import HI, reciting, serving
 from tests.templates import STYLES, TOOL, with_template
 
+JSON_OBJECT = {"type": "json_object"}
 NAME = TOOL["function"]["name"]
 CALL = json.dumps({"name": NAME, "arguments": {"city": "Köln"}}, ensure_ascii=False)
 
@@ -129,7 +130,7 @@ def test_even_an_end_token_is_scored(engine):
 
 @pytest.mark.parametrize("drafted", [False, True])
 def test_an_answer_is_the_same_alone_and_in_a_crowd(drafted, engine, monkeypatch):
-    monkeypatch.setattr(running_batch, "MAX_SEQUENCES", 5)
+    monkeypatch.setattr(admission, "MAX_SEQUENCES", 5)
     prompts = [(story[: 10 + 9 * index], 3 + 2 * index) for index, story in enumerate(stories(12))]
     draft = small_model("xonelm", len(engine.tokenizer)) if drafted else None
     served, reads = InferenceEngine(engine.model, engine.tokenizer, draft=draft), []
@@ -158,7 +159,7 @@ def test_a_conversation_is_not_read_again(server, engine):
     assert second.choices[0].message.content == engine.chat(turns, 8, temperature=0)
 
 
-def test_a_tool_call_comes_back_as_one_and_its_result_goes_in(engine):
+def test_a_tool_call_comes_back_as_one_and_its_result_goes_in(engine, capsys):
     calling = reciting(engine.model, engine.tokenizer, f"Let me see.\n<tool_call>\n{CALL}\n</tool_call>")
     plain = with_template(STYLES[next(iter(STYLES))].replace("if tools", "if false"))
     with serving(tiny=calling, plain=InferenceEngine(small_model("llama", len(plain)), plain)) as server:
@@ -172,8 +173,9 @@ def test_a_tool_call_comes_back_as_one_and_its_result_goes_in(engine):
         turns = [*HI, choice.message, {"role": "tool", "tool_call_id": call.id, "content": "Rain"}]
         after = chat.create(**asked | {"messages": turns, "tool_choice": "none"}).choices[0]
         assert after.finish_reason == "stop" and CALL in after.message.content
-        with pytest.raises(openai.BadRequestError, match="no place for tools"):
-            chat.create(**asked | {"model": "plain"})
+        short = asked | {"model": "plain", "max_tokens": 3}
+        assert chat.create(**short).choices == chat.create(**short | {"tools": None}).choices
+        assert "no place for tools" in capsys.readouterr().err
         with pytest.raises(openai.NotFoundError, match="tiny, plain"):
             chat.create(**asked | {"model": "other"})
 
@@ -228,7 +230,25 @@ def test_only_a_well_formed_call_leaves_the_text_however_it_is_cut(said, text, c
             "not text",
         ),
         ("chat/completions", {"messages": HI, "max_token": 1}, 400, "Did you mean max_tokens"),
-        ("chat/completions", {"messages": HI, "presence_penalty": 1}, 400, "repetition_penalty"),
+        ("chat/completions", {"messages": HI, "presence_penalty": 3}, 400, "presence_penalty"),
+        ("chat/completions", {"messages": HI, "logit_bias": {"99999": 1}}, 400, "ids from 0"),
+        ("chat/completions", {"messages": HI, "response_format": {"type": "xml"}}, 400, "json_schema"),
+        (
+            "chat/completions",
+            {"messages": HI, "response_format": JSON_OBJECT, "stop": "}"},
+            400,
+            "stop could cut",
+        ),
+        (
+            "chat/completions",
+            {"messages": HI, "response_format": JSON_OBJECT | {"schema": {"not": {}}}},
+            400,
+            '"not"',
+        ),
+        ("chat/completions", {"messages": HI, "add_generation_prompt": False}, 400, "continue_final_message"),
+        ("responses", {"input": "Hi", "previous_response_id": "a"}, 400, "stores nothing"),
+        ("responses", {"input": "Hi", "tools": [{"type": "web_search"}]}, 400, "runs none itself"),
+        ("responses", {"input": [{"type": "item_reference"}]}, 400, "item_reference"),
         ("chat/completions", {"messages": HI, "tool_choice": "required"}, 400, "tool_choice"),
         ("chat/completions", {"messages": HI, "tools": [{}]}, 400, "tools"),
         ("chat/completions", {"messages": HI, "stop": ""}, 400, "stop"),
@@ -319,4 +339,6 @@ def test_one_call_at_a_time_and_half_a_character_in_it(engine):
         _, reply = server.ask(
             "/v1/chat/completions", {"messages": HI, "tools": [TOOL], "parallel_tool_calls": False}
         )
-    assert len(reply["choices"][0]["message"]["tool_calls"]) == 1
+        message = reply["choices"][0]["message"]
+        assert server.ask("/v1/chat/completions", {"messages": [*HI, message, *HI]})[0] == 200
+    assert len(message["tool_calls"]) == 1

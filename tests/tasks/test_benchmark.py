@@ -10,7 +10,10 @@ from lmexp import load_tokenizer, save_model
 from lmexp.data import TextData
 from lmexp.evaluation.benchmarks import contamination
 from lmexp.evaluation.benchmarks.examinee import Examinee
+from lmexp.inference.requests import Request
+from lmexp.inference.sampling import Sampling
 from tests.samples import quiz, small_model, stories, write_jsonl, write_stories
+from tests.servers import reciting
 
 ACCURACIES = [
     {"metric": name, "aggregation": "mean", "higher_is_better": True} for name in ("acc", "acc_norm")
@@ -99,6 +102,19 @@ def test_a_generated_answer_is_that_of_lm_evals_own_model(peer, trained, script)
     ).result
     scores = result["benchmarks"]["known"]
     assert (scores["accuracy"], scores["accuracy_norm"], scores["chance"]) == (0.75, None, None)
+
+
+@pytest.mark.parametrize("opening", ["<think>", ""])
+def test_reasoning_is_no_part_of_an_answer_and_no_stop_string_ends_it(opening, tokenizer, capsys):
+    from lmexp.evaluation.benchmarks.harness import _answers
+
+    engine = reciting(small_model("llama", len(tokenizer)), tokenizer, f"{opening}5. No.</think>6. More")
+    prompt = engine.encode("3 + 3?" if opening else "3 + 3?<think>")
+    assert _answers(engine, [Request(prompt, length, Sampling(0), 0, ["."]) for length in (60, 12)]) == [
+        "6",
+        "",
+    ]
+    assert "1 of 2 answers ended within the model's reasoning" in capsys.readouterr().err
 
 
 def test_a_baseline_is_compared_question_by_question(trained, script):

@@ -20,10 +20,9 @@ from lmexp.data.chat.messages import (
     reasoning_of,
     without_reasoning,
 )
-from lmexp.data.chat.template import ChatTemplate, shared_start
+from lmexp.data.chat.template import LANDMARK, ChatTemplate, shared_start
 from lmexp.data.records import BadRow
 
-LANDMARK = "\ufdd1"  # a Unicode noncharacter, to find a turn's end in the rendered text
 SEPARATOR = "\x01"  # merges with nothing, so the text after it is tokenized as a continuation
 LOST_REASONING = (
     "The chat template has no place for an answer's reasoning, so that is not trained on. "

@@ -2,6 +2,7 @@
 
 import json
 import re
+import threading
 import time
 from collections.abc import Callable, Iterable, Iterator, Sized
 from datetime import datetime
@@ -23,6 +24,16 @@ PADDING_FILTERS = ("center", "indent", "batch", "slice", "tojson")  # a number i
 TEMPLATE_DATE = datetime(2025, 1, 1)
 
 
+class _Clock(threading.local):
+    """Of the rendering that this thread is in."""
+
+    steps = 0
+    started = 0.0
+
+
+_clock = _Clock()
+
+
 class Sandbox(ImmutableSandboxedEnvironment):
     """One compiled template."""
 
@@ -33,7 +44,6 @@ class Sandbox(ImmutableSandboxedEnvironment):
         self.filters |= {"tojson": _to_json, "_timed": self._timed, "_bounded": _bounded}
         self.filters |= {name: _with_small_numbers(self.filters[name]) for name in PADDING_FILTERS}
         self.globals.update(variables, raise_exception=_refuse, strftime_now=TEMPLATE_DATE.strftime)
-        self._steps, self._started = 0, 0.0
 
         source = GENERATION_MARKER.sub(lambda m: m[1] + ("endif" if m[2] else "if true") + m[3], source)
         try:
@@ -54,7 +64,7 @@ class Sandbox(ImmutableSandboxedEnvironment):
         self._template.globals = dict(self._template.globals)  # Jinja copies its ChainMap slowly, each time
 
     def render(self, variables: dict[str, Any]) -> str:
-        self._steps = 0
+        _clock.steps = 0
         try:
             return self._template.render(variables)
         except RecursionError:
@@ -99,10 +109,10 @@ class Sandbox(ImmutableSandboxedEnvironment):
 
     def _step(self) -> None:
         """The clock is slow to read, and most conversations end before its first reading."""
-        self._steps += 1
-        if self._steps == 64:
-            self._started = time.thread_time()
-        elif self._steps % 64 == 0 and time.thread_time() - self._started > MAX_SECONDS:
+        _clock.steps += 1
+        if _clock.steps == 64:
+            _clock.started = time.thread_time()
+        elif _clock.steps % 64 == 0 and time.thread_time() - _clock.started > MAX_SECONDS:
             raise _past_limit(f"runs for longer than the limit of {MAX_SECONDS} seconds")
 
 

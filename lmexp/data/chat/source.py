@@ -72,6 +72,7 @@ class ChatData(FileSource):
 
     def record_of(self, row: dict[str, Any], domain: str, where: str) -> Record:
         self._check_rating(row, where)
+        self._check_generated(row, where)
         return Record(self.content_of(row), domain, where, template_args=self._template_args(row, where))
 
     def content_of(self, row: dict[str, Any]) -> list[Turn]:
@@ -138,6 +139,14 @@ class ChatData(FileSource):
 
     def _turns(self, messages: Any) -> list[Turn]:
         return read_turns(messages, self.fields)
+
+    def _check_generated(self, row: dict[str, Any], where: str) -> None:
+        """task=generate writes these fields beside an answer. Looking them up spares them a warning."""
+        if "finish_reason" not in row or "sample" not in row:
+            return
+        finish_reason, _, _ = map(row.get, ("finish_reason", "sample", "reference"))
+        if finish_reason in ("length", "context"):
+            self.notes.setdefault("Answers that were cut off are trained on as if they ended there", where)
 
     def _check_rating(self, row: dict[str, Any], where: str) -> None:
         """True or false is plain enough to act on. What a number means, only the user knows."""

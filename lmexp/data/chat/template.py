@@ -39,6 +39,7 @@ DEFAULT_TEMPLATE = (
 CONTENT_TAGS = re.compile(r"</?(think|tool_call|tool_response)>")
 # A Unicode noncharacter. Inside a token's spelling it hides the token, and the tokenizer then drops it.
 ESCAPE = "\ufdd0"
+LANDMARK = "\ufdd1"  # a Unicode noncharacter, to find a turn's end in the rendered text
 TAG_OR_CHARACTER = re.compile(r"<[^<>\s]*>|.", re.DOTALL)
 PROBE: list[Message] = [
     {"role": "user", "content": "probe1"},
@@ -85,6 +86,18 @@ class ChatTemplate:
         except BadRow as error:
             raise UserError(f"This conversation cannot be a prompt: {error}.") from None
         return text
+
+    def continued_text(self, messages: Sequence[Message], arguments: dict[str, Any] | None = None) -> str:
+        """The conversation up to the end of its last message's content, which the model then goes on with."""
+        try:
+            *earlier, last = self.prepare(messages)
+            marked = last | {"content": (last.get("content") or "") + LANDMARK}
+            text = self.render([*earlier, marked], self.escaped(arguments or {}))
+            if LANDMARK not in text:
+                raise BadRow("the chat template leaves out its last message")
+        except BadRow as error:
+            raise UserError(f"This conversation cannot be continued: {error}.") from None
+        return text.rpartition(LANDMARK)[0]
 
     def prepare(self, messages: Sequence[Message]) -> list[Message]:
         """As `render` takes them."""

@@ -16,6 +16,7 @@ class Fields(dict[str, Any]):
         super().__init__((field_name(name), value) for name, value in row.items())
         if len(self) < len(row) and "" not in self:
             raise BadRow("two fields differ only in letter case; rename one")
+        self.as_given = row
         self._read: set[str] = set()
 
     def __getitem__(self, name: str) -> Any:

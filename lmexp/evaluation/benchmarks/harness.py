@@ -5,6 +5,7 @@ import random
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -15,9 +16,12 @@ from lm_eval.models.utils import normalize_gen_kwargs
 from lm_eval.tasks import TaskManager
 
 from lmexp.checks import UserError, first_line, suggestion
+from lmexp.data.chat.template import any_of
 from lmexp.evaluation.benchmarks.examinee import Examinee
 from lmexp.evaluation.benchmarks.suite import Answer
-from lmexp.inference.requests import Request
+from lmexp.inference.engine import InferenceEngine
+from lmexp.inference.reasoning import opens_reasoning, split_reasoning
+from lmexp.inference.requests import Generation, Request
 from lmexp.inference.sampling import Sampling
 from lmexp.runtime.files import digest, file_digest
 from lmexp.tracking import console
@@ -69,7 +73,43 @@ class HarnessModel(LM):
             prepared.append(Request(prompt[-room:], length, sampling, index, stop))
         for change, count in changes.items():
             console.warn(f"{count:,} of {len(requests):,} prompts {change}.")
-        return [generation.text for generation in engine.complete(prepared, label="Answering")]
+        return _answers(engine, prepared)
+
+
+def _answers(engine: InferenceEngine, requests: list[Request]) -> list[str]:
+    """Without any reasoning. A stop string ends the answer, so one within the reasoning does not count."""
+
+    def split(request: Request, generation: Generation) -> tuple[str, str]:
+        return split_reasoning(engine.tokenizer, request.prompt, generation.text)
+
+    generations = engine.complete(requests, label="Answering")
+    stopped_early = []
+    for index, (request, generation) in enumerate(zip(requests, generations, strict=True)):
+        answer = split(request, generation)[1]
+        has_reasoned = answer != generation.text or opens_reasoning(engine.tokenizer, request.prompt)
+        is_by_string = (
+            generation.finish_reason == "stop" and generation.token_ids[-1] not in engine.tokenizer.stop_ids
+        )
+        if has_reasoned and is_by_string and not answer:
+            stopped_early.append(index)
+    if stopped_early:
+        again = engine.complete(
+            [replace(requests[index], stop=()) for index in stopped_early], label="Reasoning"
+        )
+        for index, generation in zip(stopped_early, again, strict=True):
+            generations[index] = generation
+
+    answers, unfinished = [], 0
+    for request, generation in zip(requests, generations, strict=True):
+        thought, answer = split(request, generation)
+        unfinished += bool(thought and not answer)
+        answers.append(any_of(request.stop).split(answer, maxsplit=1)[0])
+    if unfinished:
+        console.warn(
+            f"{unfinished:,} of {len(requests):,} answers ended within the model's reasoning, and count as empty. "
+            "Raise the benchmark's max_gen_toks, or switch reasoning off in tokenizer.template_args."
+        )
+    return answers
 
 
 class HarnessSuite:

@@ -15,7 +15,7 @@ from lmexp.inference.decoder import Decoder
 from lmexp.inference.engine import DecodingLoop
 from lmexp.inference.requests import Generation, Request
 from lmexp.inference.running_batch import prefilled
-from lmexp.inference.sampling import Sampling
+from lmexp.inference.sampling import Sampling, probabilities
 from lmexp.inference.text_stream import Vocabulary
 
 FORCED_TOKENS = 128  # read at a time, which bounds the logits
@@ -79,7 +79,7 @@ def timed(loop: DecodingLoop, request: Request) -> Timed:
 @torch.inference_mode()
 def compare(pair: Pair, request: Request) -> Comparison:
     """Both decode greedily. The request's sampling matters only to `overlaps`."""
-    greedy, chances = replace(request, sampling=Sampling(temperature=0)), request.sampling.probabilities
+    greedy = replace(request, sampling=Sampling(temperature=0))
     target, draft = timed(pair.alone(pair.target), greedy), timed(pair.alone(pair.draft), greedy)
     tokens, drafted = target.generation.token_ids, draft.generation.token_ids
     target_choices, draft_choices, overlaps, target_loss = [], [], [], 0.0
@@ -88,7 +88,8 @@ def compare(pair: Pair, request: Request) -> Comparison:
     ):
         target_choices += ours.argmax(1).tolist()
         draft_choices += theirs.argmax(1).tolist()
-        overlaps += [float(chances(p).minimum(chances(q)).sum()) for p, q in zip(ours, theirs, strict=True)]
+        p, q = (probabilities(logits, [request.sampling] * len(logits)) for logits in (ours, theirs))
+        overlaps += p.minimum(q).sum(1).tolist()
         target_loss += _loss(ours, following)
     draft_loss = target_loss
     if drafted != tokens:
@@ -105,8 +106,9 @@ def forced(decoder: Decoder, request: Request, tokens: list[int]) -> Iterator[tu
     fed = [request.prompt[-1], *tokens[:-1]]
     for start in range(0, len(tokens), FORCED_TOKENS):
         part = slice(start, start + FORCED_TOKENS)
-        [logits] = decoder.read([fed[part]], [cache], [len(fed[part])])
+        logits = decoder.read([fed[part]], [cache], [len(fed[part])])
         yield logits, torch.tensor(tokens[part], device=logits.device)
+    decoder.free(cache)
 
 
 def _loss(logits: Tensor, following: Tensor) -> float:

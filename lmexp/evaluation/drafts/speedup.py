@@ -13,8 +13,8 @@ from lmexp.evaluation.drafts.agreement import Comparison, Pair, Timed, timed
 from lmexp.inference.decoder import Decoder
 from lmexp.inference.requests import Request, acceptance_rate
 from lmexp.inference.running_batch import prefilled
-from lmexp.inference.speculation import Proposal
-from lmexp.models.base import Cache
+from lmexp.inference.speculation import Proposal, extend
+from lmexp.models.cache_pool import Cache
 from lmexp.tracking import console
 
 LONGEST_DRAFT = 8
@@ -131,8 +131,8 @@ def _step_costs(
         started = time.perf_counter()
         proposal = Proposal(request.sampling, generator)
         for _ in range(count):
-            [logits] = decoder.read([tokens[-1:] * width], [cache], [width])
-            proposal.extend(logits[-1])
+            logits = decoder.read([tokens[-1:] * width], [cache], [width])
+            extend([proposal], logits[-1:])
         cache.crop(place)
         return (time.perf_counter() - started) / count
 
@@ -144,6 +144,8 @@ def _step_costs(
             drafting = steps(pair.draft, draft, length, 1)
             verifying = steps(pair.target, target, 1, length + 1)
             samples[length].append((drafting / unit, verifying / unit))
+    pair.target.free(target)
+    pair.draft.free(draft)
     return {
         length: (statistics.median(c for c, _ in rounds), statistics.median(v for _, v in rounds))
         for length, rounds in samples.items()

@@ -19,7 +19,7 @@ from lmexp.models.quantized import INT4_KERNEL_TOKENS, quantized_layers
 class FastStep(Protocol):
     """Computes the logits of a few tokens faster than the model does, on the model's own weights and caches."""
 
-    def takes(self, batch: Batch) -> bool: ...
+    def takes(self, batch: Batch, caches: Sequence[Any]) -> bool: ...
 
     def __call__(self, batch: Batch, caches: Sequence[Any], rows: Sequence[int]) -> Tensor: ...
 
@@ -55,12 +55,14 @@ def _try_step(device: torch.device, *case: object, model: Llama) -> Pairs:
         raise Unavailable("it is for the parts that it knows, on CUDA or in fp32, int8 and int4 on a CPU")
     # With this many tokens, quantized layers on a CPU multiply in fp32, which makes a precise reference.
     tokens = [token % model.vocab_size for token in range(INT4_KERNEL_TOKENS["cpu"] + 1)]
-    plain = short.head_logits(short.hidden_states(Batch.from_documents([tokens]).to(device))[:3])
+    plain = short.head_logits(short.hidden_states(Batch.from_documents([tokens]).to(device))[:6])
     if not plain.isfinite().all():
         return []  # the model is at fault, not the step, and the decoder will report it
-    cache = short.new_cache(3)
-    fast = torch.cat([step(Batch.from_documents([[token]]), [cache], [0]) for token in tokens[:3]])
-    return [(fast, plain.bfloat16() if quantized_layers(model) else plain)]  # its dtype sets the tolerance
+    cache = short.new_cache(6)
+    fast = [step(Batch.from_documents([[token]]), [cache], [0]) for token in tokens[:2]]
+    fast.append(step(Batch.from_documents([tokens[2:6]]), [cache], range(4)))
+    expected = plain.bfloat16() if quantized_layers(model) else plain  # its dtype sets the tolerance
+    return [(torch.cat(fast), expected)]
 
 
 DECODING_STEP = FastPath("Llama's decoding step", _try_step)

@@ -18,14 +18,15 @@ from lmexp.kernels.matmul import Linear
 from lmexp.kernels.packed import CpuTiles
 from lmexp.models.base import soft_capped
 from lmexp.models.layers import RMSNorm, SwiGLU, WeightlessRMSNorm
-from lmexp.models.llama.attention import Attention, KVCache
+from lmexp.models.llama.attention import Attention
+from lmexp.models.llama.cache import BLOCK_TOKENS, KVCache
 from lmexp.models.llama.model import Llama
 from lmexp.models.parts import part_classes
 from lmexp.models.quantized import INPUT_LEVELS, Int4Linear, Int8Linear
 from lmexp.models.rotary import rotation_at
 
 KNOWN_PARTS = {Attention, SwiGLU, RMSNorm, WeightlessRMSNorm}
-MAX_TOKENS = 16  # beyond this, torch's matmuls win
+MAX_TOKENS = 16  # beyond this, torch's matmuls win, except in int4
 BUFFERS = RESIDUAL, NORMED, QUERY, KEY, VALUE, GATE, UP = range(7)
 LOGITS = len(BUFFERS)
 Operation = dict[str, Any]  # fields of decode.OPERATION
@@ -40,6 +41,8 @@ class CpuStep:
         head = [self._norm(model.norm, RESIDUAL, NORMED), self._matmul(model.head, NORMED, LOGITS)]
         self._head = _table(head)
         self._widest = int(self._blocks["rows"].max())
+        self._heads = int(self._blocks["width"].max()) // model.head_dim  # at most
+        self._takes_many, self._head_takes_many = _is_int4(self._blocks), _is_int4(self._head)
 
     @staticmethod
     def suits(model: Llama) -> bool:
@@ -51,15 +54,17 @@ class CpuStep:
             and all(map(_has_kernel, [model.head, *layers]))
         )
 
-    def takes(self, batch: Batch) -> bool:
-        return len(batch.tokens) <= MAX_TOKENS
+    def takes(self, batch: Batch, caches: Sequence[KVCache]) -> bool:
+        return self._takes_many or len(batch.tokens) <= MAX_TOKENS
 
     def __call__(self, batch: Batch, caches: Sequence[KVCache], rows: Sequence[int]) -> Tensor:
         """The logits after the tokens at `rows`."""
         tokens = self._reserve(batch, caches)
         x = self.model.input_states(batch.tokens).numpy()
         buffers = [x, *np.empty((len(BUFFERS) - 1, len(x) * self._widest), np.float32)]
-        decode.run(self._blocks, buffers, tokens, self._rotations)
+        decode.run(self._blocks, buffers, tokens, self._rotations, self._heads)
+        if len(rows) > MAX_TOKENS and not self._head_takes_many:
+            return self.model.head_logits(self.model.norm(torch.from_numpy(x[rows])))
         logits = np.empty((len(rows), self.model.vocab_size), np.float32)
         if len(rows):
             decode.run(self._head, [x[rows], *buffers[1:], logits], tokens[rows], self._rotations)
@@ -70,7 +75,8 @@ class CpuStep:
         tokens = []
         for cache, count in zip(caches, batch.lengths, strict=True):
             first = cache.reserve(count)
-            tokens += [(cache.stored.data_ptr(), cache.capacity, first + index) for index in range(count)]
+            sequence = cache.pool.stored.data_ptr(), cache.pool.stored.shape[3], cache.blocks.ctypes.data
+            tokens += [(*sequence, first + index) for index in range(count)]
             if cache.length > len(self._rotations):
                 positions = torch.arange(2 * cache.length)
                 self._rotations = rotation_at(positions, *self.model.rotary)[:, :, 0].contiguous().numpy()
@@ -81,6 +87,7 @@ class CpuStep:
         attention: Any = block.attention
         mlp: Any = block.mlp
         heads = {"group_size": model.head_dim, "kv_heads": model.kv_heads, "cache_index": 2 * layer}
+        heads["block_tokens"] = BLOCK_TOKENS
         query = heads | {"source": QUERY, "width": attention.q_proj.out_features}
         key = heads | {"source": KEY, "width": attention.k_proj.out_features}
         at_once = {"waits": False}  # it does not depend on the operation before
@@ -171,6 +178,11 @@ def _has_kernel(layer: Any) -> bool:
     if type(layer) is Int4Linear:
         return isinstance(layer.layout, CpuTiles) and not layer.compute_dtype
     return type(layer) is Linear or (type(layer) is Int8Linear and not layer.compute_dtype)
+
+
+def _is_int4(operations: np.ndarray) -> bool:
+    kinds = operations["kind"]
+    return bool((kinds[kinds >= decode.FLOAT_MATMUL] == decode.INT4_MATMUL).all())
 
 
 def _table(operations: Iterable[Operation]) -> np.ndarray:

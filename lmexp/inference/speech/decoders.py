@@ -51,6 +51,7 @@ class SpeechDecoder(Decoder):
     mel_bins: int
 
     def __init__(self, model: Any, processor: Any, rules: Any, language: str, role: str) -> None:
+        super().__init__()
         self.model, self.processor, self.rules, self.language = model, processor, rules, language
         self.role, self.device = role, model.device
         self.sample_rate: int = processor.feature_extractor.sampling_rate

@@ -11,6 +11,7 @@ import numpy as np
 from numba import carray, float32
 
 from lmexp.kernels.cpu import jit, matmul
+from lmexp.kernels.cpu.attention import attend
 from lmexp.kernels.cpu.jit import HELPER, add_atomically, exp, floats, load_atomically, pointer
 
 NORM, ROTATE, STORE, ATTEND, GATE, FLOAT_MATMUL, INT8_WEIGHT_MATMUL, INT8_MATMUL, INT4_MATMUL = range(9)
@@ -35,20 +36,27 @@ OPERATION = np.dtype(
         ("cache_index", np.int64),  # 2 × layer for keys, and one more for values
         ("kv_heads", np.int64),
         ("window", np.int64),
+        ("block_tokens", np.int64),
         ("eps", np.float32),
         ("input_step", np.float32),  # 0 finds one for each block of inputs…
         ("input_levels", np.float64),  # …whose largest entry is this many steps
     ]
 )
-# A token's sequence: its cache (2 × layers, kv heads, capacity, head_dim), and the token's position in it.
-TOKEN = np.dtype([("cache", np.int64), ("capacity", np.int64), ("position", np.int64)])
+# A token's sequence: its pool (2 × layers, kv heads, slots, head_dim), its table of blocks, and its position.
+TOKEN = np.dtype([("pool", np.int64), ("slots", np.int64), ("table", np.int64), ("position", np.int64)])
 
 
-def run(operations: np.ndarray, buffers: list[np.ndarray], tokens: np.ndarray, rotations: np.ndarray) -> None:
+def run(
+    operations: np.ndarray,
+    buffers: list[np.ndarray],
+    tokens: np.ndarray,
+    rotations: np.ndarray,
+    heads: int = 0,
+) -> None:
     """`rotations` is (positions, 2, head_dim). Each buffer has room for what any operation puts there."""
     threads = jit.use_torch_threads()
-    attention_bytes = 4 * int(tokens["position"].max() + 1)
-    scratch_bytes = matmul.rounded_bytes(len(tokens), int(operations["width"].max())) + attention_bytes
+    scratch_bytes = matmul.rounded_bytes(len(tokens), int(operations["width"].max()))
+    scratch_bytes += 4 * heads * int(tokens["position"].max() + 1)
     scratch = np.empty((threads, scratch_bytes // 64 + 1, 8), np.int64)
     addresses = np.array([buffer.ctypes.data for buffer in buffers], np.int64)
     counters = np.zeros((len(operations) + 1, 8), np.int64)  # each in a cache line of its own
@@ -80,7 +88,7 @@ def _work(
             if op.kind >= FLOAT_MATMUL:
                 _multiply(op, x, out, own, task, tasks, task == first)
             elif op.kind == ATTEND:
-                token, head = divmod(task, op.width // op.group_size)
+                token, head = divmod(task, op.kv_heads)
                 _attend(op, x, token, head, tokens[token], own)
             elif op.kind == NORM:
                 _norm(op, x, out, task)
@@ -101,7 +109,7 @@ def _work(
 def _tasks(op: Any, tokens: int, threads: int) -> int:
     if op.kind >= FLOAT_MATMUL:
         return threads * (1 + op.rows * op.width // (threads * TASK_WEIGHTS))
-    return tokens * (op.width // op.group_size) if op.kind == ATTEND else tokens
+    return tokens * op.kv_heads if op.kind == ATTEND else tokens
 
 
 @numba.njit(**HELPER)
@@ -150,43 +158,37 @@ def _rotate(op: Any, x: Any, token: int, rotations: Any, position: int) -> None:
 
 @numba.njit(**HELPER)
 def _cached(op: Any, sequence: Any, index: int) -> Any:
-    """(kv heads, capacity, head_dim) keys or values."""
-    shape = op.kv_heads, sequence.capacity, op.group_size
-    return floats(sequence.cache + 4 * index * shape[0] * shape[1] * shape[2], shape)
+    """(kv heads, slots, head_dim) keys or values."""
+    shape = op.kv_heads, sequence.slots, op.group_size
+    return floats(sequence.pool + 4 * index * shape[0] * shape[1] * shape[2], shape)
+
+
+@numba.njit(**HELPER)
+def _table(op: Any, sequence: Any) -> Any:
+    return carray(pointer(sequence.table), sequence.position // op.block_tokens + 1, np.int64)
 
 
 @numba.njit(**HELPER)
 def _store(op: Any, x: Any, token: int, sequence: Any) -> None:
     cached = _cached(op, sequence, op.cache_index)
+    block, place = divmod(sequence.position, op.block_tokens)
+    slot = _table(op, sequence)[block] * op.block_tokens + place
     for head in range(op.kv_heads):
-        given, kept = x[token, head * op.group_size :], cached[head, sequence.position]
+        given, kept = x[token, head * op.group_size :], cached[head, slot]
         for i in range(len(kept)):
             kept[i] = given[i]
 
 
 @numba.njit(**HELPER)
 def _attend(op: Any, queries: Any, token: int, head: int, sequence: Any, own: int) -> None:
-    """The result takes the query's place."""
-    size, end = op.group_size, sequence.position + 1
-    shared, start = head * op.kv_heads * size // op.width, max(end - op.window, 0) if op.window else 0
-    keys = _cached(op, sequence, op.cache_index)[shared, start:end]
-    values = _cached(op, sequence, op.cache_index + 1)[shared, start:end]
-    query, weights = queries[token, head * size :], floats(own, len(keys))
-    peak, total, scale = float32(-np.inf), float32(0), float32(1 / np.sqrt(size))
-    for place in range(len(keys)):
-        score = float32(0)
-        for i in range(size):
-            score += query[i] * keys[place, i]
-        weights[place], peak = score, max(peak, score)
-    for place in range(len(keys)):
-        weights[place] = exp((weights[place] - peak) * scale)
-        total += weights[place]
-    for i in range(size):
-        query[i] = 0
-    for place in range(len(keys)):
-        weight = weights[place] / total
-        for i in range(size):
-            query[i] += weight * values[place, i]
+    """For the heads that share one kv head. The results take the queries' place."""
+    sharing = op.width // op.group_size // op.kv_heads
+    query = floats(queries[token, head * sharing * op.group_size :].ctypes.data, (sharing, op.group_size))
+    keys, values = (
+        _cached(op, sequence, op.cache_index)[head],
+        _cached(op, sequence, op.cache_index + 1)[head],
+    )
+    attend(query, keys, values, _table(op, sequence), sequence.position, op.block_tokens, op.window, own)
 
 
 @numba.njit(**HELPER)

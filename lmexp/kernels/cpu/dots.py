@@ -11,7 +11,7 @@ from llvmlite import ir
 from numba import types
 
 from lmexp.kernels.cpu.jit import intrinsic
-from lmexp.kernels.cpu.simd import BYTE, LANES, WORD, WORDS, broadcast, load, words
+from lmexp.kernels.cpu.simd import BYTE, LANES, WORD, WORDS, broadcast, column_pair, load, words
 
 BLOCK = 32  # columns
 COLUMN, QUADS = ir.VectorType(BYTE, LANES), ir.VectorType(BYTE, 4 * LANES)
@@ -19,31 +19,47 @@ SHORTS = ir.VectorType(ir.IntType(16), LANES)
 
 
 @intrinsic
-def block_dots(typing: Any, weights: Any, stride: Any, inputs: Any, start: Any) -> Any:
+def load_block(typing: Any, weights: Any, stride: Any) -> Any:
+    """Apart from `block_dots`, so that a loop over tokens unpacks the block once and keeps it in registers."""
+
+    def build(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        return context.make_tuple(builder, signature.return_type, build_loads(builder, *arguments))
+
+    return types.UniTuple(column_pair, BLOCK // 2)(types.int64, types.int64), build
+
+
+@intrinsic
+def block_dots(typing: Any, block: Any, inputs: Any, start: Any) -> Any:
     """Of the low nibbles, and of the high ones. Each begins at `start`, and must end within 16 bits."""
 
     def build(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
         triple, _, features = context.codegen().magic_tuple()
-        dots = build_dots(builder, triple, features.split(","), *arguments)
+        pairs = [builder.extract_value(arguments[0], index) for index in range(BLOCK // 2)]
+        dots = build_dots(builder, triple, features.split(","), pairs, *arguments[1:])
         return context.make_tuple(builder, signature.return_type, dots)
 
-    return types.UniTuple(words, 2)(types.int64, types.int64, types.int64, types.int32), build
+    return types.UniTuple(words, 2)(block, types.int64, types.int32), build
+
+
+def build_loads(builder: Any, weights: Any, stride: Any) -> list[Any]:
+    """The columns, in pairs."""
+    addresses = [builder.add(weights, builder.mul(stride, stride.type(index))) for index in range(BLOCK)]
+    columns = [load(builder, address, COLUMN) for address in addresses]
+    return [_joined(builder, columns[first : first + 2]) for first in range(0, BLOCK, 2)]
 
 
 def build_dots(
-    builder: Any, triple: str, features: list[str], weights: Any, stride: Any, inputs: Any, start: Any
+    builder: Any, triple: str, features: list[str], pairs: list[Any], inputs: Any, start: Any
 ) -> list[Any]:
     """With VNNI's vpdpbusd, ARM's sdot or AVX2's vpmaddubsw, or else with plain products."""
     fours = []  # of columns, as two pairs, and their inputs in one word
     for first in range(0, BLOCK, 4):
-        addresses = [
-            builder.add(weights, builder.mul(stride, stride.type(first + index))) for index in range(4)
-        ]
-        a, b, c, d = (load(builder, address, COLUMN) for address in addresses)
         four_inputs = load(builder, builder.add(inputs, inputs.type(first)), WORD)
-        fours.append((_joined(builder, [a, b]), _joined(builder, [c, d]), four_inputs))
+        fours.append((pairs[first // 2], pairs[first // 2 + 1], four_inputs))
 
-    if "+avx512vnni" in features or "+avxvnni" in features:
+    if "+avx512vnni" in features:
+        add_dots = _add_with_wide_vnni
+    elif "+avxvnni" in features:
         add_dots = _add_with_vnni
     elif "+dotprod" in features or triple.startswith("arm64-apple"):
         add_dots = _add_with_sdot
@@ -61,6 +77,11 @@ def build_dots(
             add_dots(builder, *pair, repeated) for pair in zip(totals, _nibbles(builder, quads), strict=True)
         ]
     return totals
+
+
+def _add_with_wide_vnni(builder: Any, totals: Any, nibbles: Any, inputs: Any) -> Any:
+    operands = totals, builder.bitcast(nibbles, WORDS), builder.bitcast(inputs, WORDS)
+    return _call(builder, "llvm.x86.avx512.vpdpbusd.512", WORDS, *operands)
 
 
 def _add_with_vnni(builder: Any, totals: Any, nibbles: Any, inputs: Any) -> Any:

@@ -1,4 +1,4 @@
-"""A linear layer's matmul for a few tokens, which is limited by how fast the weights can be read from memory.
+"""A linear layer's matmul while decoding. A few tokens are limited by memory, and many by arithmetic.
 
 `layer` is a row of decode.OPERATION. Each function does one of `parts` shares of the rows, for all tokens, so
 the weights are read once. Integer matmuls read their inputs from `rounded`, the thread's own memory.
@@ -10,24 +10,37 @@ import numba
 import numpy as np
 from numba import carray, float32, int32
 
-from lmexp.kernels.cpu.dots import BLOCK, block_dots
+from lmexp.kernels.cpu.dots import BLOCK, block_dots, load_block
 from lmexp.kernels.cpu.jit import HELPER, floats, pointer
-from lmexp.kernels.cpu.simd import LANES, load_bf16_pairs, multiply_add, prefetch, spread, store, to_floats
+from lmexp.kernels.cpu.simd import (
+    LANES,
+    add,
+    load_bf16_pairs,
+    load_floats,
+    multiply,
+    multiply_add,
+    prefetch,
+    spread,
+    store,
+    to_floats,
+)
 
 STRIP = 2 * LANES  # rows of an int4 layer that are summed together
 AHEAD = 2048  # bytes between what is read and what is prefetched
 LINE = 64
+TILE_TOKENS = 32  # that an int4 block is unpacked for at once
+RESULT_BYTES = 4 * STRIP * TILE_TOKENS
 
 
 def rounded_bytes(tokens: int, width: int) -> int:
     """Room for the parts of `_rounded_parts`, in whole cache lines."""
-    return LINE * (2 + tokens * (2 * width + 8) // LINE + 4 * STRIP // LINE)
+    return LINE * (2 + tokens * (2 * width + 8) // LINE + RESULT_BYTES // LINE)
 
 
 @numba.njit(**HELPER)
 def _rounded_parts(rounded: int, tokens: int, width: int, block: int) -> Any:
     """The int8 levels, and for each block its step and the sum of its levels. A strip's results come first."""
-    blocks, steps = tokens * width // block, rounded + 4 * STRIP
+    blocks, steps = tokens * width // block, rounded + RESULT_BYTES
     sums, levels = steps + 4 * blocks, steps + 8 * blocks
     return (
         carray(pointer(levels), (blocks, block), np.int8),
@@ -118,18 +131,71 @@ def int4_matmul(layer: Any, rounded: int, out: Any, part: int, parts: int) -> No
     strips_in_tile = layer.tile_bytes // LANES
     tiles = -(-layer.rows // (STRIP * strips_in_tile))
     rows = carray(pointer(layer.row_order), (tiles * strips_in_tile, STRIP), np.int32)
-    results = floats(rounded, STRIP)
     for strip in range(tiles * part // parts * strips_in_tile, tiles * (part + 1) // parts * strips_in_tile):
         tile, place = divmod(strip, strips_in_tile)
         weights = layer.weight + tile * layer.width * layer.tile_bytes + place * LANES
-        for token in range(len(out)):
-            if strips_in_tile == 1:  # with the stride as a constant, two columns are one load
-                _int4_strip(layer, rounded, len(out), token, strip, weights, LANES)
+        for first in range(0, len(out), TILE_TOKENS):
+            count = min(len(out) - first, TILE_TOKENS)
+            if count == 1 and strips_in_tile == 1:  # with the stride as a constant, two columns are one load
+                _int4_strip(layer, rounded, len(out), first, strip, weights, LANES)
+            elif count == 1:
+                _int4_strip(layer, rounded, len(out), first, strip, weights, 2 * LANES)
             else:
-                _int4_strip(layer, rounded, len(out), token, strip, weights, 2 * LANES)
-            for lane in range(STRIP):
-                if rows[strip, lane] < layer.rows:
-                    _put(layer, out, token, rows[strip, lane], results[lane])
+                _int4_tile(layer, rounded, len(out), first, count, strip, weights)
+            _put_strip(layer, out, first, count, rows[strip], rounded)
+
+
+@numba.njit(inline="always", **HELPER)
+def _put_strip(layer: Any, out: Any, first: int, count: int, rows: Any, results: int) -> None:
+    for lane in range(0, STRIP, LANES):
+        row, last = rows[lane], rows[lane + LANES - 1]
+        is_one_vector = last == row + LANES - 1 and last < layer.rows
+        for token in range(first, first + count):
+            own = results + 4 * ((token - first) * STRIP + lane)
+            if is_one_vector:
+                values, target = load_floats(own), out.ctypes.data + 4 * (token * layer.rows + row)
+                if layer.bias:
+                    values = add(values, load_floats(layer.bias + 4 * row))
+                store(target, add(values, load_floats(target)) if layer.adds else values)
+                continue
+            for index in range(LANES):
+                if rows[lane + index] < layer.rows:
+                    _put(layer, out, token, rows[lane + index], floats(own, LANES)[index])
+
+
+@numba.njit(**HELPER)
+def _int4_tile(
+    layer: Any, rounded: int, tokens: int, first: int, count: int, strip: int, weights: int
+) -> None:
+    """As `_int4_strip`, for several tokens. Their sums stay in memory, and a block of weights in registers."""
+    levels, steps, sums = _rounded_parts(rounded, tokens, layer.width, BLOCK)
+    blocks, stride = layer.width // BLOCK, layer.tile_bytes
+    group, in_group = strip * (layer.width // layer.group_size), 0
+    for lane in range(0, count * STRIP, LANES):
+        store(rounded + 4 * lane, spread(0.0))
+    for column in range(blocks):
+        block = load_block(weights + column * BLOCK * stride, stride)
+        for line in range(BLOCK * stride // LINE):
+            prefetch(weights + column * BLOCK * stride + AHEAD + line * LINE)
+        prefetch(layer.scales + LINE * (group + 8))
+        low_scales, high_scales = load_bf16_pairs(layer.scales + LINE * group)
+        for token in range(count):
+            index, low = np.uint64((first + token) * blocks + column), rounded + 4 * STRIP * token
+            inputs, high = levels.ctypes.data + np.int64(index) * BLOCK, low + 4 * LANES
+            low_dots, high_dots = block_dots(block, inputs, -8 * sums[index])
+            step = spread(steps[index])
+            store(low, multiply_add(to_floats(low_dots), multiply(low_scales, step), load_floats(low)))
+            store(high, multiply_add(to_floats(high_dots), multiply(high_scales, step), load_floats(high)))
+        if layer.offsets:
+            low_offsets, high_offsets = load_bf16_pairs(layer.offsets + LINE * group)
+            for token in range(count):
+                index, low = np.uint64((first + token) * blocks + column), rounded + 4 * STRIP * token
+                input_sum, high = spread(float32(sums[index]) * steps[index]), low + 4 * LANES
+                store(low, multiply_add(low_offsets, input_sum, load_floats(low)))
+                store(high, multiply_add(high_offsets, input_sum, load_floats(high)))
+        in_group += BLOCK
+        if in_group == layer.group_size:
+            group, in_group = group + 1, 0
 
 
 @numba.njit(inline="always", **HELPER)
@@ -147,7 +213,7 @@ def _int4_strip(
         low_sum, high_sum, input_sum = zero, zero, float32(0)
         for _ in range(layer.group_size // BLOCK):
             inputs, start = levels.ctypes.data + block * BLOCK, -8 * sums[block]
-            low_dots, high_dots = block_dots(weights, stride, inputs, start)
+            low_dots, high_dots = block_dots(load_block(weights, stride), inputs, start)
             for line in range(BLOCK * LANES // LINE):
                 prefetch(ahead + line * LINE)
             weights, ahead = weights + BLOCK * stride, ahead + BLOCK * LANES

@@ -29,6 +29,7 @@ class _Model(models.PrimitiveModel):
 
 
 floats, words = _Vector(FLOATS), _Vector(WORDS)
+column_pair = _Vector(ir.VectorType(BYTE, 2 * LANES))
 
 
 def load(builder: Any, address: Any, kind: ir.Type) -> Any:
@@ -74,6 +75,23 @@ def load_bf16_pairs(typing: Any, address: Any) -> Any:
         )
 
     return types.UniTuple(floats, 2)(types.int64), build
+
+
+@intrinsic
+def multiply(typing: Any, a: Any, b: Any) -> Any:
+    return floats(floats, floats), lambda context, builder, signature, arguments: builder.fmul(*arguments)
+
+
+@intrinsic
+def add(typing: Any, a: Any, b: Any) -> Any:
+    return floats(floats, floats), lambda context, builder, signature, arguments: builder.fadd(*arguments)
+
+
+@intrinsic
+def load_floats(typing: Any, address: Any) -> Any:
+    return floats(types.int64), lambda context, builder, signature, arguments: load(
+        builder, arguments[0], FLOATS
+    )
 
 
 @intrinsic

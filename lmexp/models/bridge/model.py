@@ -3,7 +3,7 @@ and the loss are lmexp's, so they can be sliced, grown, adapted and quantized li
 """
 
 from collections.abc import Callable, Iterator, Sequence
-from functools import partial
+from functools import cached_property, partial
 from typing import Any, Self
 
 import torch
@@ -20,9 +20,10 @@ from lmexp.models.auxiliary import add_loss
 from lmexp.models.base import LanguageModel
 from lmexp.models.bridge.architecture import TransformersArchitecture
 from lmexp.models.bridge.balance import balance_losses, balance_weight
-from lmexp.models.bridge.cache import TransformersCache
+from lmexp.models.bridge.cache import TransformersCache, extend_all
 from lmexp.models.bridge.config import build_config, layer_windows, short_context, with_vocab_size
 from lmexp.models.bridge.context import rotary_name, set_rotary_context
+from lmexp.models.bridge.joint_cache import JointCache
 from lmexp.models.bridge.stand_ins import GivenEmbeddings, WatchedLinear, standing_in
 from lmexp.tracking import console
 
@@ -152,6 +153,20 @@ class TransformersModel(LanguageModel):
         steps = [cache.extend(part, self._continue) for part in tokens.split([2, 1, 2])]
         return _agree(torch.cat(steps), self._read(tokens)[0], self._tolerance())
 
+    @cached_property
+    def can_join_caches(self) -> bool:
+        return self.can_cache and _passes(self._joins_exactly)
+
+    def _joins_exactly(self) -> bool:
+        """Two sequences of different lengths go on together, and then one of them alone."""
+        long, short = _probe(self.vocab_size).tokens.to(self.device).split(PROBE_LENGTHS)
+        caches = [TransformersCache(is_usable=True), TransformersCache(is_usable=True)]
+        steps = [[long[:5], short[:2]], [long[5:6], short[2:3]], [long[6:], short[3:4]]]
+        *_, together = [extend_all(caches, each, self._continue, self._continue_together) for each in steps]
+        found = torch.cat([together, caches[1].extend(short[4:], self._continue)])
+        expected = torch.cat([self._read(long)[0][-1:], self._read(short)[0][-2:]])
+        return _agree(found, expected, self._tolerance())
+
     def _has_routers(self) -> bool:
         """Granite 4's config has a weight for the balance even where the model has no experts."""
         tokens = _probe(self.vocab_size).tokens
@@ -160,8 +175,11 @@ class TransformersModel(LanguageModel):
 
     def hidden_states(self, batch: Batch, cache: Sequence[TransformersCache] | None = None) -> Tensor:
         if cache is not None:
-            documents = zip(cache, batch.tokens.split(batch.lengths), strict=True)
-            return torch.cat([each.extend(tokens, self._continue) for each, tokens in documents])
+            documents = batch.tokens.split(batch.lengths)
+            if len(cache) > 1 and self.can_join_caches:
+                return extend_all(cache, documents, self._continue, self._continue_together)
+            pairs = zip(cache, documents, strict=True)
+            return torch.cat([each.extend(tokens, self._continue) for each, tokens in pairs])
         # For all documents at once, which is how NEFTune sees them.
         embedded = self.embedding(batch.tokens)
         sizes = _pack_sizes(batch.lengths, self._longest_pack())
@@ -231,22 +249,31 @@ class TransformersModel(LanguageModel):
         hidden, output = self._read(tokens, start, use_cache=self.can_cache, cache=state)
         return hidden, output.get("cache")
 
+    def _continue_together(self, tokens: Tensor, joint: JointCache) -> Tensor:
+        positions, mask = joint.advance(tokens.shape[1], tokens.device)
+        options = {"use_cache": True, "cache": joint.state, "attention_mask": mask}
+        return self._run(tokens, self.embedding(tokens), positions, **options)[0]
+
     def _run(
         self, tokens: Tensor, embedded: Tensor, positions: Tensor, use_cache: bool = False, **options: Any
     ) -> tuple[Tensor, Any]:
-        """transformers takes a position of 0 for the start of a packed document."""
+        """`tokens` is one row or several. transformers takes a position of 0 for the start of a packed document."""
         x = embedded if self.embedding_scale == 1 else embedded * self.embedding_scale
         stand_ins = {self.architecture.stored_name("embedding"): GivenEmbeddings(self.embedding, x)}
         with standing_in(self.whole, stand_ins):
             output = self.body(
-                input_ids=tokens[None], position_ids=positions[None], use_cache=use_cache, **options
+                input_ids=torch.atleast_2d(tokens),
+                position_ids=torch.atleast_2d(positions),
+                use_cache=use_cache,
+                **options,
             )
         # Mamba keeps its hidden states in fp32, whatever the dtype of its head.
-        return output.last_hidden_state[0].to(x.dtype), output
+        return output.last_hidden_state.reshape(*tokens.shape, -1).to(x.dtype), output
 
     def _tolerance(self) -> float:
-        """Quantized layers round their inputs."""
-        return TOLERANCE if all(param.requires_grad for param in self.parameters()) else 100 * TOLERANCE
+        """Quantized layers round their inputs, and half precision rounds everything."""
+        is_exact = all(param.requires_grad and param.dtype == torch.float32 for param in self.parameters())
+        return TOLERANCE if is_exact else 100 * TOLERANCE
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         """Rotary frequencies stay in fp32 when the model is cast."""

@@ -1,50 +1,16 @@
-"""Llama's grouped-query attention and its cache."""
+"""Llama's grouped-query attention."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 
 from lmexp.checks import UserError
 from lmexp.kernels.matmul import Linear
-from lmexp.models.attention import causal_attention
 from lmexp.models.parts import Part, build_part, find_class
 from lmexp.models.rotary import rotate
 
 Attend = Callable[[Tensor, Tensor, Tensor], Tensor]
-
-
-class KVCache:
-    """Each layer's keys and values, (1, kv heads, capacity, head_dim), allocated once."""
-
-    def __init__(self, layers: int, heads: int, capacity: int, head_dim: int, like: Tensor) -> None:
-        self.stored = like.new_empty(layers, 2, 1, heads, capacity, head_dim)
-        self.capacity, self.length = capacity, 0
-
-    def reserve(self, count: int) -> int:
-        """Make room for `count` more tokens. Returns the position of the first."""
-        if self.length + count > self.capacity:
-            raise ValueError(f"A cache for {self.capacity} tokens cannot take {self.length + count}.")
-        self.length += count
-        return self.length - count
-
-    def attend(self, layer: int, query: Tensor, key: Tensor, value: Tensor, window: int | None) -> Tensor:
-        """Store the reserved tokens' (tokens, heads, head_dim) keys and values, and attend over all so far."""
-        keys, values = (self.stored[layer, half, :, :, : self.length] for half in (0, 1))
-        keys[0, :, -len(key) :] = key.transpose(0, 1)
-        values[0, :, -len(key) :] = value.transpose(0, 1)
-        return causal_attention(query.transpose(0, 1)[None], keys, values, window)[0].transpose(0, 1)
-
-    def crop(self, length: int) -> None:
-        self.length = min(self.length, length)
-
-    def fork(self, length: int, capacity: int) -> "KVCache":
-        layers, _, _, heads, _, head_dim = self.stored.shape
-        forked = KVCache(layers, heads, capacity, head_dim, self.stored)
-        forked.stored[..., :length, :] = self.stored[..., :length, :]
-        forked.length = length
-        return forked
 
 
 class Attention(nn.Module):
@@ -99,15 +65,3 @@ def build_attention(part: Part | None, *sizes: int, **options: Any) -> nn.Module
         )
     chosen = {name: value for name, value in options.items() if value}
     return build_part("attention", attention_class, *sizes, **chosen)
-
-
-def attend_cached(
-    caches: Sequence[KVCache], lengths: Sequence[int], *projected: Tensor, layer: int, window: int | None
-) -> Tensor:
-    if len(caches) == 1:
-        query, key, value = projected
-        return caches[0].attend(layer, query, key, value, window)
-    documents = zip(caches, *(x.split(list(lengths)) for x in projected), strict=True)
-    return torch.cat(
-        [cache.attend(layer, query, key, value, window) for cache, query, key, value in documents]
-    )

@@ -1,5 +1,6 @@
 """Llama, with a choice of parts that covers Mistral, Qwen2 and Qwen3."""
 
+import sys
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
@@ -12,9 +13,12 @@ from lmexp.data.batch import Batch
 from lmexp.kernels.matmul import Linear
 from lmexp.models.attention import DocumentAttention
 from lmexp.models.base import LanguageModel, record_argument
+from lmexp.models.cache_pool import CachePool
 from lmexp.models.layers import Block, RMSNorm, check_sizes, initialize
 from lmexp.models.llama.architecture import StandardLlama
-from lmexp.models.llama.attention import KVCache, attend_cached, build_attention
+from lmexp.models.llama.attention import build_attention
+from lmexp.models.llama.cache import BlockPool, KVCache
+from lmexp.models.llama.cached_attention import CachedAttention
 from lmexp.models.parts import (
     PART_KEYS,
     Part,
@@ -128,9 +132,7 @@ class Llama(LanguageModel):
         x = self.input_states(batch.tokens)
         rotation = rotation_at(batch.positions([each.length for each in cache or ()]), *self.rotary)
         if cache is not None:
-            for each, length in zip(cache, batch.lengths, strict=True):
-                each.reserve(length)
-            return self.run_blocks(x, rotation, partial(attend_cached, cache, batch.lengths))
+            return self.run_blocks(x, rotation, CachedAttention(cache, batch.lengths))
 
         documents = DocumentAttention(batch.lengths, x.device)
         if not any(batch.shared):
@@ -152,8 +154,14 @@ class Llama(LanguageModel):
         return self.norm(x)
 
     def new_cache(self, capacity: int | None = None) -> KVCache:
-        capacity = capacity or self.max_positions
-        return KVCache(len(self.blocks), self.kv_heads, capacity, self.head_dim, self.cache_like)
+        return self._block_pool(sys.maxsize).allocate(capacity or self.max_positions)
+
+    def new_pool(self, memory_bytes: int) -> CachePool:
+        has_own_cache = type(self).new_cache is not Llama.new_cache
+        return super().new_pool(memory_bytes) if has_own_cache else self._block_pool(memory_bytes)
+
+    def _block_pool(self, memory_bytes: int) -> BlockPool:
+        return BlockPool(len(self.blocks), self.kv_heads, self.head_dim, self.cache_like, memory_bytes)
 
     def set_context(
         self, max_positions: int | None, rope_scaling: dict[str, Any] | None = None, windows: Windows = None

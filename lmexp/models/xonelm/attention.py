@@ -60,6 +60,7 @@ class Context(NamedTuple):
     hub: Tensor
     past: Tensor
     window: Window
+    is_padding: Tensor | None = None  # (documents, keys) of `past`, where their lengths differ
 
 
 class LatentAttention(nn.Module):
@@ -86,15 +87,7 @@ class LatentAttention(nn.Module):
         query = self.q_proj(x).view(len(x), self.heads, -1)
         return batched_matmul(query.transpose(0, 1), self._up(0)).transpose(0, 1), self.latents(x)
 
-    def attend(self, query: Tensor, latents: Tensor, *contexts: Context) -> tuple[Tensor, Tensor]:
-        """Each context covers some of the tokens, in order. Sequences that are decoded together have one each."""
-        if len(contexts) == 1:
-            return self._attend(query, latents, contexts[0]), latents
-        sizes = [context.groups.tokens for context in contexts]
-        parts = zip(query.split(sizes), latents.split(sizes), contexts, strict=True)
-        return torch.cat([self._attend(*part) for part in parts]), latents
-
-    def _attend(self, query: Tensor, latents: Tensor, context: Context) -> Tensor:
+    def attend(self, query: Tensor, latents: Tensor, context: Context) -> tuple[Tensor, Tensor]:
         groups, window = context.groups, context.window
         attended = []
         for documents, queries, own in zip(
@@ -109,10 +102,14 @@ class LatentAttention(nn.Module):
                 earlier, count = window.earlier(before), block.shape[1]
                 keys = torch.cat([hub, seen[:, before - earlier : before + count]], dim=1).to(query.dtype)
                 bias = window.bias(count, earlier, query)
+                if context.is_padding is not None:
+                    is_padding = context.is_padding[documents, None, None, before - earlier :]
+                    around = window.hub_size, earlier + count - is_padding.shape[-1]
+                    bias = torch.where(F.pad(is_padding, around), -math.inf, bias)
                 blocks.append(latent_attention(block, keys, bias, scale=self.head_dim**-0.5))
                 before += count
             attended.append(torch.cat(blocks, dim=1) if len(blocks) > 1 else blocks[0])
-        return groups.join(attended).contiguous()
+        return groups.join(attended).contiguous(), latents
 
     def output(self, attended: Tensor) -> Tensor:
         values = batched_matmul(attended.transpose(0, 1), self._up(1).mT)

@@ -14,12 +14,13 @@ from lmexp.data.batch import Batch
 from lmexp.kernels.matmul import Linear
 from lmexp.models.auxiliary import collecting
 from lmexp.models.base import LanguageModel, record_argument
+from lmexp.models.cache_pool import CachePool
 from lmexp.models.layers import Block, check_sizes, initialize
 from lmexp.models.length_groups import LengthGroups
 from lmexp.models.parts import Part, as_setting, build_mlp, norm_factory, per_layer, reset_user_parts
 from lmexp.models.xonelm.architecture import XoneLMArchitecture
 from lmexp.models.xonelm.attention import Context, LatentAttention, Window
-from lmexp.models.xonelm.cache import LatentCache
+from lmexp.models.xonelm.cache import LatentCache, append, joined_past, start_chunks
 from lmexp.models.xonelm.memory import GATE_BIAS, Memory
 from lmexp.runtime.hardware import upload
 
@@ -129,6 +130,12 @@ class XoneLM(LanguageModel):
         capacity = None if self.window.reach else capacity
         return LatentCache(len(self.blocks), capacity, self.kv_latent_dim, self.chunk_size, self.cache_like)
 
+    def new_pool(self, memory_bytes: int) -> CachePool:
+        """A round copies the latents twice more, to attend over all sequences at once."""
+        width = 3 * len(self.blocks) * self.kv_latent_dim + len(self.cache_like)
+        longest = 2 * self.chunk_size if self.window.reach else None
+        return CachePool(self.new_cache, memory_bytes // (width * self.cache_like.element_size()), longest)
+
     def revocable_tokens(self, length: int) -> int:
         """Only up to the end of the chunk. One more token would update the memory, which cannot be undone."""
         return self.chunk_size - length % self.chunk_size
@@ -151,7 +158,7 @@ class XoneLM(LanguageModel):
         outputs = []
         for index, chunk in enumerate(x.index_select(0, order).split([sum(sizes) for sizes in rounds])):
             contexts = self._contexts(rounds[index], self._hub_latents(static, memory), past)
-            hidden, latents = self._layers(chunk, [contexts])
+            hidden, latents = self._layers(chunk, contexts)
             outputs.append(hidden)
             if index + 1 < len(rounds):
                 continuing = len(rounds[index + 1])  # documents that have another chunk
@@ -169,42 +176,57 @@ class XoneLM(LanguageModel):
         unread = dict(zip(caches, documents, strict=True))
         outputs: dict[LatentCache, list[Tensor]] = {cache: [] for cache in caches}
         while unread:
-            parts = {cache: x[: self._open_chunk(cache, x)] for cache, x in unread.items()}
-            contexts = [self._contexts([len(x)], cache.hubs, cache.past()) for cache, x in parts.items()]
-            hidden, latents = self._layers(torch.cat(list(parts.values())), contexts)
+            active = list(unread)
+            self._open_chunks(active, documents[0])
+            parts = {cache: x[: cache.room] for cache, x in unread.items()}
             counts = [len(x) for x in parts.values()]
-            for cache, own, kept in zip(
-                parts, hidden.split(counts), torch.stack(latents).split(counts, 1), strict=True
-            ):
-                cache.append(own, kept)
+            hubs = torch.cat([cast(Tensor, cache.hubs) for cache in active], dim=1)
+            contexts = self._contexts(counts, hubs, *joined_past(active, self.window.reach))
+            hidden, latents = self._layers(torch.cat(list(parts.values())), contexts)
+            append(active, counts, hidden, torch.stack(latents, dim=1))
+            for cache, own in zip(active, hidden.split(counts), strict=True):
                 outputs[cache].append(own)
             unread = {
                 cache: x[len(parts[cache]) :] for cache, x in unread.items() if len(x) > len(parts[cache])
             }
         return torch.cat([part for own in outputs.values() for part in own])
 
-    def _open_chunk(self, cache: LatentCache, like: Tensor) -> int:
-        """Returns the room left in the cache's chunk. A full chunk is first written to the memory and replaced."""
-        size = self.chunk_size
-        if cache.length == cache.chunk_start + size:
-            cache.memory, cache.hubs = self._remember(cache.hidden, cache.memory), []
-            if self.window.reach and cache.chunk_start > cache.first:
-                cache.latents[:, :, :size] = cache.latents[:, :, size:]
-                cache.first = cache.chunk_start
-            cache.chunk_start = cache.length
-        cache.hubs = cache.hubs or self._hub_latents(self._static_hub_latents(like), cache.memory)
-        return cache.chunk_start + size - cache.length
+    def _open_chunks(self, caches: list[LatentCache], like: Tensor) -> None:
+        """Full chunks are written to the memory and replaced, and every cache gets the hub for its memory."""
+        new = [cache for cache in caches if cache.hubs is None]
+        first = [cache for cache in caches if not cache.room and cache.memory is None]
+        later = [cache for cache in caches if not cache.room and cache.memory is not None]
+        if not (new or first or later):
+            return
+        static = self._static_hub_latents(like)
+        hubs = torch.stack(static)
+        for cache in new:
+            cache.hubs = hubs
+        for full in filter(None, (first, later)):
+            before = torch.cat([cast(Tensor, cache.memory) for cache in full]) if full is later else None
+            memory = self._remember(torch.stack([cache.hidden for cache in full]), before)
+            start_chunks(full)
+            if memory is not None:
+                hubs = torch.stack(self._hub_latents(static, memory))
+                for cache, own, own_hubs in zip(full, memory.split(1), hubs.split(1, dim=1), strict=True):
+                    cache.memory, cache.hubs = own, own_hubs
 
-    def _contexts(self, lengths: Sequence[int], hubs: list[Tensor], past: list[Tensor]) -> list[Context]:
+    def _contexts(
+        self,
+        lengths: Sequence[int],
+        hubs: list[Tensor] | Tensor,
+        past: list[Tensor] | Tensor,
+        is_padding: Tensor | None = None,
+    ) -> list[Context]:
         """Each layer's context for one chunk of each document."""
-        groups = LengthGroups(lengths, hubs[0].device)
-        return [Context(groups, hub, earlier, self.window) for hub, earlier in zip(hubs, past, strict=True)]
+        groups, layers = LengthGroups(lengths, hubs[0].device), zip(hubs, past, strict=True)
+        return [Context(groups, hub, earlier, self.window, is_padding) for hub, earlier in layers]
 
-    def _layers(self, x: Tensor, contexts: Sequence[list[Context]]) -> tuple[Tensor, list[Tensor]]:
+    def _layers(self, x: Tensor, contexts: list[Context]) -> tuple[Tensor, list[Tensor]]:
         """The final hidden states, and each layer's latents."""
         latents = []
-        for block, *own in zip(self.blocks, *contexts, strict=True):
-            x, kept = block(x, None, *own)
+        for block, context in zip(self.blocks, contexts, strict=True):
+            x, kept = block(x, None, context)
             latents.append(kept)
         return self.norm(x), latents
 

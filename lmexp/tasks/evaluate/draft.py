@@ -97,7 +97,7 @@ class Draft(Task):
             raise UserError(f"{model} is a {family.title()} model. Add task.audio=<a file or a folder>.")
         data, prompts = job.config["data"], self.prompts
         if isinstance(prompts, str):
-            prompts = read_prompts(prompts, data.get("encoding"))
+            prompts = [each.text for each in read_prompts(prompts, data.get("encoding"))]
         engine, tokenizer = job.engine(draft), job.tokenizer
         assert engine.draft is not None
         pair = Pair(engine.target, engine.draft, tokenizer)

@@ -9,6 +9,7 @@ from lmexp.data.examples import held_out_examples
 from lmexp.evaluation.baseline import as_baseline
 from lmexp.evaluation.scorers import load_scorers
 from lmexp.evaluation.scoring import Scoring
+from lmexp.inference.grammars import read_schema
 from lmexp.inference.sampling import Sampling
 from lmexp.models.sources import Pretrained
 from lmexp.tasks.job import Job, check_context
@@ -27,15 +28,18 @@ class Score(Task):
     repetition_penalty: float | None = None
     min_p: float | None = None
     baseline: str | None = None
+    schema: str | None = None
 
     headline = Metric("rouge_l", higher_is_better=True)
     reads_data = "chat"
     location_keys = ("baseline",)
+    file_keys = ("schema",)
     measuring_keys = ("samples",)
 
     def run(self, job: Job) -> dict[str, Any]:
         sampling = Sampling.of(self.temperature, self.top_p, self.top_k, self.repetition_penalty, self.min_p)
         scorers = load_scorers(job.settings.scorers)
+        schema = read_schema(self.schema)
         job.data.expect("chat")
         if self.system is not None:
             job.data.system = self.system
@@ -48,5 +52,5 @@ class Score(Task):
             baseline = as_baseline(job.engine_of(other), examples, job.data, job.tokenizer)
             fingerprints["baseline"] = other.fingerprint
         job.run.start(fingerprints)
-        scoring = Scoring(self.max_new_tokens, sampling, job.settings.seed, scorers)
+        scoring = Scoring(self.max_new_tokens, sampling, job.settings.seed, scorers, schema)
         return scoring.run(engine, examples, job.run, baseline)
