@@ -30,6 +30,9 @@ PAGE = Path(__file__).with_name("page")
 PAGE_FILES = {
     "/": ("index.html", "text/html"),
     "/chat.js": ("chat.js", "text/javascript"),
+    "/api.js": ("api.js", "text/javascript"),
+    "/state.js": ("state.js", "text/javascript"),
+    "/view.js": ("view.js", "text/javascript"),
     "/chat.css": ("chat.css", "text/css"),
 }
 NO_CACHE = {"Cache-Control": "no-cache"}

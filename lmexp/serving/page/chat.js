@@ -1,153 +1,132 @@
-// What a model or a user wrote enters the page as text nodes only, so it never becomes markup.
+// What the user does, and what the server sends, changes the state. Then it is saved and shown.
 
-const $ = (id) => document.getElementById(id);
-const settings = $("settings").elements;
-const ENDINGS = { length: "cut off at the token limit", stopped: "stopped" };
+import { chunksFrom, describe, listModels, useKey } from "./api.js";
+import { closeTurn, historyFor, newAnswer, openTurn, save, settingOf, state } from "./state.js";
+import { $, render, scrollToEnd } from "./view.js";
 
-let key = "";
 let models = [];
-let turns = []; // each has its question, its element, and every model's answer
-let running = null; // the AbortController of the answers that are coming in
+let problem = "";
+let running = null; // This is the AbortController of the answers that are coming in.
+let frame = 0;
 
-async function call(path, options = {}) {
-  const headers = { "Content-Type": "application/json", ...(key && { Authorization: `Bearer ${key}` }) };
-  const response = await fetch(`v1/${path}`, { headers, ...options });
-  if (response.status === 401) {
-    $("unlock").hidden = false;
-    $("unlock").elements.key.focus();
-  }
-  if (!response.ok) throw new Error((await response.json()).error.message);
-  return response;
+function update() {
+  const isSaved = save();
+  render({ models, problem, running, isSaved });
 }
 
-async function connect() {
+// Tokens can come much faster than the screen is drawn.
+function updateSoon() {
+  cancelAnimationFrame(frame);
+  frame = requestAnimationFrame(update);
+}
+
+// Returns whether the server has named its models.
+async function connect(signal) {
   try {
-    models = (await (await call("models")).json()).data;
+    models = await listModels(signal);
+    $("unlock").hidden = true;
+    return true;
   } catch (error) {
-    $("status").textContent = key || $("unlock").hidden ? error.message : "";
-    return;
+    if (!signal?.aborted) problem = describe(error);
+    if (error.code === "invalid_api_key") {
+      $("unlock").hidden = false;
+      $("unlock").elements.key.focus();
+    }
+    return false;
   }
-  $("unlock").hidden = true;
-  $("title").textContent = models.map((model) => model.id).join(" and ");
-  document.body.classList.toggle("two-models", models.length > 1);
-  for (const [name, value] of Object.entries(models[0].defaults)) settings[name].value = value ?? "";
-  const plain = models.filter((model) => !model.chat).map((model) => `${model.id} has no chat template, so it continues your text.`);
-  $("status").textContent = plain.join(" ") || "Enter sends, Shift+Enter starts a new line, and Esc stops.";
-  $("message").focus();
-  showState();
 }
 
-function showState() {
-  $("stop").hidden = !running;
-  $("send").hidden = Boolean(running);
-  $("send").disabled = !models.length;
-  $("retry").disabled = Boolean(running) || !turns.length;
+function samplingOf() {
+  const sampling = {};
+  for (const field of $("settings").elements) {
+    const value = settingOf(field.name, models);
+    if (field.type === "number" && value !== "") sampling[field.name] = Number(value);
+  }
+  return sampling;
 }
 
-// Each model has its own conversation: the same questions, with its own answers.
-function requestFor(model) {
-  const body = { model: model.id, stream: true, stream_options: { include_usage: true } };
-  for (const field of settings) {
-    if (field.type === "number" && field.value !== "") body[field.name] = field.valueAsNumber;
-  }
-  const question = turns.at(-1).question;
-  if (!model.chat) return ["completions", { ...body, prompt: question }];
-
-  const messages = settings.system.value ? [{ role: "system", content: settings.system.value }] : [];
-  for (const turn of turns.slice(0, -1)) {
-    const answer = turn.answers.get(model);
-    if (answer) messages.push({ role: "user", content: turn.question }, { role: "assistant", content: answer });
-  }
-  return ["chat/completions", { ...body, messages: [...messages, { role: "user", content: question }] }];
-}
-
-async function* chunksOf(response) {
-  const reader = response.body.pipeThrough(new TextDecoderStream()).getReader();
-  let unfinished = "";
-  for (let part = await reader.read(); !part.done; part = await reader.read()) {
-    const events = (unfinished + part.value).split("\n\n");
-    unfinished = events.pop();
-    for (const data of events.map((event) => event.slice("data: ".length))) {
-      if (data === "[DONE]") return;
-      const chunk = JSON.parse(data);
-      if (chunk.error) throw new Error(chunk.error.message);
-      yield chunk;
+// The server would not object to these: it never sees an unreadable number, and lowers too many tokens silently.
+function checkSettings() {
+  for (const field of $("settings").elements) {
+    if (field.validity.badInput || field.validity.rangeOverflow) {
+      showSettings(true);
+      field.reportValidity();
+      return false;
     }
   }
-  throw new Error("The server broke off.");
+  return true;
 }
 
-// Follows the text down, unless the reader has scrolled up.
-function keepInView(change) {
-  const log = $("log");
-  const wasAtEnd = log.scrollHeight - log.scrollTop - log.clientHeight < 40;
-  change();
-  if (wasAtEnd) log.scrollTop = log.scrollHeight;
+function showSettings(isShown) {
+  $("settings").hidden = !isShown;
+  $("toggle").ariaExpanded = String(isShown);
 }
 
-async function answer(model, turn, card, signal) {
-  const [text, note] = card.querySelectorAll("p");
-  const [path, body] = requestFor(model);
-  let firstAt, tokens = 0, ending;
-  const describe = () => {
-    // The first token waits for the prompt, so the speed is that of the others.
-    const speed = tokens > 1 && `${(((tokens - 1) * 1000) / (performance.now() - firstAt)).toFixed(1)} tokens/s`;
-    const parts = [`${tokens} token${tokens === 1 ? "" : "s"}`, speed, ENDINGS[ending]];
-    note.textContent = parts.filter(Boolean).join(" · ");
-  };
+async function receive(model, question, answer, signal) {
+  const system = settingOf("system", models) || model.defaults.system;
+  const conversation = { system, history: historyFor(model), question };
+  const sampling = samplingOf();
+  const mostTokens = Math.min(sampling.max_tokens ?? Infinity, model.defaults.max_tokens);
+  let firstAt, ending;
   try {
-    for await (const chunk of chunksOf(await call(path, { method: "POST", body: JSON.stringify(body), signal }))) {
+    for await (const chunk of chunksFrom(model, conversation, sampling, signal)) {
       const [choice] = chunk.choices;
-      firstAt ??= performance.now();
-      tokens = chunk.usage?.completion_tokens ?? tokens + 1;
+      answer.model = chunk.model;
+      answer.text += choice?.delta?.content ?? choice?.text ?? "";
+      answer.reasoning += choice?.delta?.reasoning_content ?? "";
+      answer.tokens = chunk.usage?.completion_tokens ?? answer.tokens + 1;
       ending = choice?.finish_reason ?? ending;
-      keepInView(() => {
-        text.append(choice?.delta?.content ?? choice?.text ?? "");
-        describe();
-      });
+      // The first token waits for the prompt, so the speed is that of the others.
+      firstAt ??= performance.now();
+      const seconds = (performance.now() - firstAt) / 1000;
+      if (seconds > 0) answer.speed = (answer.tokens - 1) / seconds;
+      updateSoon();
     }
+    // The server says "length" for the end of the context too.
+    const isFull = ending === "length" && answer.tokens < mostTokens;
+    answer.ending = isFull ? "context" : ending;
   } catch (error) {
-    ending = "stopped";
-    describe();
-    if (!signal.aborted) {
-      card.classList.add("failed");
-      note.textContent = error instanceof TypeError ? "The server cannot be reached." : error.message;
-    }
+    answer.ending = signal.aborted ? "stopped" : "broken";
+    if (!signal.aborted) answer.error = describe(error);
   }
-  turn.answers.set(model, text.textContent);
-  card.ariaBusy = "false";
+  updateSoon();
 }
 
-async function answerLastTurn() {
-  const turn = turns.at(-1);
-  const cards = models.map((model) => {
-    const card = $("answer").content.firstElementChild.cloneNode(true);
-    card.querySelector("h2").textContent = model.id;
-    return card;
-  });
-  turn.element.replaceChildren(...cards);
-  $("log").scrollTop = $("log").scrollHeight;
+async function answerTurn(turn) {
   running = new AbortController();
-  showState();
-  await Promise.all(models.map((model, index) => answer(model, turn, cards[index], running.signal)));
-  running = null;
-  showState();
-}
+  const signal = running.signal;
+  problem = "";
+  openTurn(turn);
+  update();
+  scrollToEnd();
+  $("message").focus();
 
-function newElement(tag, className, text = "") {
-  return Object.assign(document.createElement(tag), { className, textContent: text, dir: "auto" });
+  // The server may have been restarted with other models since the last question.
+  if (await connect(signal)) {
+    turn.answers = models.map(newAnswer);
+    update();
+    const receiving = models.map((model, index) => receive(model, turn.question, turn.answers[index], signal));
+    await Promise.all(receiving);
+    const errors = new Set(turn.answers.map((answer) => answer.error));
+    problem = [...errors].join(" ").trim();
+  }
+  closeTurn(turn, problem);
+  running = null;
+  update();
 }
 
 $("composer").addEventListener("submit", (event) => {
   event.preventDefault();
-  const question = $("message").value;
-  if (running || !models.length || !question.trim()) return;
-  const turn = { question, element: newElement("div", "answers"), answers: new Map() };
-  turns.push(turn);
-  $("log").append(newElement("p", "question", question), turn.element);
-  $("message").value = "";
-  $("message").focus();
-  answerLastTurn();
+  if (running || !state.draft.trim() || !checkSettings()) return;
+  const turn = { question: state.draft, answers: [] };
+  state.turns.push(turn);
+  state.draft = "";
+  answerTurn(turn);
+});
+
+$("message").addEventListener("input", () => {
+  state.draft = $("message").value;
+  update();
 });
 
 $("message").addEventListener("keydown", (event) => {
@@ -157,7 +136,7 @@ $("message").addEventListener("keydown", (event) => {
 });
 
 document.addEventListener("keydown", (event) => {
-  if (event.key === "Escape") running?.abort();
+  if (event.key === "Escape" && !event.isComposing) running?.abort();
 });
 
 $("stop").addEventListener("click", () => {
@@ -166,29 +145,42 @@ $("stop").addEventListener("click", () => {
 });
 
 $("retry").addEventListener("click", () => {
-  $("message").focus();
-  answerLastTurn();
+  if (checkSettings()) answerTurn(state.turns.at(-1));
 });
 
 $("reset").addEventListener("click", () => {
   running?.abort();
-  turns = [];
-  $("log").replaceChildren();
+  state.turns = [];
+  problem = "";
+  update();
   $("message").focus();
-  showState();
 });
 
-$("toggle").addEventListener("click", () => {
-  $("settings").hidden = !$("settings").hidden;
-  $("toggle").ariaExpanded = String(!$("settings").hidden);
+$("toggle").addEventListener("click", () => showSettings($("settings").hidden));
+
+$("settings").addEventListener("input", (event) => {
+  state.settings[event.target.name] = event.target.value;
+  update();
 });
 
 $("settings").addEventListener("submit", (event) => event.preventDefault());
 
 $("unlock").addEventListener("submit", (event) => {
   event.preventDefault();
-  key = $("unlock").elements.key.value.trim();
-  connect();
+  useKey($("unlock").elements.key.value.trim());
+  $("unlock").reset();
+  $("message").focus();
+  problem = "";
+  connect().then(update);
 });
 
-connect();
+// A tab in the background draws no frames, so its latest tokens are not saved yet.
+window.addEventListener("pagehide", save);
+
+// A turn is still open if the page was reloaded while its answers came in.
+const lastTurn = state.turns.at(-1);
+if (lastTurn?.isOpen) closeTurn(lastTurn);
+// On a slow connection, the user may have typed before this script ran.
+state.draft += $("message").value;
+update();
+connect().then(update);
