@@ -128,7 +128,7 @@ class ChatReply(Reply):
     def _log_probs(self, score: TokenScore, before: list[int]) -> Json:
         def entry(token: int, log_prob: float) -> Json:
             text = self._spelling(token, before)
-            encoded = text.encode()
+            encoded = b"" if token in self.tokenizer.stop_ids else text.encode()  # no part of the content
             if "\ufffd" in self.tokenizer.decode([token], False):  # it holds a part of a character
                 encoded = self.served.engine.grammars.vocabulary.decode_bytes([token])
                 text = encoded.decode(errors="replace")

@@ -20,6 +20,7 @@ FORMATS = {
     "lmexp.training.checkpoints": "state.json",
     "lmexp.comparison.contest.outcome": "verdict.json",
     "lmexp.comparison.scaling.outcome": "scaling.json",
+    "lmexp.tasks.evaluate.answer_file": ".NAME.jsonl.json",
     "lmexp.training.objectives.dpo": "reference.json",
     "lmexp.quant.journal": "journal/*.safetensors",
 }

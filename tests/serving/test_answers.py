@@ -107,7 +107,7 @@ def test_a_stop_string_may_spell_a_special_token(chat):
 def test_the_bytes_of_the_tokens_join_to_the_answer(chat):
     with saying(chat, "5€ 好") as server:
         [choice] = server.client.chat.completions.create(model="tiny", messages=HI, logprobs=True).choices
-    assert bytes(byte for each in choice.logprobs.content[:-1] for byte in each.bytes) == "5€ 好".encode()
+    assert bytes(byte for each in choice.logprobs.content for byte in each.bytes) == "5€ 好".encode()
 
 
 def test_a_last_message_is_continued_as_transformers_does_it(chat, tmp_path):

@@ -20,6 +20,7 @@ from lmexp.kernels.luminav import FUSED_LUMINAV
 from lmexp.kernels.matmul import ONEDNN
 from lmexp.kernels.norm import SHORT_NORM
 from lmexp.kernels.packed import INT4_KERNEL, INT8_KERNEL, INT8_WEIGHT_KERNEL
+from lmexp.kernels.paged_attention import CPU_PAGED_ATTENTION
 from lmexp.kernels.softmax import FUSED_LOSS
 from lmexp.models.llama import Llama
 from lmexp.optim.adamw import FUSED_ADAMW
@@ -95,6 +96,7 @@ def _fast_paths(hardware: Hardware) -> dict[str, str]:
         FUSED_ATTENTION: FUSED_ATTENTION.obstacle(device, dtype, 64),
         PACKED_ATTENTION: PACKED_ATTENTION.obstacle(device, dtype, 64, False),
         DECODING_STEP: DECODING_STEP.obstacle(device, dtype, model=model),
+        CPU_PAGED_ATTENTION: CPU_PAGED_ATTENTION.obstacle(device, dtype),
     }
     int_kernels = INT4_KERNEL, INT8_KERNEL, INT8_WEIGHT_KERNEL
     for path in (FUSED_ADAMW, FUSED_LOSS, SHORT_NORM, ONEDNN, *int_kernels, COMPILING):
