@@ -36,8 +36,9 @@ class DecodingLoop:
     draft: Decoder | None = None
     draft_length: int = 0
 
-    def new_batch(self, keeps_prefixes: bool = False) -> RunningBatch:
-        return RunningBatch(self.target, self.vocabulary, self.draft, self.draft_length, keeps_prefixes)
+    def new_batch(self, prefixes: bool | None = None) -> RunningBatch:
+        """With `prefixes`, it keeps the caches of finished sequences for prompts that start alike."""
+        return RunningBatch(self.target, self.vocabulary, self.draft, self.draft_length, bool(prefixes))
 
     def complete(self, requests: Sequence[Request], label: str | None = None) -> list[Generation]:
         """With a `label`, it shows its progress."""

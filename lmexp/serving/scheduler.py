@@ -59,7 +59,7 @@ class _Worker:
     """One model's running batch, and whose answer each of its sequences is."""
 
     def __init__(self, served: Served) -> None:
-        self.batch = served.engine.new_batch(keeps_prefixes=True)
+        self.batch = served.engine.new_batch(prefixes=True)
         self.owners: dict[Decoding, tuple[Ticket, int]] = {}
 
     def __len__(self) -> int:

@@ -167,11 +167,15 @@ def test_stdlib_sources(source, domains):
     assert len(records) > 1000 and len({record.domain for record in records}) == domains
 
 
+def prompts_in(name):
+    return [prompt.text for prompt in read_prompts(name, "utf-8")]
+
+
 @pytest.mark.parametrize("name", ["a.tsv", "a.csv"])
 def test_a_file_of_one_column_keeps_its_commas(name):
     Path(name).write_text('text\nHello, world\n"Two,\nlines"\n')
     assert [record.content for record in TextData(name).records()] == ["Hello, world", "Two,\nlines"]
-    assert read_prompts(name, "utf-8") == ["Hello, world", "Two,\nlines"]
+    assert prompts_in(name) == ["Hello, world", "Two,\nlines"]
 
 
 def test_a_field_beside_the_text_is_named():
@@ -182,14 +186,14 @@ def test_a_field_beside_the_text_is_named():
 
 def test_an_empty_prompt_column_does_not_hide_another():
     Path("a.csv").write_text("prompt,question\nOne?,\n,Two?\n")
-    assert read_prompts("a.csv", "utf-8") == ["One?", "Two?"]
+    assert prompts_in("a.csv") == ["One?", "Two?"]
 
 
 def test_a_json_list_of_strings_is_texts_or_prompts():
     Path("a.json").write_text(json.dumps(STORIES))
     assert (
         [record.content for record in TextData("a.json").records()]
-        == read_prompts("a.json", "utf-8")
+        == prompts_in("a.json")
         == STORIES
     )
 

@@ -237,7 +237,14 @@ def test_other_training_data_is_comparable_on_one_held_out_file_only(train, scri
     assert apart.code == 0 and "there is no winner" in apart.out and "try the winner" not in apart.out
     _, *advised = shlex.split(apart.err.rpartition("as in: ")[2].splitlines()[0])
     settled = script("evaluate", *advised[advised.index("task=compare") :])
-    assert "stories.txt" in settled.result["winner"] and settled.result["metric"] == "bits_per_byte"
+    [file] = [word for word in advised if word.startswith("data.path=")]
+    alone = ["task=loss", "data=text", file, "data.val_fraction=1", "eval_max_tokens=null"]
+    bits = {
+        run.name: script("evaluate", *alone, f'model.path="{run}"').result["bits_per_byte"]
+        for run in Path("apart").glob("data.path=*")
+    }
+    assert settled.result["metric"] == "bits_per_byte"
+    assert len(bits) == 2 and Path(settled.result["winner"]).name == min(bits, key=bits.get)
 
     contest = train(*sweep, "search=contest", "search.tune=[]", folder="contest")
     verdict = json.loads(Path("contest/verdict.json").read_text())

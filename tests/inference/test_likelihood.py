@@ -86,7 +86,7 @@ def test_a_long_context_loses_its_start_with_a_warning(tokenizer, capsys):
 @pytest.mark.parametrize("kind", [kind for kind in KINDS if kind != "int8"])
 def test_a_kept_prefix_changes_no_answer(kind, tokenizer):
     engine, pick = InferenceEngine(model_of(kind, tokenizer), tokenizer), random.Random(0)
-    batch, said, reused = engine.new_batch(keeps_prefixes=True), [], []
+    batch, said, reused = engine.new_batch(prefixes=True), [], []
     for dropped in 0, 0, 1, 3, 20, 0:  # a template may rewrite the end of the conversation
         prompt = said[: max(len(said) - dropped, 0)] + pick.choices(range(1, 320), k=9)
         request = Request(prompt, 6, Sampling(temperature=0))

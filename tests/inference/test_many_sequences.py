@@ -65,7 +65,7 @@ def test_no_block_leaks_or_is_wrongly_shared_when_requests_wait_and_are_cancelle
     engine = InferenceEngine(model, tokenizer, draft=draft)
     requests = random_requests(pick, 40, len(tokenizer))
     expected = {id(request): engine.complete([request])[0] for request in requests}
-    pool, batch = engine.target.pool, engine.new_batch(keeps_prefixes=True)
+    pool, batch = engine.target.pool, engine.new_batch(prefixes=True)
     pool.max_tokens, queue, seen = 200, batch.queue, Counter()
 
     while requests or len(batch):

@@ -77,7 +77,7 @@ def test_the_system_text_of_training_is_used_unless_another_is_given(script, mon
             {"role": "user", "content": next(iter(FACTS))}
         ]
         assert (
-            prompts[0]
+            prompts[-1]  # after the warm-up's
             == peer_of(tokenizer).apply_chat_template(messages, add_generation_prompt=True)["input_ids"]
         )
     scored = script(

@@ -10,7 +10,7 @@ import transformers
 from tokenizers.pre_tokenizers import ByteLevel
 
 from lmexp.evaluation.drafts import speedup
-from lmexp.inference import running_batch
+from lmexp.inference import admission
 from lmexp.inference.speech import pair as speech_pair
 from lmexp.tasks.evaluate import draft as draft_task
 from tests.speech_models import save_voxtral, save_whisper, write_clip
@@ -111,7 +111,7 @@ def test_voxtral_gives_the_transcripts_and_the_agreement_of_transformers(report,
         )
         choices = draft(whole, inputs.input_features).logits[0, start - 1 : -1].argmax(1)
         assert [each["agree"] for each in case["first_positions"]] == (choices == whole[0, start:]).tolist()
-    assert start > running_batch.PREFILL_TOKENS  # so the second clip's audio was read in parts
+    assert start > admission.PREFILL_TOKENS  # so the second clip's audio was read in parts
     assert result["speculation_exact"] and 0 < result["acceptance_rate"] < 1
     assert result["layers"] == {"target": 4, "draft": 3}
 

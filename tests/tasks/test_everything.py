@@ -63,7 +63,7 @@ TASKS = {
     "merge": f"{QUANTIZE} quant=bf16",
     "gguf": f"{QUANTIZE} quant=bf16 export=gguf",
 }
-WITHOUT_A_MODEL = {"clean", "compare", "dashboard", "doctor", "runs"}
+WITHOUT_A_MODEL = {"clean", "compare", "dashboard", "doctor", "runs", "scaling"}
 # The kinds, the tasks, the reason and the way round. Every other pair works.
 REFUSALS = [
     (QUANTIZED, ["prepare", "pretrain", "sft", "dpo"], "is quantized", "adapter=lora"),

@@ -120,10 +120,10 @@ def test_running_out_of_memory_does_not_ask_for_the_batch_again(play, monkeypatc
     straight = play("Samples", "max_steps=3", folder="straight")
     forward = Trainer._forward
 
-    def cramped(self, step, divisor, batch):
+    def cramped(self, data, batch):
         if len(batch.tokens) > 20:
             raise torch.OutOfMemoryError("out of memory")
-        return forward(self, step, divisor, batch)
+        return forward(self, data, batch)
 
     monkeypatch.setattr(Trainer, "_forward", cramped)
     halved = play("Samples", "max_steps=3", folder="halved")

@@ -32,13 +32,15 @@ class JointCache:
         by_layer = zip(*(state.layers for state in states), strict=True)
         self.state.layers = [_joined(layers, max(lengths)) for layers in by_layer]
 
-    def advance(self, count: int, device: torch.device) -> tuple[Tensor, Tensor]:
+    def advance(self, count: int, device: torch.device) -> tuple[Tensor, Tensor | None]:
         """The (sequences, count) positions of the next tokens, and transformers' attention mask for them."""
         starts = np.array(self.lengths)[:, None]
         mask = np.arange(starts.max() + count) >= starts.max() - starts
         self.lengths = [length + count for length in self.lengths]
-        positions = starts + np.arange(count)
-        return upload(torch.from_numpy(positions), device), upload(torch.from_numpy(mask).long(), device)
+        positions = upload(torch.from_numpy(starts + np.arange(count)), device)
+        if not any(map(_has_keys, self.state.layers)):
+            return positions, None  # nothing is padded, and Mamba would take the mask for one of the new tokens
+        return positions, upload(torch.from_numpy(mask).long(), device)
 
     def row(self, index: int) -> Any:
         """One sequence's cache, as views."""
