@@ -64,6 +64,8 @@ bench: dev $(LLMCOMPRESSOR) $(CALIBRATION) $(TEST_TEXT)
 	$(BIN)/python $(SFT) --lora
 	$(if $(PAIRS),$(BIN)/python benchmarks/dpo.py $(PAIRS) --lora)
 	$(if $(QUESTIONS),$(BIN)/python benchmarks/harness.py $(QUESTIONS))
+	$(BIN)/python benchmarks/grpo.py
+	$(BIN)/python benchmarks/grpo.py --tokens 128
 	$(BIN)/python benchmarks/serve.py
 	$(BIN)/python benchmarks/quantize.py $(CALIBRATION) $(TEST_TEXT) --types int4_gptq --peer $(LLMCOMPRESSOR)
 
@@ -74,7 +76,7 @@ check-gpu: dev  ## every GPU path against the CPU; paste what it prints
 
 bench-gpu: dev
 	for script in benchmarks/optimizer.py benchmarks/pretrain.py "$(SFT)" benchmarks/decode.py \
-		benchmarks/decode_many.py benchmarks/quantize_speed.py benchmarks/draft.py; do $(BIN)/python $$script --device cuda || exit; done
+		benchmarks/decode_many.py benchmarks/grpo.py benchmarks/quantize_speed.py benchmarks/draft.py; do $(BIN)/python $$script --device cuda || exit; done
 
 # llm-compressor pins its own transformers, so it has its own environment.
 $(PEERS)/%/bin/python: | $(BIN)/pip

@@ -32,6 +32,9 @@ JOB = [
 FEW = "data.max_documents=60"
 FROM_BASE = "model=pretrained model.path=base"
 MIXTURE = "data=mix data.sources={sums:{path:sums.jsonl,weight:1},words:{path:words.jsonl,weight:3}}"
+SHORT = "task.max_new_tokens=4 task.eval_prompts=4"
+ANSWERING = f"data.path=sums.jsonl {SHORT}"
+ON_TEXT = f"model=llama {FEW} {SHORT}"
 CASES = {
     "XoneLM, LuminaV": f"task=pretrain model=xonelm optimizer=luminav {FEW}",
     "Llama, AdamW": f"task=pretrain model=llama optimizer=adamw {FEW}",
@@ -40,10 +43,17 @@ CASES = {
     "a mixture": f"task=sft model=llama optimizer=adamw {MIXTURE}",
     "an adapter": f"task=sft {FROM_BASE} adapter=lora adapter.dropout=0.1 {FEW}",
     "DPO": f"task=dpo {FROM_BASE} data.path=pairs.jsonl lr=1e-3",
+    "GRPO": f"task=grpo {FROM_BASE} {ANSWERING} task.rewards=__main__.length task.beta=0.1 task.group_size=3 lr=1e-3",
+    "on-policy distilling": f"task=distill task.on_policy=true task.target=base {ON_TEXT}",
     "a contest": f"-m search=contest search.tune=[lr] search.max_seeds=3 model=llama optimizer=muon,adamw {FEW}",
 }
 STEPS_PER_KILL = 6
+LOGGED = ("train_loss", "val_loss", "val_kl", "train_reward", "val_reward")
 TIMED = ("seconds", "seconds_interval")
+
+
+def length(prediction: str, reference: str, prompt: str) -> float:
+    return len(prediction)
 
 
 def write_inputs() -> None:
@@ -82,7 +92,7 @@ def finish(arguments: list[str], folder: Path) -> dict[Path, object]:
     found: dict[Path, object] = {}
     for log in folder.rglob("metrics.jsonl"):
         rows = map(json.loads, log.read_text().splitlines())
-        found[log] = [(row["step"], row.get("train_loss"), row.get("val_loss")) for row in rows]
+        found[log] = [(row["step"], *map(row.get, LOGGED)) for row in rows]
         for name in "final", "best":
             [weights] = (log.parent / name).glob("*.safetensors")
             found[weights] = weights.read_bytes()
@@ -143,7 +153,7 @@ def survives(name: str, kills: int, chance: random.Random) -> bool:
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--kills", type=int, default=56, help="in all, shared among the cases")
+    parser.add_argument("--kills", type=int, default=60, help="in all, shared among the cases")
     kills, chance = parser.parse_args().kills, random.Random(0)
     with tempfile.TemporaryDirectory() as scratch, chdir(scratch):
         write_inputs()

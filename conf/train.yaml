@@ -38,7 +38,7 @@ eval_interval: null # steps between evaluations; null is a fifth of the run, up 
 eval_max_tokens: 131072 # a fixed sample of a larger validation split; null is all of it
 early_stopping_patience: null # stop after this many evaluations without a new best loss
 previews: null # [{label: …, prompt: …, length: 48}]; null takes held-out prompts, [] shows none
-score_samples: 0 # end task=sft by scoring best/'s answers to this many held-out prompts
+score_samples: 0 # end task=sft or task=grpo by scoring best/'s answers to this many held-out prompts
 scorers: [] # more measures of an answer, as in [final_number,my_module.my_scorer]
 benchmarks: null # run on best/ at the end, as in [arc_easy,my_questions.jsonl]
 benchmarks_chat: null # true asks them through the chat template

@@ -25,6 +25,10 @@ class Diverged(UserError):
     """Training ended in numbers that are not finite. Unlike a crash, that is a result of its settings."""
 
 
+class RewardFailed(UserError):
+    """The user's reward raised an error or gave no number. The weights are sound, so the run is saved first."""
+
+
 class Interrupted(KeyboardInterrupt):
     """Training stopped at a signal's request, after saving."""
 

@@ -64,6 +64,10 @@ def quiz(count, seed=0):
     return rows
 
 
+def length_reward(prediction, reference, prompt):
+    return len(prediction)
+
+
 def write_stories(path, documents):
     path.write_text("".join(f"{text}\n<|endoftext|>\n" for text in documents), encoding="utf-8")
     return path

@@ -10,3 +10,6 @@ task:
   label_weight: 0.0 # the share of the loss that is cross-entropy on the data's labels; the rest is KL
   default_tokens: ${size.tokens} # the length on text, if no other is given
   default_epochs: 2 # the same on chat data
+  on_policy: false # true has the student answer the prompts, and learn the target's distribution at its own tokens
+  max_new_tokens: 128 # of each such answer
+  eval_prompts: 64 # held-out prompts that the student then answers at each evaluation

@@ -9,7 +9,7 @@ HELP = {
     "train": f"""\
 Train a model. Settings are key=value, as in: model=llama optimizer=adamw lr=3e-3
 
-  task=        pretrain, sft, dpo, distill, prepare
+  task=        pretrain, sft, dpo, grpo, distill, prepare
   model=       xonelm, llama, nanochat, pretrained (with model.path=)
   size=        tiny, small, base, 500m, scaled (with size.depth=)
   optimizer=   luminav, muon, adamw                adapter=  none, lora

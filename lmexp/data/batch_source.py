@@ -16,8 +16,17 @@ class BatchSource:
 
         The model has the current weights, in eval mode and without gradients. torch's random numbers are seeded
         from the run's seed and the step, so every process makes the same batch, also after a resume.
+        After a batch without documents, the step changes nothing.
         """
         raise NotImplementedError
+
+    def __str__(self) -> str:
+        """What a run says of its batches when it starts."""
+        return f"made by {type(self).__name__}"
+
+    def metrics(self) -> dict[str, Any]:
+        """Numbers about the latest batch, which are logged with its step."""
+        return {}
 
     def state_dict(self) -> dict[str, Any]:
         """What a checkpoint must keep. Anything that `torch.save` takes will do."""

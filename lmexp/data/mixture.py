@@ -72,6 +72,10 @@ class Mixture(DataSource):
             source.use_pairs()
         self.documents_per_example = 2
 
+    def use_prompts(self, with_columns: bool) -> None:
+        for source in self.sources.values():
+            source.use_prompts(with_columns)
+
     def layout(self) -> dict[str, list[str]]:
         return {
             f"{name}: {use}": files

@@ -14,6 +14,7 @@ from lmexp.data.records import Record, Rejected, Turn, with_system
 from lmexp.data.store.cache import CACHE_VERSION, cached
 from lmexp.data.store.corpus import Corpus
 from lmexp.data.store.encode import ChatEncoder, Encoder, TextEncoder
+from lmexp.data.store.prompts import PromptEncoder
 from lmexp.data.store.writer import StoreWriter
 from lmexp.data.tokenizer import Tokenizer
 from lmexp.runtime.files import digest
@@ -52,6 +53,7 @@ class DataSource:
     system: str | None = None  # for conversations that have no system turn
     special_tokens = False  # whether a text that spells one gets the token
     documents_per_example = 1
+    _gives_prompts = _gives_columns = False  # as `use_prompts` sets them
 
     location_keys: tuple[str, ...] = ("path", "val_path", "splits")  # they choose the files that are read
     _cleaner: Cleaner | None = None
@@ -112,6 +114,14 @@ class DataSource:
             f"This task needs chosen and rejected answers, which {self} lacks. Use data=preferences."
         )
 
+    def use_prompts(self, with_columns: bool) -> None:
+        """From now on a row needs no answer, since the model writes one. A reward may want its other columns."""
+        if self.kind != "chat":
+            raise UserError(
+                f"This task needs prompts, but {self} is text. Use data=chat, with a field named prompt."
+            )
+        self._gives_prompts, self._gives_columns = True, with_columns
+
     def tokenizer(self, vocab_size: int) -> Tokenizer:
         """A byte-level BPE trained on the training split before cleaning, so that all cleanings share it."""
 
@@ -147,7 +157,8 @@ class DataSource:
 
     def _encoder(self, writer: StoreWriter, tokenizer: Tokenizer) -> Encoder:
         if self.kind == "chat":
-            return ChatEncoder(writer, tokenizer, self.skip_bad_rows, self.system)
+            encoder = PromptEncoder if self._gives_prompts else ChatEncoder
+            return encoder(writer, tokenizer, self.skip_bad_rows, self.system)
         if self.system:
             raise UserError(f"data.system is for conversations, but {self} is text. Drop it.")
         return TextEncoder(writer, tokenizer, self.skip_bad_rows, self.special_tokens)
@@ -161,7 +172,8 @@ class DataSource:
     @cached_property
     def _cache_key(self) -> str:
         """A user's subclass may make other records of the same files, so its code and its settings count too."""
-        return digest(CACHE_VERSION, self.fingerprint, component_fingerprint(self, *self._arguments))
+        key = digest(CACHE_VERSION, self.fingerprint, component_fingerprint(self, *self._arguments))
+        return digest(key, self._gives_columns) if self._gives_prompts else key
 
     def _checked(self, items: Iterable[Record | Rejected], limit: int | None) -> Iterator[Record | Rejected]:
         kept = 0

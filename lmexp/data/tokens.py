@@ -45,6 +45,11 @@ class TokenData(DataSource):
     def expect(self, kind: Kind) -> None:
         self.kind = kind
 
+    def use_prompts(self, with_columns: bool) -> None:
+        raise UserError(
+            f"This task reads prompts from their files, and {self} is a token store. Use data=chat."
+        )
+
     def tokenizer(self, vocab_size: int) -> Tokenizer:
         if not (self.folder / "tokenizer.json").exists():
             raise UserError(f"{self} has no tokenizer.json. Name the one that made it with tokenizer.path.")

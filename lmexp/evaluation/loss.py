@@ -43,6 +43,7 @@ class Validation:
     hardware: Hardware
     micro_batch_tokens: int
     in_halves: bool = False  # which go through the model side by side
+    step: int = 0  # of training, that the model has behind it
 
     def batches(self) -> Iterator[Batch]:
         """This process's share."""

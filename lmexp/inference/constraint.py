@@ -1,6 +1,6 @@
 """One sequence's place in its grammar."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 
@@ -54,3 +54,12 @@ class Constraint:
     def _next_mask(self) -> np.ndarray:
         bits = np.frombuffer(self._matcher.compute_bitmask(), np.uint8)
         return np.unpackbits(bits, count=self._grammar.tokens, bitorder="little") == 0
+
+
+def ruled_out_along(grammar: Grammar, is_reasoning: bool, answer: Sequence[int]) -> Iterator[np.ndarray]:
+    """The mask that each token of a sampled answer was drawn under."""
+    constraint = Constraint(grammar, is_reasoning)
+    constraint.begin(answer[0])
+    for token in answer:
+        yield constraint.ruled_out([])
+        constraint.accept([token])

@@ -23,6 +23,7 @@ class Request:
     top_log_probs: int | None = None  # score each new token, beside this many of the likeliest
     scores_prompt: bool = False  # and each of the prompt's but the first
     grammar: Grammar | None = None  # that the answer has to follow
+    scores_as_sampled: bool = False  # new tokens are scored after the penalties, grammar and temperature
 
 
 def samples_of(request: Request, count: int) -> list[Request]:
@@ -34,7 +35,7 @@ def samples_of(request: Request, count: int) -> list[Request]:
 
 
 class TokenScore(NamedTuple):
-    """By the model's own distribution, before any sampling setting."""
+    """By the model's own distribution, before any sampling setting, unless the request says otherwise."""
 
     token: int
     log_prob: float

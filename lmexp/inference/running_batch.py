@@ -12,7 +12,7 @@ from lmexp.inference.decoder import Decoder, NotFinite
 from lmexp.inference.decoding import Decoding
 from lmexp.inference.penalties import adjusted
 from lmexp.inference.requests import Request, TokenScore, token_scores
-from lmexp.inference.sampling import select_rows
+from lmexp.inference.sampling import indices, select_rows, tempered
 from lmexp.inference.text_stream import Vocabulary
 from lmexp.models.cache_pool import Cache
 
@@ -159,20 +159,31 @@ def _sample(sequences: list[Decoding], logits: Tensor) -> NewTokens:
     places = [
         each.place_after(n) for each, count in zip(sequences, counts, strict=True) for n in range(count)
     ]
-    verified = speculation.verify([each.proposal for each in sequences], adjusted(logits, places))
+    allowed = adjusted(logits, places)
+    verified = speculation.verify([each.proposal for each in sequences], allowed)
 
-    rows, tokens, tops = [], [], []
+    rows, tokens, requests = [], [], []
     for sequence, first, own in zip(sequences, firsts, verified, strict=False):
         if sequence.request.top_log_probs is not None:
             rows += range(first, first + len(own))
             tokens += own
-            tops += [sequence.request.top_log_probs] * len(own)
-    scores = iter(token_scores(select_rows(logits, rows), tokens, tops) if rows else ())
+            requests += [sequence.request] * len(own)
+    scores = iter(
+        _scores(select_rows(logits, rows), select_rows(allowed, rows), tokens, requests) if rows else ()
+    )
     new_tokens = {}
     for sequence, own in zip(sequences, verified, strict=True):
         count = 0 if sequence.request.top_log_probs is None else len(own)
         new_tokens[sequence] = own, list(itertools.islice(scores, count))
     return new_tokens
+
+
+def _scores(logits: Tensor, allowed: Tensor, tokens: list[int], requests: list[Request]) -> list[TokenScore]:
+    """`allowed` are the logits after the penalties and the grammar."""
+    if rows := [row for row, request in enumerate(requests) if request.scores_as_sampled]:
+        sampled = tempered(select_rows(allowed, rows), [requests[row].sampling for row in rows])
+        logits = sampled if len(rows) == len(logits) else logits.index_copy(0, indices(rows, logits), sampled)
+    return token_scores(logits, tokens, [request.top_log_probs or 0 for request in requests])
 
 
 def _score_prompt(sequence: Decoding, logits: Tensor) -> None:

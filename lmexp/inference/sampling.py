@@ -144,9 +144,16 @@ def _unlimited(logits: Tensor, samplings: list[Sampling]) -> Candidates:
     return Candidates(_above_min_p(_softmax(logits, samplings), samplings))
 
 
-def _softmax(logits: Tensor, samplings: list[Sampling]) -> Tensor:
+def tempered(logits: Tensor, samplings: list[Sampling]) -> Tensor:
+    """Logits whose softmax is that at each row's temperature, which must be above 0."""
+    if all(each.temperature == 1 for each in samplings):
+        return logits
     shifted = logits - logits.amax(1, keepdim=True)  # so that a tiny temperature does not overflow
-    return shifted.div_(_column(samplings, "temperature", logits)).softmax(1)
+    return shifted.div_(_column(samplings, "temperature", logits))
+
+
+def _softmax(logits: Tensor, samplings: list[Sampling]) -> Tensor:
+    return tempered(logits, samplings).softmax(1)
 
 
 def _truncated(descending: Tensor, ids: Tensor, samplings: list[Sampling]) -> Candidates:

@@ -18,6 +18,8 @@ from lmexp.kernels.softmax import cross_entropy_
 from lmexp.models.architecture import Architecture
 from lmexp.models.cache_pool import Cache, CachePool
 from lmexp.models.loss import (
+    Criterion,
+    CriterionLoss,
     FrozenHeadLogProbs,
     Head,
     HeadLoss,
@@ -269,6 +271,14 @@ def head_loss(
     """The weighted loss, the cross-entropy and z, each summed over the supervised positions."""
     head = _head_of(model)
     return HeadLoss.apply(supervised_rows(hidden, batch), head, batch.targets, weights, teacher, *head.params)
+
+
+def criterion_sums(
+    model: LanguageModel, hidden: Tensor, batch: Batch, criterion: Criterion
+) -> tuple[Tensor, ...]:
+    """Over the supervised positions. The first is the loss."""
+    head = _head_of(model)
+    return CriterionLoss.apply(supervised_rows(hidden, batch), head, criterion, *head.params)
 
 
 def target_log_probs(model: LanguageModel, hidden: Tensor, batch: Batch) -> Tensor:

@@ -25,6 +25,16 @@ class LossWeights(NamedTuple):
     kl: float = 0.0  # of KL(teacher ‖ model)
 
 
+class Criterion(NamedTuple):
+    """A loss on logits, for `CriterionLoss`."""
+
+    # Called with the fp32 logits of a slice of the supervised positions, and that slice. It gives some sums, and
+    # overwrites the logits with the gradient of the loss.
+    apply: Callable[[Tensor, slice], Tensor]
+    sums: int
+    copies: int = 1  # tensors of the logits' size that it needs at once
+
+
 def logit_slices(hidden: Tensor, vocab_size: int) -> Iterator[slice]:
     """Slices of the rows, each small enough for its logits to fit in SLICE_LOGITS."""
     most_rows = max(SLICE_LOGITS["cpu" if hidden.is_cpu else "gpu"] // vocab_size, 1)
@@ -89,15 +99,11 @@ class ModuleHead:
 Head = LinearHead | ModuleHead
 
 
-def _sums_and_gradients(
-    hidden: Tensor, head: Head, targets: Tensor, loss_weights: LossWeights, teacher: Teacher | None
-) -> tuple[tuple[Tensor, Tensor, Tensor], list[Tensor | None]]:
-    """Σ cross-entropy, Σ z and Σ KL, and the gradients of their weighted sum for `hidden` and the head's `params`."""
-    cross_entropy, z, kl = hidden.new_zeros((3,), dtype=torch.float32)
-    hidden_grad = torch.empty_like(hidden)
-    head_grads: list[Tensor | None] = [None] * len(head.params)
-    for rows in logit_slices(hidden, head.row_size * (TEACHER_SLICES if teacher else 1)):
-        logits, backward = head.project(hidden[rows])  # (rows, vocabulary)
+def _next_token(targets: Tensor, loss_weights: LossWeights, teacher: Teacher | None) -> Criterion:
+    """Σ cross-entropy, Σ z and Σ KL, whose weighted sum is the loss."""
+
+    def apply(logits: Tensor, rows: slice) -> Tensor:
+        kl = logits.new_zeros(())
         if teacher:
             kl_to_logits, p = summed_kl_(teacher(rows), logits)
         # With q = softmax(logits), the gradients are q − one_hot(target) for the cross-entropy,
@@ -105,20 +111,32 @@ def _sums_and_gradients(
         target_weight = loss_weights.cross_entropy
         q_weight = target_weight + loss_weights.kl
         losses, logsumexp = cross_entropy_(logits, targets[rows], q_weight, loss_weights.z, target_weight)
-        grad = logits  # cross_entropy_ has overwritten them with their gradient
-        cross_entropy = cross_entropy + losses.sum()
-        z = z + logsumexp.square().sum()
         if teacher:
-            kl = kl + kl_to_logits + logsumexp.sum()  # log q is the logits less their logsumexp
-            grad[:, : p.shape[1]].sub_(p, alpha=loss_weights.kl)
+            kl = kl_to_logits + logsumexp.sum()  # log q is the logits less their logsumexp
+            logits[:, : p.shape[1]].sub_(p, alpha=loss_weights.kl)
+        return torch.stack([losses.sum(), logsumexp.square().sum(), kl])
 
+    return Criterion(apply, sums=3, copies=TEACHER_SLICES if teacher else 1)
+
+
+def _sums_and_gradients(
+    hidden: Tensor, head: Head, criterion: Criterion
+) -> tuple[list[Tensor], list[Tensor | None]]:
+    """The criterion's sums, and the gradients of its loss for `hidden` and the head's `params`."""
+    sums = hidden.new_zeros((criterion.sums,), dtype=torch.float32)
+    hidden_grad = torch.empty_like(hidden)
+    head_grads: list[Tensor | None] = [None] * len(head.params)
+    for rows in logit_slices(hidden, head.row_size * criterion.copies):
+        logits, backward = head.project(hidden[rows])  # (rows, vocabulary)
+        sums += criterion.apply(logits, rows)
+        grad = logits  # the criterion has overwritten them
         hidden_grad[rows], *parts = backward(grad)
         head_grads = list(map(_accumulate, head_grads, parts))
         del backward  # and the tensors that it holds, before the next slice makes its own
     if not len(hidden):  # zero gradients, since FSDP needs the same parameters to have one on every process
         logits, backward = head.project(hidden.new_zeros(1, hidden.shape[1]))
         _, *head_grads = backward(torch.zeros_like(logits))
-    return (cross_entropy, z, kl), [hidden_grad, *head_grads]
+    return [each.clone() for each in sums], [hidden_grad, *head_grads]
 
 
 def _accumulate(total: Tensor | None, part: Tensor | None) -> Tensor | None:
@@ -146,7 +164,8 @@ class HeadLoss(torch.autograd.Function):
         teacher: Teacher | None,
         *params: Tensor,
     ) -> tuple[Tensor, Tensor, Tensor]:
-        (cross_entropy, z, kl), gradients = _sums_and_gradients(hidden, head, targets, loss_weights, teacher)
+        criterion = _next_token(targets, loss_weights, teacher)
+        (cross_entropy, z, kl), gradients = _sums_and_gradients(hidden, head, criterion)
         ctx.head = head
         ctx.save_for_backward(hidden, targets, *gradients)
         ctx.set_materialize_grads(False)
@@ -164,11 +183,31 @@ class HeadLoss(torch.autograd.Function):
         grads = [None if part is None else part.float() * scale for part in stored]
         if z_grad is not None:
             z_alone = LossWeights(cross_entropy=0.0, z=1.0)
-            z_parts = _sums_and_gradients(hidden, ctx.head, targets, z_alone, None)[1]
+            z_parts = _sums_and_gradients(hidden, ctx.head, _next_token(targets, z_alone, None))[1]
             for grad, part in zip(grads, z_parts, strict=True):
                 if grad is not None and part is not None:
                     grad.add_(part.float() * z_grad)
         return grads[0], None, None, None, None, *grads[1:]
+
+
+class CriterionLoss(torch.autograd.Function):
+    """A criterion's sums. The first is the loss, whose gradient is made in the forward pass. The others have none."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, hidden: Tensor, head: Head, criterion: Criterion, *params: Tensor
+    ) -> tuple[Tensor, ...]:
+        sums, gradients = _sums_and_gradients(hidden, head, criterion)
+        ctx.save_for_backward(*gradients)
+        ctx.mark_non_differentiable(*sums[1:])
+        return tuple(sums)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor, *_: Tensor) -> tuple[Tensor | None, ...]:
+        hidden_grad, *head_grads = (
+            None if part is None else part.float() * grad for part in ctx.saved_tensors
+        )
+        return hidden_grad, None, None, *head_grads
 
 
 class FrozenHeadLogProbs(torch.autograd.Function):

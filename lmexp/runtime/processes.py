@@ -67,6 +67,22 @@ def total_by_key(values: dict[str, float]) -> dict[str, float]:
     return {key: sum(each.get(key, 0.0) for each in everyone) for key in keys}
 
 
+def from_each(action: Callable[[], T]) -> list[T]:
+    """Run `action` in every process; all get all values, or the first error that a user can mend."""
+    if count() == 1:
+        return [action()]
+    outcomes: list[Any] = [None] * count()
+    try:
+        own: Any = action()
+    except UserError as error:
+        own = error
+    dist.all_gather_object(outcomes, own)
+    for outcome in outcomes:
+        if isinstance(outcome, UserError):
+            raise outcome
+    return outcomes
+
+
 def anywhere(flag: bool) -> bool:
     return bool(total(torch.tensor(int(flag))))
 

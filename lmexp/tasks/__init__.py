@@ -19,6 +19,7 @@ from lmexp.tasks.task import Task
 from lmexp.tasks.train.base import TrainingTask
 from lmexp.tasks.train.distill import Distill
 from lmexp.tasks.train.dpo import Dpo
+from lmexp.tasks.train.grpo import Grpo
 from lmexp.tasks.train.prepare import Prepare
 from lmexp.tasks.train.pretrain import Pretrain
 from lmexp.tasks.train.sft import FineTune
@@ -34,6 +35,7 @@ __all__ = [
     "Draft",
     "FineTune",
     "Generate",
+    "Grpo",
     "Job",
     "Loss",
     "Prepare",

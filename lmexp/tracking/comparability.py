@@ -13,6 +13,7 @@ HELD_OUT_TEXT = "held-out text"
 HELD_OUT_SAMPLE = "held-out sample"  # eval_max_tokens, or "all" if that cuts nothing off
 MEASURED_AGAIN = "measured again"  # the metrics that a comparison took itself, all on the held-out text
 LOSS_UNIT = "loss unit"
+REWARD = "reward"  # the rewards, the rows that they judged, and the limits of an answer
 SCORERS = "scorer"  # followed by its name
 QUESTIONS = "questions"  # of all benchmarks; those of one are under "questions of <its name>"
 
@@ -79,9 +80,9 @@ def _benchmark_obstacle(runs: Sequence[Inputs], metric: str) -> Obstacle | None:
 def _held_out_obstacle(runs: Sequence[Inputs], metric: str) -> Obstacle | None:
     measure = measure_of(metric)
     is_scorer = any(measure in scorer_names(run) for run in runs)
-    remedy: Literal["score", "loss"] = (
-        "score" if is_scorer or measure in ("rouge_l", "exact_match") else "loss"
-    )
+    is_reward = measure.partition(".")[0].removeprefix("train_") in ("reward", "rewards", "reward_before")
+    is_of_answers = is_scorer or is_reward or measure in ("rouge_l", "exact_match")
+    remedy: Literal["score", "loss"] = "score" if is_of_answers else "loss"
 
     def differ_in(name: str) -> bool:
         return _differ(run.measured_on.get(name) for run in runs)
@@ -98,12 +99,16 @@ def _held_out_obstacle(runs: Sequence[Inputs], metric: str) -> Obstacle | None:
             return Obstacle(
                 "The runs were measured on different samples, as eval_max_tokens cut them", remedy
             )
-        if measure == "loss" and differ_in(LOSS_UNIT):
+        if measure in ("loss", *AGAINST_TARGET) and differ_in(LOSS_UNIT):
             return Obstacle(f"The runs' objectives mean different things by {metric}", remedy)
     if measure in PER_TOKEN and tokenizers_differ(runs):
         return Obstacle(f"The runs have different tokenizers, and {metric} is per token", "per byte")
     if measure in AGAINST_TARGET and _differ(run.fingerprints.get("target model") for run in runs):
         return Obstacle("The runs were measured against different target models", remedy)
+    if is_reward and differ_in(REWARD):
+        return Obstacle(
+            "The runs differ in their rewards, or in the rows and the answers that those judged", remedy
+        )
     if differ_in(f"{SCORERS} {measure}"):
         return Obstacle(f"The runs were scored by different versions of {measure}", remedy)
     return None

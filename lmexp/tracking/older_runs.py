@@ -12,6 +12,9 @@ ADDED_KEYS: dict[str, Any] = {
     "decay_ratio": 0.2,
     "task.margin": 0.01,
     "diagnostics": False,
+    "task.on_policy": False,
+    "task.max_new_tokens": 128,
+    "task.eval_prompts": 64,
 }
 
 # The first two releases did not record the roles of a run's keys. These were the same for every run.
@@ -55,7 +58,7 @@ def measured_on(config: dict[str, Any], record: dict[str, Any]) -> dict[str, str
     task, fingerprints = config.get("task", {}).get("name"), record.get("fingerprints", {})
     known = {
         "questions": fingerprints.get("data" if task == "benchmark" else "benchmark"),
-        "loss unit": {"pretrain": "token", "sft": "token", "dpo": "pair"}.get(task),
+        "loss unit": {"pretrain": "token", "sft": "token", "distill": "token", "dpo": "pair"}.get(task),
     }
     return {name: value for name, value in known.items() if value}
 

@@ -32,6 +32,9 @@ OWN_NAMES = (
     "predictions.jsonl", "benchmark_answers.jsonl", "sweep.json",
 )  # fmt: skip
 SHOWN_DIFFERENCES = 8
+MENDABLE_CODE = (
+    "mendable_code"  # in a failed result: the files at fault, which the run may continue with edited
+)
 
 
 class AlreadyFinished(Exception):
@@ -177,8 +180,9 @@ class Run:
             raise self._other_experiment(fixed, "Start a new run in another folder")
         if settings and not self.config.get("resume"):
             raise self._other_experiment(settings, f"To train it longer, use {override('resume', self.path)}")
+        mendable = runs.read_result(self.folder).get(MENDABLE_CODE, [])
         for each in found:
-            if each.kind in ("code", "content"):
+            if each.kind in ("code", "content") and each.name not in mendable:
                 raise changed_input_error(each, self.folder)
         return found
 
@@ -244,10 +248,15 @@ class Run:
         return record
 
     def _continued_record(self, steps: int | None) -> dict[str, Any]:
+        record: dict[str, Any] = self.record | {"precision": self.inputs.precision}
         for each in self._check_inputs():
             if each.kind == "rounding":
                 console.warn(f"{each.name} was {each.old} so far, and is {each.new} from here on.")
-        record: dict[str, Any] = self.record | {"precision": self.inputs.precision}
+            if each.kind == "code":
+                console.warn(
+                    f"{each.name} was edited after it failed. The steps so far were judged by the old one."
+                )
+                record["measured_on"] = self.inputs.measured_on
         record["code"] = record.get("code", {}) | self.inputs.code
         if steps != record["steps"]:
             record |= {"steps": steps, "earlier_lengths": [*record["earlier_lengths"], record["steps"]]}

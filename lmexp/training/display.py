@@ -22,6 +22,10 @@ class Display:
     def stepped(self, step: int, row: dict[str, Any] | None) -> None:
         """`row` holds the step's metrics, if they are logged."""
         note = f"loss {row['train_loss']:.4f}  {row['tokens_per_second']:,.0f} tokens/s" if row else None
+        if (
+            row and row.get("train_reward") is not None
+        ):  # it tells how such a run is going, and the loss does not
+            note = f"reward {row['train_reward']:.4f}"
         self._bar.update(step, note)
 
     def validated(self, step: int, validation: dict[str, Any], is_best: bool, model: LanguageModel) -> None:

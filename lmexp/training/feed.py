@@ -22,6 +22,7 @@ class StepData:
     step: int
     whole: Batch  # of all processes
     divisor: int  # what the loss is divided by, over all processes
+    source_metrics: dict[str, Any]
     source_state: dict[str, Any] | None  # from before the source read ahead, if it does
     micro_batch_tokens: int
     batches: list[Batch]  # this process's
@@ -70,16 +71,19 @@ class Feed:
         state = copy.deepcopy(self.source.state_dict()) if self.source.reads_ahead else None
         # Every process counts the whole step, so none has to wait for another before its backward pass.
         divisor = max(self.count(whole), 1)
-        return StepData(step, whole, divisor, state, micro_batch_tokens, self._cut(whole, micro_batch_tokens))
+        batches = self._cut(whole, micro_batch_tokens)
+        return StepData(step, whole, divisor, self.source.metrics(), state, micro_batch_tokens, batches)
 
     def _cut(self, whole: Batch, micro_batch_tokens: int) -> list[Batch]:
+        if not whole.lengths:
+            return []
         batches = cut_batch(whole, micro_batch_tokens, self.hardware.sharded, self.shards)
         return [batch.pin_memory() if self.hardware.device.type == "cuda" else batch for batch in batches]
 
     def _checked(self, batch: Any) -> Batch:
         """On the CPU, and with each document as an example of its own unless the source says otherwise."""
         name = f"{type(self.source).__name__}.batch"
-        if not isinstance(batch, Batch) or batch.targets is None or min(batch.lengths, default=0) < 1:
+        if not isinstance(batch, Batch) or batch.targets is None or min(batch.lengths, default=1) < 1:
             raise UserError(
                 f"{name} should give a Batch with targets, as Batch.from_sequences makes from sequences of two "
                 "tokens or more."

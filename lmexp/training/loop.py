@@ -5,7 +5,7 @@ import time
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
-from lmexp.checks import Diverged, Interrupted, UserError
+from lmexp.checks import Diverged, Interrupted, RewardFailed, UserError
 from lmexp.data.store.corpus import Corpus
 from lmexp.data.tokenizer import Tokenizer
 from lmexp.models.base import LanguageModel
@@ -51,26 +51,37 @@ class Loop:
         restored = self.checkpoints.restore(self.trainer)
         self.progress = progress = restored or Progress()
         restored_step = progress.step if restored else -1
+        if progress.unvalidated_row:
+            restored_step -= 1  # that step is not complete, in the metrics or in its checkpoint
         self.run.rewind(restored_step)
-        save_interval = self.trainer.settings.steps_between_checkpoints(self.steps)
 
         stop_requests = StopRequests()
         with handled_by(stop_requests), self.display.progress_bar(self.steps, progress.step):
             if not restored:
-                self.run.log({"step": 0, "tokens": 0, "seconds": 0.0, **self._validate()})
-            while not self._done():
-                self._advance()
-                signal = stop_requests.received()
-                is_due = progress.step % save_interval == 0 or progress.step == self.checkpoints.branch_step
-                if signal:
+                progress.unvalidated_row = {"step": 0, "tokens": 0, "seconds": 0.0}
+            try:
+                self._log_with_validation()
+                self._advance_to_the_end(stop_requests)
+            except RewardFailed:
+                if progress.step:
                     self._checkpoint()
-                    raise Interrupted(signal)
-                # During a run of skipped steps, new checkpoints would only push out the last good one.
-                if is_due and not self._done() and progress.skipped_in_a_row <= 1:
-                    self._checkpoint()
+                raise
             result = self._finish(has_checkpoint=progress.step == restored_step)
             self.late_signal = stop_requests.received()
             return result
+
+    def _advance_to_the_end(self, stop_requests: StopRequests) -> None:
+        progress, save_interval = self.progress, self.trainer.settings.steps_between_checkpoints(self.steps)
+        while not self._done():
+            self._advance()
+            signal = stop_requests.received()
+            is_due = progress.step % save_interval == 0 or progress.step == self.checkpoints.branch_step
+            if signal:
+                self._checkpoint()
+                raise Interrupted(signal)
+            # During a run of skipped steps, new checkpoints would only push out the last good one.
+            if is_due and not self._done() and progress.skipped_in_a_row <= 1:
+                self._checkpoint()
 
     def _done(self) -> bool:
         patience = self.trainer.settings.early_stopping_patience or math.inf
@@ -87,17 +98,26 @@ class Loop:
             raise self._diverged(
                 f"{progress.skipped_in_a_row} steps in a row had a non-finite loss or gradient"
             )
-        if not metrics["skipped"]:
+        if self.trainer.objective.has_steady_loss and not metrics["skipped"]:
             check_for_spike(progress, metrics["train_loss"])
 
         row = self._row(metrics) if logging or metrics["skipped"] else None
         self.display.stepped(step, row)
-        if row:
-            self.run.log(row | (self._validate() if validating else {}))
+        if validating:
+            progress.unvalidated_row = row
+            self._log_with_validation()
+        elif row:
+            self.run.log(row)
 
         metric = self.trainer.objective.metric
         best = None if progress.best_loss is None else metric.value_of(progress.best_loss)
         self.run.so_far = {"step": step, "tokens": progress.tokens, f"best_{metric.name}": best}
+
+    def _log_with_validation(self) -> None:
+        """The row waits in `progress`, so that a run whose validation fails can be saved and go on from here."""
+        if row := self.progress.unvalidated_row:
+            self.run.log(row | self._validate())
+            self.progress.unvalidated_row = None
 
     def _step(self, step: int, is_diagnosed: bool) -> dict[str, Any]:
         trainer = self.trainer
@@ -118,7 +138,10 @@ class Loop:
         tokens = batch.tokens.numpy()
         text_bytes = int(self.tokenizer.token_bytes[tokens[tokens < len(self.tokenizer)]].sum())
         self.progress.record_step(metrics, text_bytes, self.count_flops(batch), seconds)
-        return metrics | {"layers": diagnostics.measure(batch)} if diagnostics else metrics
+        self.progress.source_metrics = trainer.feed.current.source_metrics
+        if diagnostics and batch.lengths:
+            metrics["layers"] = diagnostics.measure(batch)
+        return metrics | self.progress.source_metrics
 
     def _totals(self) -> dict[str, Any]:
         totals = self.progress.totals()
@@ -139,7 +162,7 @@ class Loop:
 
     def _validate(self) -> dict[str, Any]:
         objective = self.trainer.objective
-        validation = self.trainer.validate(self.corpus, self.tokenizer)
+        validation = self.trainer.validate(self.corpus, self.tokenizer, self.progress.step)
         if objective.metric.name not in validation:
             raise UserError(
                 f"{type(objective).__name__}.metric is {objective.metric.name}, but its validation gives only "
@@ -198,6 +221,7 @@ class Loop:
         return {
             "step": progress.step,
             "train_loss": progress.train_loss,
+            **progress.source_metrics,
             **progress.validation,
             **{f"best_{key}": best[key] for key in (*self._kept_keys(), "step")},
             **self._totals(),

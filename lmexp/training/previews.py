@@ -2,6 +2,7 @@
 
 import itertools
 import json
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -23,6 +24,9 @@ FEWEST, MOST = 3, 8  # by default there is one for each domain
 COLUMNS = ("step", "label", "prompt", "text")
 LATEST, FIRST = "previews.json", "previews_before.json"
 
+Row = tuple[int, str, str, str]
+ShowPreviews = Callable[[LanguageModel, int], None]  # with the step
+
 
 @dataclass(frozen=True)
 class Preview:
@@ -43,14 +47,20 @@ def show_previews(
 ) -> None:
     try:
         if rows := _generate(InferenceEngine(model, tokenizer), previews, corpus, run, step):
-            for _, label, prompt, text in rows:
-                asked = shortened(" ".join(prompt.split()), 120) + (" → " if corpus.kind == "chat" else "")
-                console.say_parts([(f"  {label}: ", "bold"), (asked, "dim"), (text.replace("\n", "↵"), "")])
-            run.wandb.table("previews/samples", COLUMNS, rows, step)
-            for name in [LATEST] if step else [LATEST, FIRST]:
-                write_json(run.folder / name, [dict(zip(COLUMNS, row, strict=True)) for row in rows])
+            report_previews(rows, run, is_chat=corpus.kind == "chat")
     except Exception as error:
         console.warn(f"The previews failed ({type(error).__name__}: {error}). Training goes on.")
+
+
+def report_previews(rows: list[Row], run: Run, is_chat: bool) -> None:
+    """In the terminal, wandb and the run's folder."""
+    step = rows[0][0]
+    for _, label, prompt, text in rows:
+        asked = shortened(" ".join(prompt.split()), 120) + (" → " if is_chat else "")
+        console.say_parts([(f"  {label}: ", "bold"), (asked, "dim"), (text.replace("\n", "↵"), "")])
+    run.wandb.table("previews/samples", COLUMNS, rows, step)
+    for name in [LATEST] if step else [LATEST, FIRST]:
+        write_json(run.folder / name, [dict(zip(COLUMNS, row, strict=True)) for row in rows])
 
 
 def show_before_and_after(run: Path) -> None:
@@ -67,7 +77,7 @@ def show_before_and_after(run: Path) -> None:
 
 def _generate(
     engine: InferenceEngine, previews: list[Preview] | None, corpus: Corpus, run: Run, step: int
-) -> list[tuple[int, str, str, str]]:
+) -> list[Row]:
     system, seed = run.config["data"].get("system"), run.config["seed"]
     if previews is None:
         count = min(max(len(set(corpus.val.domains.tolist())), FEWEST), MOST)
@@ -75,7 +85,8 @@ def _generate(
         previews = [Preview(engine.tokenizer.decode(example.prompt), example.domain) for example in examples]
         prompts = [example.prompt for example in examples]
     else:
-        prompts = [engine.encode(preview.prompt, corpus.kind == "chat", system) for preview in previews]
+        is_chat = corpus.kind == "chat" and bool(engine.tokenizer.chat_template)
+        prompts = [engine.encode(preview.prompt, is_chat, system) for preview in previews]
     requests = [
         Request(prompt, preview.length, SAMPLING, derive_seed(seed, "preview", index))
         for index, (preview, prompt) in enumerate(zip(previews, prompts, strict=True))

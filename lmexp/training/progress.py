@@ -15,6 +15,8 @@ class Progress:
     train_loss: float | None = None  # of the last step that was not skipped
     skipped_steps: int = 0
     skipped_in_a_row: int = 0
+    source_metrics: dict[str, Any] = field(default_factory=dict)  # of the last step's batch
+    unvalidated_row: dict[str, Any] | None = None  # the last step's metrics, until its validation is done
     validation: dict[str, Any] = field(default_factory=dict)  # the latest
     best_loss: float | None = None  # of the objective's metric, negated if higher is better
     first_loss: float | None = None  # the same before the first step
@@ -25,9 +27,8 @@ class Progress:
     loss_spikes: int = 0
 
     def record_step(self, metrics: dict[str, Any], text_bytes: int, flops: float, seconds: float) -> None:
-        if (
-            not self.flops
-        ):  # the checkpoint of an earlier release has neither count, so it gets this step's rates
+        # The checkpoint of an earlier release has neither count, so it gets this step's rates.
+        if self.tokens and not self.flops:
             steps_so_far = self.tokens / metrics["step_tokens"]
             self.text_bytes, self.flops = round(steps_so_far * text_bytes), steps_so_far * flops
         self.text_bytes += text_bytes

@@ -83,7 +83,9 @@ class Trainer:
 
     def step(self, step: int, lr: float) -> dict[str, Any]:
         """Train on the batch of `step`. If its loss or gradient is not finite, change nothing."""
-        self.feed.get(step, self.model, self.micro_batch_tokens)  # once, since a source may keep state
+        data = self.feed.get(step, self.model, self.micro_batch_tokens)  # once, since a source may keep state
+        if not data.whole.lengths:
+            return {"train_loss": 0.0, "lr": lr, "grad_norm": 0.0, "skipped": False, "step_tokens": 0}
         data, sums = self.retry_on_oom(lambda: self._forward_backward(step))
         self.parallel.sum_gradients()
         self.scaler.unscale_(self.optimizer)
@@ -113,14 +115,14 @@ class Trainer:
             "step_tokens": len(data.whole.tokens),
         }
 
-    def validate(self, corpus: Corpus, tokenizer: Tokenizer) -> dict[str, Any]:
+    def validate(self, corpus: Corpus, tokenizer: Tokenizer, step: int = 0) -> dict[str, Any]:
         """The objective's numbers on the validation split, or on a fixed sample of it."""
         assert self.settings.seq_len
         spans = evaluation_spans(corpus.val, self.settings.seq_len, self.settings.eval_max_tokens)
 
         def attempt() -> dict[str, Any]:
             validation = Validation(
-                corpus, tokenizer, spans, self.hardware, self.micro_batch_tokens, self.in_halves
+                corpus, tokenizer, spans, self.hardware, self.micro_batch_tokens, self.in_halves, step
             )
             return self.objective.validate(self.model, validation)
 

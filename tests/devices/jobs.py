@@ -23,6 +23,10 @@ TRAIN = [
 TEXT = [*TRAIN, "data=text", "data.path=stories.txt"]
 CHAT = [*TRAIN, "task=sft", "data=chat", "data.path=chats.jsonl"]
 FROM_LLAMA = ["model=pretrained", "model.path=llama"]
+ANSWERING = [
+    *TRAIN, "model=pretrained", "model.path=sft", "data=chat", "data.path=chats.jsonl", "max_steps=2", "batch_size=2",
+    "task.max_new_tokens=3", "task.eval_prompts=2",
+]  # fmt: skip
 GREEDY = ["task.temperature=0", "task.max_new_tokens=6"]
 QUANTIZE = ["calibration.samples=2", "calibration.seq_len=32", "eval_max_tokens=128"]
 # By name: the script, its arguments, and a number of the result that the device must not change.
@@ -32,6 +36,9 @@ JOBS = {
     "sft": ("train", [*CHAT, *FROM_LLAMA, "score_samples=2", "task.max_new_tokens=4"], "val_loss"),
     "dpo": ("train", [*TRAIN, *FROM_LLAMA, "task=dpo", "data.path=pairs.jsonl", "adapter=lora", "lr=0.01"], "val_loss"),
     "distill": ("train", [*TEXT, "task=distill", "task.target=llama"], "val_kl"),
+    "grpo": ("train", [*ANSWERING, "task=grpo", "task.rewards=tests.samples.length_reward", "adapter=lora",
+                       "task.beta=0.1", "task.temperature=0.8"], "val_reward_before"),
+    "on-policy": ("train", [*ANSWERING, "task=distill", "task.on_policy=true", "task.target=dpo"], "val_kl"),
     "prepare": ("train", [*TEXT, "task=prepare"], "tokens"),
     "loss": ("evaluate", ["model.path=xonelm"], "loss"),
     "score": ("evaluate", ["task=score", "model.path=sft", "task.samples=2", *GREEDY], "scored"),

@@ -41,6 +41,9 @@ TUNE = f"{TRAIN} model=pretrained model.path=MODEL"
 EVALUATE = f"evaluate {SHORT} model.path=MODEL"
 QUANTIZE = f"quantize {SHORT} model.path=MODEL data.path=DATA/stories.txt calibration.samples=4 calibration.seq_len=32"
 TEXT, CHATS = "data=text data.path=DATA/stories.txt", "data=chat data.path=DATA/chats.jsonl"
+ANSWERING = f"{CHATS} task.max_new_tokens=4 task.eval_prompts=2"
+GRPO = f"task=grpo {ANSWERING} task.rewards=tests.samples.length_reward task.group_size=3"
+ON_POLICY = f"task=distill task.on_policy=true task.target=DATA/llama {ANSWERING}"
 TASKS = {
     "prepare": f"{TUNE} task=prepare {CHATS}",
     "pretrain": f"{TUNE} task=pretrain {TEXT} optimizer=muon schedule=wsd",
@@ -48,6 +51,10 @@ TASKS = {
     "lora": f"{TUNE} task=sft {CHATS} adapter=lora",
     "dpo": f"{TUNE} task=dpo data.path=DATA/pairs.jsonl",
     "dpo with lora": f"{TUNE} task=dpo data.path=DATA/pairs.jsonl adapter=lora",
+    "grpo": f"{TUNE} {GRPO}",
+    "grpo with lora": f"{TUNE} {GRPO} adapter=lora task.beta=0.1",
+    "on-policy": f"{TUNE} {ON_POLICY}",
+    "on-policy with lora": f"{TUNE} {ON_POLICY} adapter=lora",
     "distill": f"{TRAIN} task=distill task.target=MODEL {TEXT} model=llama size.dim=32 size.num_layers=1",
     "distill its layers": f"{TRAIN} task=distill task.target=MODEL {TEXT} task.target_layers=1",
     "loss": f"{EVALUATE} task=loss data.path=DATA/stories.txt",
@@ -66,7 +73,7 @@ TASKS = {
 WITHOUT_A_MODEL = {"clean", "compare", "dashboard", "doctor", "runs", "scaling"}
 # The kinds, the tasks, the reason and the way round. Every other pair works.
 REFUSALS = [
-    (QUANTIZED, ["prepare", "pretrain", "sft", "dpo"], "is quantized", "adapter=lora"),
+    (QUANTIZED, ["prepare", "pretrain", "sft", "dpo", "grpo", "on-policy"], "is quantized", "adapter=lora"),
     (QUANTIZED, ["distill its layers"], "cannot be trained", "Use the float target"),
     (["int8", "int4"], ["int4_distill", "int8"], "quantized already", "Start from the float model"),
     (["bridged"], ["distill its layers"], "cannot cut", "with model= and size="),

@@ -9,7 +9,7 @@ import pytest
 
 from lmexp.tracking import runs
 from tests.comparison.test_scaling import exact, size, truth
-from tests.samples import stories, write_stories
+from tests.samples import write_stories
 
 SCALED = [
     "hardware=cpu", "hardware.threads=1", "data=text", "size.aspect=8", "tokenizer.vocab_size=270", "seq_len=32",

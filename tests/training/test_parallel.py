@@ -188,3 +188,34 @@ def test_a_bridged_model_is_the_same_when_sharded(script, text_args, tokenizer):
     codes, log = torchrun(*job, "hardware.parallel=fsdp", "hydra.run.dir=r")
     assert codes == [0], log
     assert_same("r", script("train", *job))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "task",
+    [
+        "task=grpo task.rewards=tests.samples.length_reward task.beta=0.1",
+        "task=distill task.on_policy=true task.target=teacher",
+    ],
+)
+def test_learning_from_own_answers_is_the_same_on_two_processes(task, script, chat_file, tokenizer):
+    chatty = tokenizer.for_chat()
+    for name in "student", "teacher":
+        save_model(small_model("llama", len(chatty)), chatty, name)
+    job = [
+        *SMALL,
+        *task.split(),
+        "model=pretrained",
+        "model.path=student",
+        "data=chat",
+        f"data.path={chat_file}",
+    ]
+    job += ["max_steps=4", "batch_size=3", "task.max_new_tokens=5", "log_interval=1", "lr=1e-3"]
+    codes, log = torchrun("-m", *job, "hardware.parallel=ddp,fsdp", "hydra.sweep.dir=s")
+    assert codes != [0] and "Use hardware.parallel=ddp" in log
+    [file] = Path("s").glob("*parallel=ddp*/metrics.jsonl")
+    keys = "grad_norm", "train_loss", "train_reward", "val_reward", "val_kl", "tokens"
+    for line, row in zip(file.read_text().splitlines(), script("train", *job).metrics, strict=True):
+        assert list(map(json.loads(line).get, keys)) == pytest.approx(
+            list(map(row.get, keys)), rel=1e-3, abs=1e-5
+        )

@@ -1,6 +1,7 @@
 """`data=chat`: conversations from rows in the shapes that people have."""
 
 import itertools
+import json
 import re
 from collections.abc import Iterator
 from functools import cached_property
@@ -9,10 +10,11 @@ from typing import Any
 
 from lmexp.data.chat.messages import REASONING_FIELDS
 from lmexp.data.chat.turns import ROLES, TRUTH, TURN_PARTS, is_turn, read_turns
-from lmexp.data.readers.fields import field_name, found_fields, is_filled
+from lmexp.data.readers.fields import Fields, field_name, found_fields, is_filled
 from lmexp.data.readers.file_source import FileSource, Unusable
 from lmexp.data.readers.tables.cells import Row, cell_text, parse_cell
 from lmexp.data.records import BadRow, DetailedTurn, Record, Rejected, Turn, with_system
+from lmexp.data.store.prompts import PromptRecord
 
 # Each part of a row, and the field names that are known to hold it.
 PARTS = {
@@ -36,8 +38,11 @@ class ChatData(FileSource):
         if problem := self._missing_mapped_field(names):
             return problem
         has = {part for part in PARTS if any(name in names for name in self._names[part])}
-        if "messages" in has or ("completion" in has and ("prompt" in has or "input" in names)):
+        has_prompt = "prompt" in has or "input" in names
+        if "messages" in has or (has_prompt and ("completion" in has or self._gives_prompts)):
             return None
+        if self._gives_prompts:
+            return f"no prompt; {found_fields(names)}. Name yours with 'data.fields={{prompt: NAME}}'"
         if "rejected" in names:
             return "these are preference pairs. Use data=preferences, or 'data.fields={completion: chosen}'"
         return f"no known shape of conversation; {found_fields(names)}. Name yours with {MAPPING_EXAMPLE}"
@@ -71,6 +76,8 @@ class ChatData(FileSource):
         return str(file), {self.fields.get("messages", "messages"): messages}
 
     def record_of(self, row: dict[str, Any], domain: str, where: str) -> Record:
+        if self._gives_prompts:
+            return self._prompt_record(row, domain, where)
         self._check_rating(row, where)
         self._check_generated(row, where)
         return Record(self.content_of(row), domain, where, template_args=self._template_args(row, where))
@@ -79,11 +86,33 @@ class ChatData(FileSource):
         pair_is_mapped = any(name in self.fields for name in PARTS["prompt"] + PARTS["completion"])
         messages = None if pair_is_mapped else self._one(row, "messages")
         turns = self._with_system(self._turns(messages) if messages else self._pair(row), row)
-        if not any(turn.role == "assistant" and turn.supervised for turn in turns):
+        if self._gives_prompts:
+            if turns[-1].role != "assistant":
+                turns.append(Turn("assistant", self._reference(row)))
+            if len(turns) == 1:
+                raise Unusable("empty prompt")
+        elif not any(turn.role == "assistant" and turn.supervised for turn in turns):
             raise Unusable("no answer to learn from")
         if {turn.content.strip() for turn in turns if turn.role == "user"} == {""}:
             raise Unusable("empty prompt")
         return turns
+
+    def _prompt_record(self, row: dict[str, Any], domain: str, where: str) -> Record:
+        content, arguments = self.content_of(row), self._template_args(row, where)
+        is_text = not self._filled(row, "messages") and not isinstance(self._one(row, "prompt"), list)
+        columns = row.read_all() if self._gives_columns and isinstance(row, Fields) else {}
+        return PromptRecord(content, domain, where, True, arguments, columns, is_text)
+
+    def _reference(self, row: dict[str, Any]) -> str:
+        """A prompt's own answer as a text. It is not trained on, so it may be any JSON value."""
+        answer = self._one(row, "completion")
+        if answer is None:
+            answer = row.get("reference")
+        if isinstance(answer, list) and answer and isinstance(answer[-1], dict) and is_turn(list(answer[-1])):
+            return self._turns(answer)[-1].content
+        if isinstance(answer, list | dict):
+            return json.dumps(answer, ensure_ascii=False, default=str)
+        return cell_text(answer, "completion")
 
     def _with_system(self, turns: list[Turn], row: dict[str, Any]) -> list[Turn]:
         """Beside a system turn, the row's own system text stays unread, and so the user is told of it."""
@@ -107,6 +136,10 @@ class ChatData(FileSource):
 
     def _one(self, row: dict[str, Any], part: str) -> Any:
         filled = self._filled(row, part)
+        if (
+            self._gives_prompts and "prompt" in filled
+        ):  # data for TRL keeps the question that it was made from
+            return filled["prompt"]
         values = list(filled.values())
         if any(value != values[0] for value in values):
             raise BadRow(
@@ -127,6 +160,8 @@ class ChatData(FileSource):
 
     def _pair(self, row: dict[str, Any]) -> list[Turn]:
         asked = self._asked(row)
+        if self._gives_prompts:
+            return asked
         completion = self._one(row, "completion")
         if isinstance(completion, list):
             return asked + self._turns(completion)

@@ -78,13 +78,17 @@ class ChatTemplate:
     def prompt_text(self, messages: Sequence[Message], arguments: dict[str, Any] | None = None) -> str:
         """The conversation so far and the opening of the assistant's turn. `arguments` may hold `tools`."""
         try:
-            prepared = self.prepare(messages)
-            variables = self.escaped(arguments or {})
-            text = self.render(prepared, variables, add_generation_prompt=True)
-            answers = [index for index, each in enumerate(prepared) if each["role"] == "assistant"]
-            self.check_shown(prepared, variables, text, first=max(answers, default=0))
+            return self.render_prompt(messages, arguments)
         except BadRow as error:
             raise UserError(f"This conversation cannot be a prompt: {error}.") from None
+
+    def render_prompt(self, messages: Sequence[Message], arguments: dict[str, Any] | None) -> str:
+        """The same for a row of data, whose reader says where it is if it is refused."""
+        prepared = self.prepare(messages)
+        variables = self.escaped(arguments or {})
+        text = self.render(prepared, variables, add_generation_prompt=True)
+        answers = [index for index, each in enumerate(prepared) if each["role"] == "assistant"]
+        self.check_shown(prepared, variables, text, first=max(answers, default=0))
         return text
 
     def continued_text(self, messages: Sequence[Message], arguments: dict[str, Any] | None = None) -> str:

@@ -27,6 +27,11 @@ class Fields(dict[str, Any]):
         self._read.add(name)
         return super().get(name, default)
 
+    def read_all(self) -> dict[str, Any]:
+        """The row as it was given, for a reader that takes every field."""
+        self._read.update(self)
+        return self.as_given
+
     def unread(self) -> list[str]:
         return [name for name, value in self.items() if name not in self._read and may_matter(name, value)]
 

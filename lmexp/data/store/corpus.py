@@ -98,6 +98,11 @@ class Corpus:
         return self.domain_names.get(index, f"domain {index}")
 
 
+def rows_file(folder: Path, split: str) -> Path:
+    """A store of prompts has a line there for each document."""
+    return folder / f"{split}_rows.jsonl"
+
+
 def why_empty(corpus: Corpus, name: str) -> str:
     split = "training" if len(corpus.val) else "validation" if len(corpus.train) else "any use"
     reasons = [

@@ -1,15 +1,16 @@
 """Writing a token store as its documents come."""
 
 import hashlib
+import json
 from collections import Counter
 from collections.abc import Collection
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import numpy as np
 
 from lmexp.data.chat.answers import Encoded
-from lmexp.data.store.corpus import FORMAT_VERSION, SPLITS, UNSUPERVISED, Corpus, is_supervised
+from lmexp.data.store.corpus import FORMAT_VERSION, SPLITS, UNSUPERVISED, Corpus, is_supervised, rows_file
 from lmexp.runtime.files import digest, write_json
 
 OTHER_DOMAINS = "other"
@@ -64,17 +65,21 @@ class StoreWriter:
         self.domains: dict[str, int] = {}
         self.removed: dict[str, dict[str, Any]] = {}  # by each step of cleaning
         self.held_out_hash = 0  # the sum of the validation documents' hashes, which no order changes
+        self._rows: dict[str, BinaryIO] = {}  # by split, in a store of prompts
+        self._columns: dict[str, None] = {}  # that any of those rows has
+        self._rows_hash = hashlib.sha256()
         for arrays in self.arrays.values():
             arrays["offsets"].extend([0])
 
-    def add(self, split: str, tokens: np.ndarray, supervised: np.ndarray, domain: str, where: str) -> None:
+    def add(self, split: str, tokens: np.ndarray, supervised: np.ndarray, domain: str, where: str) -> bool:
+        """Whether the document was kept."""
         truncated = self.limit is not None and len(tokens) > self.limit
         labels = np.where(supervised, tokens, UNSUPERVISED)[: self.limit]
         targets = int(supervised[1 : self.limit].sum())  # nothing predicts a document's first token
         if not targets:
             reason = f"no answer within seq_len={self.limit}" if truncated else "no supervised token"
             self.drop(split, reason, where)
-            return
+            return False
         self.counts[split].update(supervised_tokens=targets, truncated=int(truncated))
         if domain not in self.domains and len(self.domains) >= MAX_DOMAINS:
             domain = OTHER_DOMAINS
@@ -83,6 +88,15 @@ class StoreWriter:
         arrays["labels"].extend(labels)
         arrays["offsets"].extend([arrays["tokens"].length])
         arrays["domains"].extend([self.domains.setdefault(domain, len(self.domains))])
+        return True
+
+    def add_row(self, split: str, row: dict[str, Any]) -> None:
+        """For the latest document. Tables also hold dates and decimals, which become text."""
+        if split not in self._rows:
+            self._rows[split] = rows_file(self.folder, split).open("wb")
+        self._rows[split].write(json.dumps(row, default=str).encode() + b"\n")
+        self._rows_hash.update(json.dumps(row | {"where": None}, default=str).encode())
+        self._columns |= dict.fromkeys(row["columns"])
 
     def add_pair(self, split: str, chosen: Encoded, rejected: Encoded, domain: str, where: str) -> None:
         """Adds both sides or neither."""
@@ -106,6 +120,10 @@ class StoreWriter:
                 arrays["tokens"].extend(tokens)
                 signed = tokens.astype(np.int32)  # an unsigned type could not hold UNSUPERVISED
                 arrays["labels"].extend(np.where(is_supervised(labels), signed, UNSUPERVISED))
+            if rows_file(corpus.folder, name).exists():
+                with rows_file(corpus.folder, name).open("rb") as lines:
+                    for line in lines:
+                        self.add_row(name, json.loads(line))
             self.counts[name].update(corpus.metadata["counts"][name])
         for reason, entry in corpus.metadata["drop_reasons"].items():
             self.reasons.setdefault(reason, entry | {"rows": 0})["rows"] += entry["rows"]
@@ -132,6 +150,10 @@ class StoreWriter:
             str(index): "all" if name in pooled_domains else name for name, index in self.domains.items()
         }
         hashes = [array.close() for arrays in self.arrays.values() for array in arrays.values()]
+        for file in self._rows.values():
+            file.close()
+        if self._rows:
+            hashes.append(self._rows_hash.hexdigest())
         metadata = {
             "lmexp_format": 1,
             "fingerprint": digest(hashes),
@@ -143,6 +165,8 @@ class StoreWriter:
             "notes": self.notes,
             "divided_conversations": self.divided_conversations,
         }
+        if self._rows:
+            metadata["columns"] = list(self._columns)
         if self.documents_per_example > 1:
             metadata |= {"lmexp_format": FORMAT_VERSION, "documents_per_example": self.documents_per_example}
         write_json(self.folder / "metadata.json", metadata)

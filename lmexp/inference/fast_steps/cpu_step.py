@@ -16,6 +16,7 @@ from lmexp.kernels.cpu import decode
 from lmexp.kernels.cpu.simd import LANES
 from lmexp.kernels.matmul import Linear
 from lmexp.kernels.packed import CpuTiles
+from lmexp.models.adapters.layers import LoraLinear, linear_layers, unwrapped
 from lmexp.models.base import soft_capped
 from lmexp.models.layers import RMSNorm, SwiGLU, WeightlessRMSNorm
 from lmexp.models.llama.attention import Attention
@@ -27,7 +28,7 @@ from lmexp.models.rotary import rotation_at
 
 KNOWN_PARTS = {Attention, SwiGLU, RMSNorm, WeightlessRMSNorm}
 MAX_TOKENS = 16  # beyond this, torch's matmuls win, except in int4
-BUFFERS = RESIDUAL, NORMED, QUERY, KEY, VALUE, GATE, UP = range(7)
+BUFFERS = RESIDUAL, NORMED, QUERY, KEY, VALUE, GATE, UP, LOW_RANK = range(8)
 LOGITS = len(BUFFERS)
 Operation = dict[str, Any]  # fields of decode.OPERATION
 
@@ -38,20 +39,24 @@ class CpuStep:
         self._held: list[Tensor] = []  # keeps alive the tensors that the operations point to
         self._rotations = np.empty((0, 2, model.head_dim), np.float32)
         self._blocks = _table(op for layer in range(len(model.blocks)) for op in self._block(layer))
-        head = [self._norm(model.norm, RESIDUAL, NORMED), self._matmul(model.head, NORMED, LOGITS)]
-        self._head = _table(head)
+        self._head = None  # torch computes one that has rows of an adapter
+        if _has_kernel(model.head):
+            self._head = _table(
+                [self._norm(model.norm, RESIDUAL, NORMED), *self._linear(model.head, NORMED, LOGITS)]
+            )
         self._widest = int(self._blocks["rows"].max())
         self._heads = int(self._blocks["width"].max()) // model.head_dim  # at most
-        self._takes_many, self._head_takes_many = _is_int4(self._blocks), _is_int4(self._head)
+        layers = map(unwrapped, linear_layers(model).values())
+        self._takes_many = all(isinstance(layer, Int4Linear) for layer in layers)
 
     @staticmethod
     def suits(model: Llama) -> bool:
-        layers = [each for name, each in model.named_modules() if name.endswith(("_proj", "head"))]
+        layers = [each for name, each in model.named_modules() if name.endswith("_proj")]
         return (
             part_classes(model) <= KNOWN_PARTS
             and model.cache_like.is_cpu
             and model.cache_like.dtype == torch.float32
-            and all(map(_has_kernel, [model.head, *layers]))
+            and all(map(_has_kernel, [unwrapped(model.head), *layers]))
         )
 
     def takes(self, batch: Batch, caches: Sequence[KVCache]) -> bool:
@@ -63,7 +68,7 @@ class CpuStep:
         x = self.model.input_states(batch.tokens).numpy()
         buffers = [x, *np.empty((len(BUFFERS) - 1, len(x) * self._widest), np.float32)]
         decode.run(self._blocks, buffers, tokens, self._rotations, self._heads)
-        if len(rows) > MAX_TOKENS and not self._head_takes_many:
+        if self._head is None or (len(rows) > MAX_TOKENS and not isinstance(self.model.head, Int4Linear)):
             return self.model.head_logits(self.model.norm(torch.from_numpy(x[rows])))
         logits = np.empty((len(rows), self.model.vocab_size), np.float32)
         if len(rows):
@@ -93,9 +98,9 @@ class CpuStep:
         at_once = {"waits": False}  # it does not depend on the operation before
 
         yield self._norm(block.attention_norm, RESIDUAL, NORMED)
-        yield self._matmul(attention.q_proj, NORMED, QUERY)
-        yield self._matmul(attention.k_proj, NORMED, KEY) | at_once
-        yield self._matmul(attention.v_proj, NORMED, VALUE) | at_once
+        yield from self._linear(attention.q_proj, NORMED, QUERY)
+        yield from self._linear(attention.k_proj, NORMED, KEY, waits=False)
+        yield from self._linear(attention.v_proj, NORMED, VALUE, waits=False)
         if attention.q_norm:
             yield self._norm(attention.q_norm, QUERY, QUERY, query["width"])
             yield self._norm(attention.k_norm, KEY, KEY, key["width"]) | at_once
@@ -104,14 +109,14 @@ class CpuStep:
         yield key | {"kind": decode.STORE}
         yield key | {"kind": decode.STORE, "source": VALUE, "cache_index": 2 * layer + 1} | at_once
         yield query | {"kind": decode.ATTEND, "window": model.windows[layer] or 0}
-        yield self._matmul(attention.o_proj, QUERY, RESIDUAL) | {"adds": True}
+        yield from self._linear(attention.o_proj, QUERY, RESIDUAL, adds=True)
 
         hidden = mlp.up_proj.out_features
         yield self._norm(block.mlp_norm, RESIDUAL, NORMED)
-        yield self._matmul(mlp.gate_proj, NORMED, GATE)
-        yield self._matmul(mlp.up_proj, NORMED, UP) | at_once
+        yield from self._linear(mlp.gate_proj, NORMED, GATE)
+        yield from self._linear(mlp.up_proj, NORMED, UP, waits=False)
         yield {"kind": decode.GATE, "source": GATE, "target": UP, "width": hidden, "rows": hidden}
-        yield self._matmul(mlp.down_proj, UP, RESIDUAL) | {"adds": True}
+        yield from self._linear(mlp.down_proj, UP, RESIDUAL, adds=True)
 
     def _norm(self, norm: Any, source: int, target: int, width: int | None = None) -> Operation:
         assert isinstance(norm, RMSNorm)
@@ -126,6 +131,33 @@ class CpuStep:
             "weight": self._address(norm.weight),
             "eps": norm.eps,
         }
+
+    def _linear(
+        self, layer: Any, source: int, target: int, waits: bool = True, adds: bool = False
+    ) -> Iterator[Operation]:
+        """An adapter's weights are read where they are, so the step follows them as they train."""
+        if not isinstance(layer, LoraLinear):
+            yield self._matmul(layer, source, target) | {"waits": waits, "adds": adds}
+            return
+        rank, inputs, outputs = len(layer.lora_A), layer.in_features, layer.out_features
+        down = {
+            "kind": decode.FLOAT_MATMUL,
+            "source": source,
+            "target": LOW_RANK,
+            "width": inputs,
+            "rows": rank,
+        }
+        up = {
+            "kind": decode.FLOAT_MATMUL,
+            "source": LOW_RANK,
+            "target": target,
+            "width": rank,
+            "rows": outputs,
+        }
+        scales = self._address(torch.full((rank,), float(layer.scale)))
+        yield down | {"weight": self._address(layer.lora_A), "scales": scales}
+        yield self._matmul(layer.base, source, target) | {"waits": False, "adds": adds}
+        yield up | {"weight": self._address(layer.lora_B), "adds": True}
 
     def _matmul(self, layer: Any, source: int, target: int) -> Operation:
         shared = {
@@ -175,14 +207,14 @@ class CpuStep:
 
 
 def _has_kernel(layer: Any) -> bool:
+    if type(layer) is LoraLinear:
+        weights = layer.lora_A, layer.lora_B
+        return _has_kernel(layer.base) and all(
+            each.dtype == torch.float32 and each.is_contiguous() for each in weights
+        )
     if type(layer) is Int4Linear:
         return isinstance(layer.layout, CpuTiles) and not layer.compute_dtype
     return type(layer) is Linear or (type(layer) is Int8Linear and not layer.compute_dtype)
-
-
-def _is_int4(operations: np.ndarray) -> bool:
-    kinds = operations["kind"]
-    return bool((kinds[kinds >= decode.FLOAT_MATMUL] == decode.INT4_MATMUL).all())
 
 
 def _table(operations: Iterable[Operation]) -> np.ndarray:

@@ -34,7 +34,7 @@ from lmexp.training.display import Display
 from lmexp.training.loop import Loop
 from lmexp.training.memory import check_memory, trained_parameters
 from lmexp.training.objectives.base import NextToken, Objective
-from lmexp.training.previews import show_previews
+from lmexp.training.previews import ShowPreviews, show_previews
 from lmexp.training.trainer import Trainer, compiling_pays
 
 KEPT_CHECKPOINTS = 2
@@ -72,6 +72,10 @@ class TrainingTask(Task):
     def default_steps(self, sampler: Sampler) -> int:
         """The length of training if no key gives one."""
         return sampler.steps_per_epoch
+
+    def previews(self, job: Job, data: TrainingData, objective: Objective) -> ShowPreviews:
+        """What is shown of the model after each validation."""
+        return partial(show_previews, job.settings.previews, data.tokenizer, data.corpus, job.run)
 
     def unused_keys(self, config: dict[str, Any]) -> dict[str, str]:
         # Some keys act only where a file refers to them, as in ${dropout}. The caller sees to that.
@@ -136,12 +140,11 @@ class TrainingTask(Task):
         processes.on_main(lambda: _keep_earlier_models(run.folder))
         run.start(fingerprints, steps)
         summaries.show_start(job, trainer, sampler, corpus, steps, memory)
-        if corpus.kind == "chat":
+        if corpus.kind == "chat" and batch_source is sampler:
             show_supervision(corpus, data.tokenizer, count=1)
 
         objective.prepare(trainer, corpus, steps, run.folder)
-        previews = partial(show_previews, settings.previews, data.tokenizer, corpus, run)
-        display = Display(previews, starts_trained=job.source.path is not None)
+        display = Display(self.previews(job, data, objective), starts_trained=job.source.path is not None)
         loop = Loop(
             trainer,
             corpus,
@@ -175,6 +178,16 @@ class TrainingTask(Task):
             return fingerprints | self.fingerprints(job)
 
         return processes.on_main(take)
+
+
+def check_on_policy(job: Job, what: str) -> None:
+    """For a task that trains on the model's own answers."""
+    if job.hardware.sharded:
+        raise UserError(f"{what} samples from a whole model in each process. Use hardware.parallel=ddp.")
+    for key in "objective", "z_loss_weight", "max_tokens", "max_bytes":
+        if job.config.get(key):
+            fix = "Give the length as max_steps or epochs" if key.startswith("max_") else "Drop it"
+            raise UserError(f"{what} does not use {key}. {fix}.")
 
 
 def _check_optimizer(job: Job) -> None:

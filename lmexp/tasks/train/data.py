@@ -21,16 +21,20 @@ class TrainingData:
     base_tokenizer: Tokenizer  # before chat tokens were added
 
 
-def prepare_data(job: Job, base_tokenizer: Tokenizer | None = None) -> TrainingData:
+def prepare_data(
+    job: Job, base_tokenizer: Tokenizer | None = None, adds_template: bool = True
+) -> TrainingData:
     """The first process builds the token store. The others then find it in the cache."""
     prepared: list[TrainingData] = []  # not on_main's value, which would be sent to every process
-    processes.on_main(lambda: prepared.append(_prepare(job, base_tokenizer)))
-    return prepared[0] if prepared else _prepare(job, base_tokenizer)
+    processes.on_main(lambda: prepared.append(_prepare(job, base_tokenizer, adds_template)))
+    return prepared[0] if prepared else _prepare(job, base_tokenizer, adds_template)
 
 
-def _prepare(job: Job, base_tokenizer: Tokenizer | None) -> TrainingData:
+def _prepare(job: Job, base_tokenizer: Tokenizer | None, adds_template: bool) -> TrainingData:
     base_tokenizer = base_tokenizer or job.source.own_tokenizer() or _new_tokenizer(job)
-    tokenizer = job.tokenizer_settings.apply(base_tokenizer, needs_template=job.data.kind == "chat")
+    tokenizer = job.tokenizer_settings.apply(
+        base_tokenizer, needs_template=adds_template and job.data.kind == "chat"
+    )
     corpus = job.data.prepare(tokenizer, job.seq_len)
     if not len(corpus.train) or not len(corpus.val):
         raise UserError(why_empty(corpus, str(job.data)))

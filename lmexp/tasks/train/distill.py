@@ -6,7 +6,9 @@ from functools import cached_property, partial
 from typing import Any
 
 from lmexp.checks import Count, Share, UserError
+from lmexp.data.batch_source import BatchSource
 from lmexp.data.sampler import Sampler
+from lmexp.data.tokens import TokenData
 from lmexp.inference.drafts import check_tokenizers
 from lmexp.models.base import LanguageModel
 from lmexp.models.formats.earlier import mark_as_used
@@ -14,12 +16,14 @@ from lmexp.models.formats.folder import is_quantized, load_model, load_tokenizer
 from lmexp.models.sources import Pretrained, model_factory
 from lmexp.models.transforms import Transform, chosen_layers, keep_layers
 from lmexp.tasks.job import Job, check_context
-from lmexp.tasks.train.base import TrainingTask
+from lmexp.tasks.train.base import TrainingTask, check_on_policy
 from lmexp.tasks.train.data import TrainingData, prepare_data
 from lmexp.tracking import console
 from lmexp.tracking.commands import command
 from lmexp.training.objectives.base import Objective
 from lmexp.training.objectives.distillation import Distillation
+from lmexp.training.objectives.on_policy import OwnAnswers, ReverseKl
+from lmexp.training.rollouts import Answerer, held_out_prompts
 
 FINE_TUNING_LR = 1e-4  # as in conf/model/pretrained.yaml
 
@@ -31,8 +35,12 @@ class Distill(TrainingTask):
     label_weight: Share
     default_tokens: Count | None  # null under size=scaled
     default_epochs: Count
+    on_policy: bool = False
+    max_new_tokens: Count = 128
+    eval_prompts: Count = 64
 
     location_keys = ("target",)
+    measuring_keys = ("max_new_tokens", "eval_prompts")
 
     @cached_property
     def teacher(self) -> Pretrained:
@@ -57,13 +65,15 @@ class Distill(TrainingTask):
             raise UserError("task=distill has its own objective. Drop objective=.")
         if job.settings.score_samples:
             raise UserError(
-                "score_samples works with task=sft only. For a draft, use evaluate.py task=score."
+                "score_samples works with task=sft and task=grpo only. For a draft, use evaluate.py task=score."
             )
         if job.data.kind == "chat" and not tokenizer.chat_template:
             raise UserError(
                 f"{job.data} is chat data, but the target has no chat template. "
                 "Distil on text, or fine-tune the target with task=sft first."
             )
+        if self.on_policy:
+            self._check_on_policy(job)
         if self.target_layers is not None:
             self._check_cut(job, self.target_layers)
         super().check(job)
@@ -74,7 +84,20 @@ class Distill(TrainingTask):
         target = load_model(self.teacher.folder, job.hardware.device, job.hardware.inference_dtype)
         check_context(target, job.seq_len, "target")
         mark_as_used(self.teacher.folder)
-        return Distillation(target, len(data.base_tokenizer), self.label_weight, job.settings.z_loss_weight)
+        ids = len(data.base_tokenizer)
+        if not self.on_policy:
+            return Distillation(target, ids, self.label_weight, job.settings.z_loss_weight)
+        held_out = held_out_prompts(data.corpus, job.seq_len, self.eval_prompts)
+        return ReverseKl(target, ids, Answerer(data.tokenizer, self.max_new_tokens, job.seq_len), held_out)
+
+    def batches(self, job: Job, data: TrainingData, sampler: Sampler) -> BatchSource:
+        if self.on_policy:
+            return OwnAnswers(sampler, Answerer(data.tokenizer, self.max_new_tokens, job.seq_len))
+        return sampler
+
+    def unused_keys(self, config: dict[str, Any]) -> dict[str, str]:
+        keys = () if self.on_policy else ("task.max_new_tokens", "task.eval_prompts")
+        return super().unused_keys(config) | dict.fromkeys(keys, "task.on_policy is false")
 
     def transforms(self, job: Job) -> Sequence[Transform]:
         if self.target_layers is None:
@@ -99,6 +122,16 @@ class Distill(TrainingTask):
             console.say(
                 f"Then see whether it pays: {command('evaluate', overrides, job.run.inputs.plugins())}"
             )
+
+    def _check_on_policy(self, job: Job) -> None:
+        check_on_policy(job, "task.on_policy")
+        if self.label_weight:
+            raise UserError(
+                "With task.on_policy the student's own tokens are no labels. Drop task.label_weight."
+            )
+        # A token store has its prompts already, each before an answer.
+        if job.data.kind == "chat" and not isinstance(job.data, TokenData):
+            job.data.use_prompts(with_columns=False)
 
     def _check_cut(self, job: Job, wanted: int | list[int]) -> None:
         if job.settings.init_weights:

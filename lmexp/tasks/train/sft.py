@@ -9,6 +9,7 @@ from lmexp.data.examples import held_out_examples
 from lmexp.data.sampler import Sampler
 from lmexp.evaluation.scorers import load_scorers
 from lmexp.evaluation.scoring import Scoring
+from lmexp.inference.grammars import Schema
 from lmexp.inference.sampling import Sampling
 from lmexp.models.sources import Pretrained
 from lmexp.runtime import processes
@@ -39,14 +40,18 @@ class FineTune(TrainingTask):
             )
         result = self.train(job, data)
         if job.settings.score_samples:
-            result = result | processes.on_main(lambda: self._score_best(job, data))
+            result = result | processes.on_main(lambda: score_best(job, data, self.max_new_tokens))
         return result
 
-    def _score_best(self, job: Job, data: TrainingData) -> dict[str, Any]:
-        best = job.engine_of(Pretrained(str(job.run.folder / "best")))
-        settings = job.settings
-        examples = list(itertools.islice(held_out_examples(data.corpus), settings.score_samples))
-        scoring = Scoring(
-            self.max_new_tokens, Sampling(temperature=0), settings.seed, load_scorers(settings.scorers)
-        )
-        return scoring.run(best, examples, job.run)
+
+def score_best(
+    job: Job, data: TrainingData, max_new_tokens: int, schema: Schema | None = None
+) -> dict[str, Any]:
+    """For `score_samples`."""
+    best = job.engine_of(Pretrained(str(job.run.folder / "best")))
+    settings = job.settings
+    examples = list(itertools.islice(held_out_examples(data.corpus), settings.score_samples))
+    scoring = Scoring(
+        max_new_tokens, Sampling(temperature=0), settings.seed, load_scorers(settings.scorers), schema
+    )
+    return scoring.run(best, examples, job.run)

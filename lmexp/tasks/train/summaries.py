@@ -57,7 +57,7 @@ def show_start(
         "steps": f"{steps:,} ({steps / sampler.steps_per_epoch:.2f} epochs)",
     }
     if trainer.batch_source is not sampler:
-        facts["batch"] = f"made by {type(trainer.batch_source).__name__}"
+        facts["batch"] = str(trainer.batch_source)
     console.facts("Training", {name: value for name, value in facts.items() if value})
     if settings.schedule in EXTENSIBLE and settings.warmup_ratio:
         fixed = f"warmup_ratio=0 min_warmup_steps={settings.warmup_steps(steps)}"
@@ -97,6 +97,8 @@ def show_result(run: Run, result: dict[str, Any], is_chat: bool) -> None:
         facts["validation loss"] = (
             f"{result['val_loss']:.4f} ({result['val_bits_per_byte']:.4f} bits per byte)"
         )
+    if "val_reward_before" in result:
+        facts["val_reward_before"] = console.cell(result["val_reward_before"])
     if headline := runs.headline_of(result):
         facts[headline.name] = console.cell(dict(flatten(result))[headline.name])
     facts |= {

@@ -24,6 +24,7 @@ class Objective:
 
     metric = Metric("val_loss", higher_is_better=False)  # picks best/, and decides early stopping
     unit = "token"  # what `count` counts
+    has_steady_loss = True  # whether the loss is alike from step to step, so that a jump is worth a warning
 
     def prepare(self, trainer: Any, corpus: Corpus, steps: int, folder: Path) -> None:
         """Called with the `Trainer` before the first step, on every process.
