@@ -74,7 +74,8 @@ def run_trl(args, turn: Turn, micro_batch: int, dtype: torch.dtype) -> None:
         tempfile.mkdtemp(), per_device_train_batch_size=micro_batch, num_generations=GROUP_SIZE,
         gradient_accumulation_steps=PROMPTS * GROUP_SIZE // micro_batch, max_completion_length=args.tokens,
         max_steps=args.rounds + 1, learning_rate=LR, bf16=dtype == torch.bfloat16, gradient_checkpointing=False,
-        scale_rewards="none", use_cpu=args.device.type == "cpu", save_strategy="no", report_to="none", disable_tqdm=True,
+        scale_rewards="none", use_cpu=args.device.type == "cpu", save_strategy="no", report_to="none",
+        disable_tqdm=True,
     )  # fmt: skip
     options = {"callbacks": [TakeTurns()], "peft_config": peer_adapter(args)}
     GRPOTrainer(

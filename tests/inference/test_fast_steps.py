@@ -13,6 +13,9 @@ from lmexp.inference.fast_steps.graphed_step import GraphedStep
 from lmexp.inference.requests import Request
 from lmexp.inference.sampling import Sampling
 from lmexp.kernels.cpu import jit
+from lmexp.models.adapters.layers import lora_layers, train_rows
+from lmexp.models.adapters.lora import Lora
+from lmexp.models.base import AdapterBase
 from tests.samples import small_model
 
 VARIANTS = [
@@ -48,6 +51,22 @@ def test_the_cpu_step_gives_the_logits_of_a_full_pass(options):
     assert CpuStep.suits(model)
     found, expected = stepwise(model, CpuStep(model), torch.randint(67, (3, 14)).tolist(), 4, [1, 5, 1, 3])
     torch.testing.assert_close(found, expected, atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize(("quant_type", "tolerance"), [(None, 1e-4), ("int4_rtn", 0.15)])
+def test_the_cpu_step_follows_an_adapter_as_it_trains(quant_type, tolerance):
+    model = small_model("llama", 67, dim=64, attention_bias=True)
+    model = quantize_model(model, quant_type, 32) if quant_type else model
+    model = Lora(rank=3).attach(model, AdapterBase("base", False, ""), seed=0).eval()
+    train_rows(model, {"embedding": ([5], torch.randn(1, 64))})
+    assert CpuStep.suits(model)
+    step, documents = CpuStep(model), torch.randint(67, (3, 12)).tolist()
+    _, untrained = stepwise(model, step, documents, 4, [1, 5])
+    for layer in lora_layers(model).values():
+        layer.lora_B.data.normal_(std=0.05)
+    found, expected = stepwise(model, step, documents, 4, [1, 5])
+    torch.testing.assert_close(found, expected, atol=tolerance, rtol=0)
+    assert (expected - untrained).abs().max() > 1
 
 
 @pytest.mark.parametrize(

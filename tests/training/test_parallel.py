@@ -11,8 +11,8 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from lmexp import load_model
-from tests.samples import ROOT, SMALL, preferences, write_jsonl
+from lmexp import load_model, save_model
+from tests.samples import ROOT, SMALL, preferences, small_model, write_jsonl
 
 
 def free_port():
