@@ -11,6 +11,8 @@ from lmexp.models.cache_pool import Cache
 MAX_SEQUENCES = 256  # in a round, which bounds its logits
 PREFILL_TOKENS = 512  # of one prompt in a round
 ROUND_TOKENS = 1024  # of all prompts in a round, roughly, which bounds the wait of those that are answering
+SCORED_TOKENS = 64  # of a prompt that is scored, since each gets a row of logits
+SHORT_TOKENS = 256  # more in a round, for short prompts that would otherwise wait behind long ones
 WORTH_SHARING = 32  # tokens at the start of a running sequence's prompt
 
 OnFailure = Callable[[Decoding, Exception], None]
@@ -28,8 +30,10 @@ class Admission:
     def admit(self, on_failure: OnFailure) -> None:
         """In their order. One whose prompt another is reading lets that finish, and then shares it."""
         readers = [each for each in self.running if each.is_reading_prompt]
-        places, tokens = MAX_SEQUENCES - len(self.running), ROUND_TOKENS
-        for sequence in self.waiting[:places]:
+        room, short_room = ROUND_TOKENS - sum(map(_tokens_in_a_round, readers)), SHORT_TOKENS
+        for sequence in self.waiting[: MAX_SEQUENCES - len(self.running)]:
+            if room <= 0 and len(sequence.prompt) > short_room:
+                continue
             if any(self._gains_by_waiting(sequence, reader) for reader in readers):
                 continue
             try:
@@ -42,9 +46,10 @@ class Admission:
                 return
             self._start(sequence, cache)
             readers.append(sequence)
-            tokens -= min(len(sequence.prompt) - cache.length, PREFILL_TOKENS)
-            if tokens <= 0:
-                return
+            if room > 0:
+                room -= _tokens_in_a_round(sequence)
+            else:
+                short_room -= len(sequence.prompt)
 
     def fork_twins(self, reader: Decoding) -> list[Decoding]:
         """Starts the waiting sequences that have the prompt which `reader` has just finished."""
@@ -125,3 +130,8 @@ class Admission:
             if length >= WORTH_SHARING:
                 starts.append((length, other.cache))
         return sorted(starts, key=lambda start: -start[0])
+
+
+def _tokens_in_a_round(reader: Decoding) -> int:
+    most = SCORED_TOKENS if reader.is_scoring_prompt else PREFILL_TOKENS
+    return min(len(reader.prompt) - reader.cache.length, most)

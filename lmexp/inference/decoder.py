@@ -78,8 +78,12 @@ class Decoder(ABC):
 class TextDecoder(Decoder):
     """A draft may lack a target's last, added tokens. It reads them as end-of-text and gives one only if it must."""
 
-    def __init__(self, model: LanguageModel, tokenizer: Tokenizer, role: str = "model") -> None:
+    def __init__(
+        self, model: LanguageModel, tokenizer: Tokenizer, role: str = "model", pools: int = 1
+    ) -> None:
+        """`pools` is how many decoders divide the memory for caches among them."""
         super().__init__()
+        self._pool_share = POOL_SHARE / pools
         self.model, self.tokenizer, self.role = model, tokenizer, role
         self.context, self.layers = model.max_positions or UNLIMITED, len(model.blocks)
         self._weights: object = None  # those that the fast step and the pool were made for
@@ -111,7 +115,7 @@ class TextDecoder(Decoder):
         self.pool.free(cache)
 
     def _new_pool(self) -> CachePool:
-        return self.model.new_pool(int(POOL_SHARE * free_memory_bytes(self.model.device)))
+        return self.model.new_pool(int(self._pool_share * free_memory_bytes(self.model.device)))
 
     def lookahead(self, length: int) -> int:
         return min(super().lookahead(length), self.model.revocable_tokens(length) or UNLIMITED)

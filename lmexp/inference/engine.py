@@ -95,8 +95,11 @@ class InferenceEngine(DecodingLoop):
             raise UserError(f"draft_length must be at least 1, not {draft_length}.")
         self.model = (model if device is None else model.to(device)).eval()
         self.tokenizer, self.grammars = tokenizer, Grammars(tokenizer)
-        drafter = TextDecoder(draft.to(self.model.device).eval(), tokenizer, "draft") if draft else None
-        super().__init__(TextDecoder(self.model, tokenizer), tokenizer, drafter, draft_length)
+        pools = 2 if draft else 1
+        drafter = (
+            TextDecoder(draft.to(self.model.device).eval(), tokenizer, "draft", pools) if draft else None
+        )
+        super().__init__(TextDecoder(self.model, tokenizer, pools=pools), tokenizer, drafter, draft_length)
 
     def generate(
         self,
@@ -181,9 +184,13 @@ class InferenceEngine(DecodingLoop):
                 raise UserError("stream=True takes one prompt, not a list, and no n.")
             return filter(None, self._pieces(requests[0], self.decode(requests)))
         samples = [sample for request in requests for sample in samples_of(request, n or 1)]
+        generations = self.complete(samples)
+        for request, generation in zip(samples, generations, strict=True):
+            if _warn_if_cut_off(request, generation):
+                break
         texts: list[Any] = [
             split_reasoning(self.tokenizer, request.prompt, each.text)[1] if request.grammar else each.text
-            for request, each in zip(samples, self.complete(samples), strict=True)
+            for request, each in zip(samples, generations, strict=True)
         ]
         if n is not None:
             texts = [texts[start : start + n] for start in range(0, len(texts), n)]
@@ -192,6 +199,7 @@ class InferenceEngine(DecodingLoop):
     def _pieces(self, request: Request, stream: Iterator[tuple[int, str, Generation]]) -> Iterator[str]:
         reasoning = ReasoningFilter(opens_reasoning(self.tokenizer, request.prompt))
         for _, piece, generation in stream:
+            _warn_if_cut_off(request, generation)
             yield reasoning.push(piece, bool(generation.finish_reason))[1] if request.grammar else piece
 
     def encode(self, prompt: str, chat: bool = False, system: str | None = None) -> list[int]:
@@ -222,6 +230,14 @@ class InferenceEngine(DecodingLoop):
         template, arguments = self.tokenizer.template, {**(template_args or {}), "tools": tools}
         render = template.continued_text if continues else template.prompt_text
         return template.encode([render([message_of(turn) for turn in turns], arguments)])[0]
+
+
+def _warn_if_cut_off(request: Request, generation: Generation) -> bool:
+    """A caller that gets only the text could not tell."""
+    is_cut_off = request.grammar is not None and generation.finish_reason in ("length", "context")
+    if is_cut_off:
+        console.warn("An answer was cut off before its JSON was complete. Raise max_new_tokens.")
+    return is_cut_off
 
 
 def warm_up(engine: InferenceEngine, token: int, sampling: Sampling) -> None:

@@ -27,7 +27,7 @@ class Grammar:
     """Matchers that have read nothing. A sequence works on a copy of one."""
 
     direct: LLMatcher  # the answer alone
-    opening: LLMatcher  # any reasoning between both tags, and then the answer
+    opening: LLMatcher  # reasoning between both tags, and then the answer
     opened: LLMatcher  # the rest of a reasoning whose first tag is in the prompt, and the answer
     tokens: int  # in the vocabulary
     end_ids: frozenset[int]
@@ -69,7 +69,9 @@ class Grammars:
                 f"answer: SPACE? (value | {self._tag(CALL)} calls)" if calls else "answer: SPACE? value"
             )
         rules += self._text_through("thought", END_THINK)
-        starts = "answer", f"({self._tag(THINK)} thought)? answer", "thought answer"
+        # A call's tag may start with the same token as the think tag, so with tools both stay possible.
+        reasoning = f"({self._tag(THINK)} thought)" + ("?" if calls else "")
+        starts = "answer", f"{reasoning} answer", "thought answer"
         direct, opening, opened = (self._matcher([f"start: {each}", *rules], "The schema") for each in starts)
         return Grammar(direct, opening, opened, len(self._tokenizer), self._tokenizer.stop_ids)
 

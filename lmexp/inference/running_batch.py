@@ -16,7 +16,6 @@ from lmexp.inference.sampling import select_rows
 from lmexp.inference.text_stream import Vocabulary
 from lmexp.models.cache_pool import Cache
 
-SCORED_TOKENS = 64  # of a prompt that is scored, since each gets a row of logits
 FEWEST_PREFILL_TOKENS = 64
 
 Rows = dict[Decoding, range]  # of the round's logits
@@ -104,7 +103,11 @@ class RunningBatch:
         share = max(admission.ROUND_TOKENS // max(long_prompts, 1), FEWEST_PREFILL_TOKENS)
         inputs, rows, end = [], {}, 0
         for sequence, tokens in zip(sequences, unread, strict=True):
-            most = SCORED_TOKENS if sequence.is_scoring_prompt else min(share, admission.PREFILL_TOKENS)
+            most = (
+                admission.SCORED_TOKENS
+                if sequence.is_scoring_prompt
+                else min(share, admission.PREFILL_TOKENS)
+            )
             inputs.append(tokens[:most] + sequence.proposal.tokens)
             wanted = len(inputs[-1]) if sequence.is_scoring_prompt else 1 + len(sequence.proposal.tokens)
             rows[sequence] = range(end, end + wanted)

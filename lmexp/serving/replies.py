@@ -5,6 +5,7 @@ import secrets
 import time
 from collections.abc import Sequence
 
+from lmexp.data.chat.messages import END_THINK, THINK
 from lmexp.inference.reasoning import ReasoningFilter, opens_reasoning
 from lmexp.inference.requests import Request, TokenScore
 from lmexp.serving.errors import ApiError
@@ -101,6 +102,8 @@ class ChatReply(Reply):
         takes_bare_json = body.must_call or body.answer_schema is None
         self.filters = [ToolCallFilter(body.functions, takes_bare_json) for _ in self.requests]
         is_open = opens_reasoning(self.tokenizer, self.requests[0].prompt)
+        if body.continue_final_message and isinstance(start := body.messages[-1].get("content"), str):
+            is_open = is_open or (start.lstrip().startswith(THINK) and END_THINK not in start)
         self.reasonings = [ReasoningFilter(is_open) for _ in self.requests]
         self.reasoning_tokens = 0
 

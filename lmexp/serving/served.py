@@ -119,6 +119,10 @@ class Served:
         parameters = {name: function.get("parameters") or {} for name, function in functions.items()}
         if not all(isinstance(each, dict) for each in parameters.values()):
             raise ApiError(400, "tools: a function's parameters should be a JSON Schema.", "tools")
+        if not body.must_call:  # a client marks a tool as not strict if its schema could not be enforced
+            parameters = {
+                name: each if functions[name].get("strict") else {} for name, each in parameters.items()
+            }
         is_single = not body.parallel_tool_calls or isinstance(body.tool_choice, dict)
         return Calls(parameters, body.must_call, is_single)
 

@@ -191,11 +191,7 @@ def test_an_empty_prompt_column_does_not_hide_another():
 
 def test_a_json_list_of_strings_is_texts_or_prompts():
     Path("a.json").write_text(json.dumps(STORIES))
-    assert (
-        [record.content for record in TextData("a.json").records()]
-        == prompts_in("a.json")
-        == STORIES
-    )
+    assert [record.content for record in TextData("a.json").records()] == prompts_in("a.json") == STORIES
 
 
 def test_spelled_special_tokens_are_pointed_out_or_become_tokens(tokenizer):

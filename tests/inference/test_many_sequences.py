@@ -160,3 +160,14 @@ def test_a_subclass_of_llama_keeps_its_own_cache(tokenizer):
         InferenceEngine(each, tokenizer).generate(["The", "A"], 6, n=2, seed=0) for each in (own, llama)
     )
     assert found == expected
+
+
+def test_a_short_request_does_not_wait_behind_many_long_prompts(tokenizer):
+    engine = InferenceEngine(small_model("llama", len(tokenizer)), tokenizer)
+    passes, batch = tokens_read(engine), engine.new_batch()
+    for first in range(64):
+        batch.add(Request([first] + [7] * 400, 1, Sampling(), top_log_probs=1, scores_prompt=True))
+    short = batch.add(Request([5, 6], 2, Sampling(logit_bias=((tokenizer.end_id, -100),))))
+    for _ in range(2):
+        list(batch.step())
+    assert short.generation.finish_reason == "length" and max(passes) <= admission.ROUND_TOKENS + 2

@@ -8,7 +8,7 @@ import pytest
 
 from lmexp import save_model
 from tests.inference.test_schemas import TICKET
-from tests.samples import SMALL, small_model, write_jsonl
+from tests.samples import ROOT, SMALL, small_model, write_jsonl
 
 SAMPLED = [
     "task=generate",
@@ -130,3 +130,50 @@ def test_task_score_answers_under_a_schema(script, chat_file):
     assert [row["prediction"].strip() in "01" for row in written(scored.folder / "predictions.jsonl")] == [
         True
     ] * 3
+
+
+def test_a_row_reaches_the_model_and_then_sft_with_all_that_it_holds(script):
+    from lmexp.data import ChatData
+
+    tool = {"type": "function", "function": {"name": "probe", "parameters": {}}}
+    rows = [
+        {
+            "instruction": "One",
+            "question": "Two",
+            "label": False,
+            "completion": [{"role": "assistant", "content": "1"}],
+        },
+        {"prompt": "And?", "history": [["Hi", "Ho"]], "tools": [tool]},
+    ]
+    write_jsonl(Path("rows.jsonl"), rows)
+    words = [*DIGITS, "task.prompts=rows.jsonl", "task.n=1"]
+    script("evaluate", *words)
+    assert [row.get("reference") for row in written()] == ["1", None] and written()[0]["label"] is False
+    first, second = ChatData("out.jsonl").records()
+    assert first.content[0].content == "One" and [turn.content for turn in second.content[:3]] == [
+        "Hi",
+        "Ho",
+        "And?",
+    ]
+    assert second.template_args == {"tools": [tool]}
+    write_jsonl(Path("rows.jsonl"), [rows[1] | {"tools": [tool] * 100}])
+    assert script("evaluate", *words, "task.output=null").refused("rows.jsonl, line 1", "Shorten it")
+
+
+def test_close_choices_do_not_all_fall_the_same_way(script):
+    write_jsonl(Path("rows.jsonl"), [{"prompt": f"Toss {n}"} for n in range(60)])
+    script("evaluate", *SAMPLED, "task.prompts=rows.jsonl", "task.schema=digit.json", "task.temperature=1000")
+    assert 15 < sum(row["completion"].strip() == "1" for row in written()) < 45
+
+
+def test_a_file_with_a_record_of_the_first_version_is_continued(script):
+    script("evaluate", *DIGITS)
+    whole, record = Path("out.jsonl").read_bytes(), Path(".out.jsonl.json")
+    stored, now = (
+        json.loads(file.read_text()) for file in (ROOT / "tests/releases/.NAME.jsonl.json", record)
+    )
+    # The model's weights are random, so only their fingerprints cannot be the stored ones.
+    stored["settings"] |= {name: now["settings"][name] for name in ("model", "tokenizer")}
+    record.write_text(json.dumps(stored))
+    Path("out.jsonl").write_bytes(whole[:500])
+    assert "Continuing" in script("evaluate", *DIGITS).out and Path("out.jsonl").read_bytes() == whole

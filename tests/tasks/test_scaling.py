@@ -7,9 +7,10 @@ from pathlib import Path
 
 import pytest
 
+from lmexp.tasks.evaluate.scaling import _keys_of_ladder
 from lmexp.tracking import runs
 from tests.comparison.test_scaling import exact, size, truth
-from tests.samples import stories, write_stories
+from tests.samples import ROOT, write_stories
 
 SCALED = [
     "hardware=cpu", "hardware.threads=1", "data=text", "size.aspect=8", "tokenizer.vocab_size=270", "seq_len=32",
@@ -147,3 +148,7 @@ def test_a_ladder_stops_continues_predicts_and_checks_its_prediction(script, mon
     assert refitted["laws"] == saved["laws"] and [each["actual"] for each in refitted["predictions"]] == [
         actual
     ]
+
+
+def test_a_ladders_stored_laws_say_what_its_entrants_are():
+    assert _keys_of_ladder(ROOT / "tests/releases") == ["optimizer"]

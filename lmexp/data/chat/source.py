@@ -71,8 +71,9 @@ class ChatData(FileSource):
         return str(file), {self.fields.get("messages", "messages"): messages}
 
     def record_of(self, row: dict[str, Any], domain: str, where: str) -> Record:
-        self._check_rating(row, where)
-        self._check_generated(row, where)
+        is_generated = self._check_generated(row, where)
+        if "label" in self.fields or not is_generated:  # beside a new answer, a label is about the prompt
+            self._check_rating(row, where)
         return Record(self.content_of(row), domain, where, template_args=self._template_args(row, where))
 
     def content_of(self, row: dict[str, Any]) -> list[Turn]:
@@ -123,7 +124,7 @@ class ChatData(FileSource):
         question = "\n\n".join(text for text in texts if text.strip())
         if not question:
             raise Unusable("empty prompt")
-        return [*_history(row.get("history")), Turn("user", question)]
+        return [*history_turns(row.get("history")), Turn("user", question)]
 
     def _pair(self, row: dict[str, Any]) -> list[Turn]:
         asked = self._asked(row)
@@ -140,13 +141,14 @@ class ChatData(FileSource):
     def _turns(self, messages: Any) -> list[Turn]:
         return read_turns(messages, self.fields)
 
-    def _check_generated(self, row: dict[str, Any], where: str) -> None:
-        """task=generate writes these fields beside an answer. Looking them up spares them a warning."""
+    def _check_generated(self, row: dict[str, Any], where: str) -> bool:
+        """Whether task=generate wrote the row. Looking up the fields that it adds spares them a warning."""
         if "finish_reason" not in row or "sample" not in row:
-            return
+            return False
         finish_reason, _, _ = map(row.get, ("finish_reason", "sample", "reference"))
         if finish_reason in ("length", "context"):
             self.notes.setdefault("Answers that were cut off are trained on as if they ended there", where)
+        return True
 
     def _check_rating(self, row: dict[str, Any], where: str) -> None:
         """True or false is plain enough to act on. What a number means, only the user knows."""
@@ -168,22 +170,27 @@ class ChatData(FileSource):
                 raise Unusable(f"rated as a bad answer by {name!r}")
 
     def _template_args(self, row: dict[str, Any], where: str) -> dict[str, Any] | None:
-        arguments: dict[str, Any] = {}
-        for name, kind in ("chat_template_kwargs", dict), ("functions", list), ("tools", list):
-            value = row.get(name)
-            if isinstance(value, str) and value.strip().startswith(("[", "{")):
-                value = parse_cell(value)
-            if not value:
-                continue
-            if not isinstance(value, kind):
-                raise BadRow(f"{name} should be a JSON {'object' if kind is dict else 'list'}")
-            arguments |= value if isinstance(value, dict) else {"tools": value}
-        documents = row.get("documents")
-        if documents and isinstance(documents, list):
-            arguments["documents"] = documents
-        elif documents:
+        if row.get("documents") and not isinstance(row["documents"], list):
             self.notes.setdefault("'documents' is not a list, so the chat template does not get it", where)
-        return arguments or None
+        return template_args_of(row)
+
+
+def template_args_of(row: dict[str, Any]) -> dict[str, Any] | None:
+    """What a row gives the chat template besides its turns."""
+    arguments: dict[str, Any] = {}
+    for name, kind in ("chat_template_kwargs", dict), ("functions", list), ("tools", list):
+        value = row.get(name)
+        if isinstance(value, str) and value.strip().startswith(("[", "{")):
+            value = parse_cell(value)
+        if not value:
+            continue
+        if not isinstance(value, kind):
+            raise BadRow(f"{name} should be a JSON {'object' if kind is dict else 'list'}")
+        arguments |= value if isinstance(value, dict) else {"tools": value}
+    documents = row.get("documents")
+    if documents and isinstance(documents, list):
+        arguments["documents"] = documents
+    return arguments or None
 
 
 def as_context(turn: Turn) -> Turn:
@@ -192,7 +199,7 @@ def as_context(turn: Turn) -> Turn:
     return turn._replace(supervised=False)
 
 
-def _history(history: Any) -> list[Turn]:
+def history_turns(history: Any) -> list[Turn]:
     """Alpaca rows may carry earlier exchanges as [prompt, answer] pairs."""
     if isinstance(history, str) and history.strip():
         history = parse_cell(history)

@@ -6,13 +6,13 @@ from pathlib import Path
 from typing import Any
 
 from lmexp.checks import UserError
-from lmexp.data.chat.source import PARTS
-from lmexp.data.chat.turns import read_turns
+from lmexp.data.chat.source import PARTS, history_turns, template_args_of
+from lmexp.data.chat.turns import is_turn, read_turns
 from lmexp.data.readers.fields import Fields, first_filled, found_fields, is_filled
 from lmexp.data.readers.files import open_text, suffix_of
 from lmexp.data.readers.tables import TABLE_SUFFIXES, convert_rows
 from lmexp.data.readers.tables.cells import cell_text
-from lmexp.data.records import BadRow, message_of
+from lmexp.data.records import BadRow, Turn, message_of
 
 PROMPT_FIELDS = (*PARTS["prompt"], "text")
 ANSWER_FIELDS = ("reference", *PARTS["completion"])
@@ -26,6 +26,7 @@ class Prompt:
     reference: Any = None  # the row's own answer
     columns: dict[str, Any] = field(default_factory=dict)  # as the file has them
     where: str = "task.prompts"
+    template_args: dict[str, Any] | None = None  # of this row, such as its tools
 
 
 def check_system(system: str | None, chat: bool) -> None:
@@ -63,13 +64,19 @@ def _prompt_of(fields: Fields, where: str) -> Prompt:
     conversation = (
         asked if isinstance(asked, list) else None if asked else first_filled(fields, PARTS["messages"])
     )
-    if not is_filled(conversation):
+    if isinstance(reference, list) and isinstance(reference[-1], dict) and is_turn(list(reference[-1])):
+        reference = read_turns(reference, {})[-1].content
+    if is_filled(conversation):
+        turns = read_turns(conversation, {})
+    else:
         parts = [asked, *(fields.get(name) for name in PARTS["context"])]
         text = "\n\n".join(filter(None, (cell_text(part, "prompt") for part in parts)))
-        return Prompt(text, None, system, reference, fields.as_given, where)
-    turns = read_turns(conversation, {})
+        turns = [*history_turns(fields.get("history")), Turn("user", text)]
     if turns and turns[-1].role == "assistant":
         reference = turns.pop().content
     if not turns:
         raise BadRow("the conversation has nothing to answer")
-    return Prompt(turns[-1].content, list(map(message_of, turns)), system, reference, fields.as_given, where)
+    messages = list(map(message_of, turns)) if is_filled(conversation) or len(turns) > 1 else None
+    return Prompt(
+        turns[-1].content, messages, system, reference, fields.as_given, where, template_args_of(fields)
+    )

@@ -39,7 +39,10 @@ class JointCache:
         self.lengths = [length + count for length in self.lengths]
         positions = upload(torch.from_numpy(starts + np.arange(count)), device)
         if not any(map(_has_keys, self.state.layers)):
-            return positions, None  # nothing is padded, and Mamba would take the mask for one of the new tokens
+            return (
+                positions,
+                None,
+            )  # nothing is padded, and Mamba would take the mask for one of the new tokens
         return positions, upload(torch.from_numpy(mask).long(), device)
 
     def row(self, index: int) -> Any:

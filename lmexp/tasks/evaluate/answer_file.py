@@ -26,13 +26,16 @@ Row = dict[str, Any]
 def prompt_columns(prompt: Prompt, system: str | None) -> Row:
     """The user's row, in the form in which task=sft reads the prompt that the model got."""
     row: Row = {}
+    given = {field_name(name) for name, value in prompt.columns.items() if is_filled(value)}
+    unused_prompts = [name for name in PARTS["prompt"] if name in given][1:]
     for name, value in prompt.columns.items():
         known = field_name(name)
         if known in ANSWER_FIELDS and (value is prompt.reference or not is_filled(value)):
             continue
-        if prompt.messages and known in (*PARTS["messages"], *PARTS["prompt"]):
+        if prompt.messages and known in (*PARTS["messages"], *PARTS["prompt"], "history"):
             continue
-        row[f"original_{name}" if known in CLASHING or known in PARTS["messages"] else name] = value
+        clashes = known in (*CLASHING, *PARTS["messages"], *unused_prompts)
+        row[f"original_{name}" if clashes else name] = value
     filled = {field_name(name) for name, value in row.items() if is_filled(value)}
     if prompt.messages:
         row["prompt"] = prompt.messages

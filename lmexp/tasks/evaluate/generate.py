@@ -17,6 +17,7 @@ from lmexp.inference.requests import Generation, Request, acceptance_rate, sampl
 from lmexp.inference.sampling import Sampling
 from lmexp.models.sources import Pretrained
 from lmexp.runtime.files import digest, to_json
+from lmexp.runtime.seeds import derive_seed
 from lmexp.tasks.evaluate.answer_file import AnswerFile, prompt_columns
 from lmexp.tasks.evaluate.conversation import converse, show
 from lmexp.tasks.job import Job
@@ -84,7 +85,8 @@ class Generate(Task):
         asked = []
         for prompt in prompts or [Prompt("")]:
             try:
-                first = request(self._encoded(engine, prompt, system))
+                tokens = self._encoded(engine, prompt, system)
+                first = request(tokens, self._seed_for(tokens, job.settings.seed))
                 engine.check(first)
             except UserError as error:
                 raise (
@@ -163,11 +165,23 @@ class Generate(Task):
         return scorer
 
     def _encoded(self, engine: InferenceEngine, prompt: Prompt, system: str) -> list[int]:
-        if not prompt.messages:
-            return engine.encode(prompt.text, self.chat, prompt.system or system)
         if not self.chat:
-            raise UserError("This prompt is a conversation. Add task.chat=true.")
-        return engine.encode_chat(prompt.messages, system=prompt.system or system)
+            if prompt.messages:
+                raise UserError("This prompt is a conversation. Add task.chat=true.")
+            return engine.encode(prompt.text)
+        messages, arguments = (
+            prompt.messages or [{"role": "user", "content": prompt.text}],
+            prompt.template_args or {},
+        )
+        return engine.encode_chat(messages, arguments.get("tools"), prompt.system or system, arguments)
+
+    def _seed_for(self, tokens: list[int], seed: int) -> int:
+        """With the same random numbers for every prompt, all close choices would fall one way and bias a data set.
+
+        It follows from the prompt and not from its place, so an answer stays when rows are added.
+        """
+        makes_data = self.output or self.keep or self.n or self.schema
+        return derive_seed(seed, "prompt", digest(tokens)) if makes_data else seed
 
     def _write(
         self,
