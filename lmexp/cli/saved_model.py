@@ -7,7 +7,7 @@ from lmexp.checks import UserError, listed
 from lmexp.components import section
 from lmexp.data.readers.detect import FILE_SOURCES, detected_source
 from lmexp.tasks import Task
-from lmexp.tasks.history import run_of, saved_data
+from lmexp.tasks.history import run_of, saved_data, trained_on_prompts_alone
 from lmexp.tracking import console, runs
 from lmexp.tracking.commands import short_path
 from lmexp.tracking.keys import override_key
@@ -39,10 +39,15 @@ def resolve_saved_model(config: dict[str, Any], launch: Launch, task: Task) -> N
     is_read_whole = launch.script == "evaluate" and data.get("path") and is_own_file
     if "_target_" not in data:
         given = {key: value for key, value in data.items() if value is not None}
+        inherits = origin and "data" in trained and task.reads_data and not given.get("path")
+        plugins = listed(config.get("plugins"))
+        if inherits and origin and task.reads_data == "any" and trained_on_prompts_alone(origin, plugins):
+            console.say(f"{short_path(origin)} was trained on prompts alone, so the default text is used.")
+            inherits = False
         if given.get("path"):
             data = detected_source(given)
-        elif origin and "data" in trained and task.reads_data:
-            data = saved_data(trained, listed(config.get("plugins"))) | given
+        elif inherits and origin:
+            data = saved_data(trained, plugins) | given
             if config.get("eval_max_tokens") == "auto":
                 config["eval_max_tokens"] = trained.get("eval_max_tokens")
             console.say(f"Using the data of {short_path(origin)}.")

@@ -8,6 +8,7 @@ from typing import Any
 
 from lmexp.checks import UserError
 from lmexp.comparison.groups import Group, best_of, lead_over, shown_value, spelled, varying
+from lmexp.comparison.metric import known_direction
 from lmexp.comparison.statistics import Gap
 from lmexp.evaluation.intervals import spread, t_critical
 
@@ -52,7 +53,8 @@ def compare_by(groups: Sequence[Group], keys: list[str], confidence: float, curv
     comparisons = _contenders(winner, fields[names[0]], groups) * math.comb(len(names), 2)
     level = 1 - (1 - confidence) / comparisons
     lowest = [[loss for _, loss in run.curve("tokens", curve)] for group in chosen for run in group.runs]
-    target = max(map(min, lowest)) if all(lowest) else None
+    falls = not known_direction(winner.runs, curve)  # a reward rises, and gets no target
+    target = max(map(min, lowest)) if falls and all(lowest) else None
     entrants = [
         Entrant(
             name,

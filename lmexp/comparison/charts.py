@@ -39,6 +39,8 @@ LOG_RANGE = 8  # values that span this factor get a logarithmic axis
 def loss_curves(groups: Sequence[Group], curve: str) -> Figure | None:
     """The mean over seeds, in a band from the lowest seed to the highest."""
     panels = [("tokens", curve), ("seconds", curve), ("tokens", "train_loss")]
+    if curve == "val_reward":  # its loss tells nothing, and seeds train on different numbers of tokens
+        panels = [("step", curve), ("seconds", curve), ("step", "train_reward")]
     panels = [(x, y) for x, y in panels if any(run.curve(x, y) for group in groups for run in group.runs)]
     if not panels:
         return None

@@ -144,6 +144,8 @@ def compare_runs(
     varied = name_groups(groups, failed, by)
     is_per_byte = tokenizers_differ([run.inputs for run in ranked]) or "bits_per_byte" in metric.name
     curve = "val_bits_per_byte" if is_per_byte else "val_loss"
+    if not any(curve in run.numbers for run in ranked) and (headline := ranked[0].headline):
+        curve = headline.name.removeprefix("best_") if headline.name.startswith("best_") else curve
     left_out = _left_out(reasons, runs)
     if obstacle := why_not_comparable(ranked, metric):
         groups.sort(key=lambda group: group.label)

@@ -9,6 +9,7 @@ from lmexp.checks import UserError
 from lmexp.comparison.saved_runs import SavedRun
 from lmexp.tracking.commands import command, for_hydra, override, quoted, short_path
 from lmexp.tracking.comparability import (
+    OWN_ANSWERS,
     PER_TOKEN,
     find_obstacle,
     is_measured_again,
@@ -30,7 +31,8 @@ LOWER_IS_BETTER = (
 HIGHER_IS_BETTER = (
     "exact_match", "rouge_l", "stop_rate", "top1_agreement", "acceptance_rate", "identical_fraction",
     "predicted_speedup", "measured_speedup", "tokens_per_second", "speculative_tokens_per_second",
-    "before.tokens_per_second", "after.tokens_per_second", "mean_accuracy", "accuracy", "accuracy_norm",
+    "before.tokens_per_second", "after.tokens_per_second", "mean_accuracy", "accuracy", "accuracy_norm", "reward",
+    "train_reward",
 )  # fmt: skip
 PER_BYTE = {"best_val_loss": ("best_val_bits_per_byte", "val_bits_per_byte"), "loss": ("bits_per_byte",)}
 SAME_LENGTH = 1.02
@@ -147,6 +149,9 @@ def _length_warnings(runs: Sequence[SavedRun], has_own_tokens: bool) -> list[str
     limits = {run.config.get("max_bytes") for run in trained}
     if not trained:
         return []
+    if any(OWN_ANSWERS in run.inputs.measured_on for run in trained):  # their tokens follow from the answers
+        steps = sorted({run.numbers["step"] for run in trained})
+        return [f"The runs trained for {steps[0]:,} to {steps[-1]:,} steps."] if len(steps) > 1 else []
     has_same_limit = len(limits) == 1 and None not in limits
     # Earlier releases did not count the bytes.
     has_own_tokens &= all("text_bytes" in run.numbers for run in trained)

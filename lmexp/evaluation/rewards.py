@@ -12,7 +12,6 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import cache
 from pathlib import Path
-from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 from lmexp.checks import RewardFailed, UserError, first_line
@@ -33,6 +32,14 @@ class Answer(NamedTuple):
     row: PromptRow
     text: str
     token_ids: list[int]  # with the end token, if it has one
+
+
+class TrainerState(NamedTuple):
+    """As much of transformers' as tells how far the run has come."""
+
+    global_step: int  # the steps that are done
+    max_steps: int
+    epoch: float
 
 
 @dataclass
@@ -72,7 +79,11 @@ class Reward:
     @property
     def reads_columns(self) -> bool:
         """Whether it has TRL's form."""
-        return "completions" in inspect.signature(self.function).parameters
+        parameters = inspect.signature(self.function).parameters.values()
+        has_only_keywords = all(each.kind is each.VAR_KEYWORD for each in parameters)
+        return has_only_keywords or any(
+            each.name in ("completions", "completion_ids", "prompts") for each in parameters
+        )
 
     def __call__(self, answers: Sequence[Answer], context: dict[str, Any]) -> list[float | None]:
         """`context` has the keywords that are the same for all answers."""
@@ -80,9 +91,10 @@ class Reward:
             values = self._call(answers, context)
         except Exception as error:
             row = self._failing_row(answers, context)
-            raise self._failed(
-                row, f"raised {type(error).__name__}{_place_of(error)}: {first_line(error)}"
-            ) from None
+            what = f"raised {type(error).__name__}{_place_of(error)}: {first_line(error)}"
+            if self.reads_columns and isinstance(row.prompt, str) and "string indices" in str(error):
+                what += ". Completions are texts here, as the prompt is. For turns, give the prompt as a list of turns"
+            raise self._failed(row, what) from None
         if len(values) != len(answers):
             raise self._failed(answers[0].row, f"gave {len(values)} value(s) for {len(answers)} answers")
         return [self._number(value, answer.row) for value, answer in zip(values, answers, strict=True)]
@@ -133,10 +145,10 @@ def load_rewards(names: Sequence[str]) -> list[Reward]:
     return rewards
 
 
-def judge(rewards: Sequence[Reward], answers: Sequence[Answer], steps_done: int, steps: int) -> Judgement:
+def judge(rewards: Sequence[Reward], answers: Sequence[Answer], state: TrainerState) -> Judgement:
     judgement = Judgement()
     context = {
-        "trainer_state": SimpleNamespace(global_step=steps_done, max_steps=steps),
+        "trainer_state": state,
         "log_metric": lambda name, value: judgement.metrics.setdefault(name, []).append(float(value)),
         "log_extra": lambda name, values: judgement.extras.setdefault(name, []).extend(values),
     }

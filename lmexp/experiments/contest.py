@@ -10,11 +10,13 @@ from lmexp.comparison.contest.outcome import Stage, at
 from lmexp.comparison.contest.procedure import standing_of
 from lmexp.comparison.contest.rules import Rules, Trial
 from lmexp.comparison.metric import choose_metric, why_not_comparable
+from lmexp.comparison.saved_runs import SavedRun
 from lmexp.experiments.contest_summary import summarize_contest
 from lmexp.experiments.entrants import combinations, score_of, starting_values
 from lmexp.experiments.search import Overrides, Results, Search
 from lmexp.experiments.sweep import SearchSweep
 from lmexp.tasks.same_text import on_common_sample
+from lmexp.tracking.metric import Metric
 
 
 class Contest(Search):
@@ -100,7 +102,20 @@ class Contest(Search):
             runs = dict(zip(runs, on_common_sample(list(runs.values()), self.metric), strict=True))
             finished = [run for run in runs.values() if not run.problem]
             metric = choose_metric(finished, self.metric, None, "search.metric") if finished else None
+            if metric:
+                _check_that_all_have(finished, metric)
             scores = {trial: score_of(run, metric) for trial, run in runs.items()}
             obstacle = why_not_comparable(finished, metric) if metric else None
             stages.append(Stage(name, standing_of(rules, scores), metric, runs, obstacle))
         return stages
+
+
+def _check_that_all_have(runs: list[SavedRun], metric: Metric) -> None:
+    """Otherwise a run without the number counts as diverged. One of another task has just not measured it."""
+    measuring = {run.headline for run in runs if metric.name in run.numbers}
+    for run in runs:
+        if metric.name not in run.numbers and run.headline not in measuring:
+            raise UserError(
+                f"task={run.task} gives no {metric.name}. Name a number that every entrant has as search.metric, "
+                "such as a scorer's with score_samples=100 scorers=[final_number]."
+            )

@@ -1,5 +1,6 @@
 """Where a saved model came from: its run, the runs before that, and their data."""
 
+import itertools
 import pkgutil
 import sys
 from collections.abc import Collection, Iterator
@@ -9,13 +10,20 @@ from typing import Any
 from lmexp.checks import UserError
 from lmexp.components import targets_in
 from lmexp.data.cleaning.settings import cleaning_keys
+from lmexp.data.mixture import build_data, text_sources
+from lmexp.data.records import Record
 from lmexp.data.source import DataSource
+from lmexp.data.tokens import TokenData
+from lmexp.models.formats.folder import load_tokenizer
 from lmexp.models.formats.locate import locate
 from lmexp.tracking import runs
+from lmexp.tracking.comparability import OWN_ANSWERS
 from lmexp.tracking.inputs import module_of
 from lmexp.tracking.keys import flatten
 from lmexp.tracking.older_runs import as_first_read
 from lmexp.tracking.user_code import names_in
+
+SAMPLED_ROWS = 100
 
 
 def run_of(path: str) -> Path | None:
@@ -50,6 +58,23 @@ def saved_data(config: dict[str, Any], trusted: Collection[str] = ()) -> dict[st
         if not (isinstance(found, type) and issubclass(found, DataSource)):
             raise UserError(f"The run's data came from {target}. Add plugins=[{module}], or choose data=….")
     return as_first_read(_without_own_filters(node, trusted))
+
+
+def trained_on_prompts_alone(run: Path, trusted: Collection[str] = ()) -> bool:
+    """Whether the model wrote its own answers, and the data gives no text to measure a loss on."""
+    config = runs.read_config(run)
+    if not runs.read_record(run).get("measured_on", {}).get(OWN_ANSWERS):
+        return False
+    source = build_data(saved_data(config, trusted))
+    if source.kind != "chat" or isinstance(source, TokenData):
+        return False
+    if not load_tokenizer(run).chat_template:
+        return True
+    try:
+        firsts = [itertools.islice(each.records(), SAMPLED_ROWS) for each in text_sources(source)]
+        return not all(any(isinstance(item, Record) for item in items) for items in firsts)
+    except UserError:  # such as a table without a column of answers
+        return True
 
 
 def own_filter_modules(node: dict[str, Any]) -> list[str]:

@@ -13,6 +13,7 @@ HELD_OUT_TEXT = "held-out text"
 HELD_OUT_SAMPLE = "held-out sample"  # eval_max_tokens, or "all" if that cuts nothing off
 MEASURED_AGAIN = "measured again"  # the metrics that a comparison took itself, all on the held-out text
 LOSS_UNIT = "loss unit"
+OWN_ANSWERS = "own answers"  # is there if the model was trained and validated on what it wrote itself
 REWARD = "reward"  # the rewards, the rows that they judged, and the limits of an answer
 SCORERS = "scorer"  # followed by its name
 QUESTIONS = "questions"  # of all benchmarks; those of one are under "questions of <its name>"

@@ -12,7 +12,7 @@ from lmexp.data.batch import Batch
 from lmexp.data.batch_source import BatchSource
 from lmexp.data.sampler import Sampler
 from lmexp.data.store.prompts import PromptRows
-from lmexp.evaluation.rewards import Answer, Judgement, Reward, judge
+from lmexp.evaluation.rewards import Answer, Judgement, Reward, TrainerState, judge
 from lmexp.models.base import LanguageModel
 from lmexp.runtime import processes
 from lmexp.runtime.seeds import derive_seed
@@ -31,12 +31,14 @@ class Judge:
 
     rewards: Sequence[Reward]
     steps: int = 0  # of the whole run
+    steps_per_epoch: int = 1
 
     def __call__(self, rollouts: Sequence[Rollout], rows: PromptRows, steps_done: int) -> Judgement:
         answers = [
             Answer(rows.at(each.prompt.origin), each.generation.text, each.answer) for each in rollouts
         ]
-        return processes.on_main(lambda: judge(self.rewards, answers, steps_done, self.steps))
+        state = TrainerState(steps_done, self.steps, steps_done / self.steps_per_epoch)
+        return processes.on_main(lambda: judge(self.rewards, answers, state))
 
 
 def mean_of(values: Iterable[float | None]) -> float | None:
@@ -102,7 +104,7 @@ class Groups(BatchSource):
             "no_signal": fmean(not any(own) for own in gains),
         }
         self._watch.see(Seen(step, rollouts, self._metrics), self.judge.steps)
-        return self._weighted_batch(groups, gains, len(log_probs))
+        return self._weighted_batch(groups, gains, len(log_probs), model.reads_shared_starts)
 
     def __str__(self) -> str:
         answers = f"{self.group_size} answers of up to {self.answerer.max_new_tokens} tokens"
@@ -111,12 +113,14 @@ class Groups(BatchSource):
     def metrics(self) -> dict[str, Any]:
         return self._metrics
 
-    def _weighted_batch(self, groups: list[list[Rollout]], gains: list[list[float]], tokens: int) -> Batch:
+    def _weighted_batch(
+        self, groups: list[list[Rollout]], gains: list[list[float]], tokens: int, shares_prompts: bool
+    ) -> Batch:
         kept = [
             [(each, gain) for each, gain in zip(group, own, strict=True) if gain or self.trains_on_all]
             for group, own in zip(groups, gains, strict=True)
         ]
-        batch = batch_of([[each for each, _ in group] for group in kept])
+        batch = batch_of([[each for each, _ in group] for group in kept], shares_prompts)
         # The trainer divides by the tokens that it gets, and the loss is over those of all answers.
         scale = batch.num_targets / tokens
         values: dict[str, list[float]] = {ADVANTAGE: [], SAMPLED_LOG_PROB: []}

@@ -118,8 +118,8 @@ class Answerer:
             ) from None
 
 
-def batch_of(groups: Sequence[Sequence[Rollout]]) -> Batch:
-    """Each answer is a document. A start that it shares with the one before, such as the prompt, is read once."""
+def batch_of(groups: Sequence[Sequence[Rollout]], shares_prompts: bool = False) -> Batch:
+    """Each answer is a document. With `shares_prompts`, a start that it has in common with the one before is read once."""
     sequences: list[list[int]] = []
     shared: list[int] = []
     examples: list[int] = []
@@ -129,7 +129,7 @@ def batch_of(groups: Sequence[Sequence[Rollout]]) -> Batch:
         for rollout in group:
             sequence = rollout.prompt.tokens + rollout.answer
             if len(rollout.answer) > room:
-                example, room = example + 1, EXAMPLE_TOKENS
+                example, room = example + 1, EXAMPLE_TOKENS if shares_prompts else 0
                 shared.append(0)
             else:
                 shared.append(shared_length(sequences[-1][:-1], sequence[:-1]))

@@ -69,7 +69,8 @@ def test_random_weights_give_valid_json_and_the_calls_that_are_required(template
 def test_reasoning_text_and_calls_come_apart_whatever_tokens_their_tags_are(tags, chat):
     strict = [{"type": "function", "function": FILE | {"strict": True}}]
     with saying(with_tags(chat, tags), f"<think>\nHm.\n</think>\n\nOne moment.\n{CALL}\n{CALL}") as server:
-        for tools in TOOLS, strict:
+        loose = {"type": "function", "function": {"name": "sort", "parameters": {"not": {"required": ["a"]}}}}
+        for tools in TOOLS, [*strict, loose]:
             message = both_ways(server, tools=tools)
             assert (message.reasoning_content, message.content) == ("Hm.", "One moment.")
             assert [call.function.arguments for call in message.tool_calls] == [ARGUMENTS] * 2
@@ -94,6 +95,13 @@ def test_a_template_may_open_the_reasoning_and_a_request_may_switch_that_off(cha
         assert (message.reasoning_content, message.content) == ("Look.", "Noon.")
         for switch in {"chat_template_kwargs": {"enable_thinking": False}}, {"reasoning_effort": "none"}:
             assert both_ways(server, extra_body=switch | {"verbosity": "low"}).content == "At once."
+
+
+def test_a_continued_reasoning_stays_reasoning(chat):
+    messages = [*HI, {"role": "assistant", "content": "<think>\nFirst,"}]
+    with saying(chat.with_template(PLAIN_TEMPLATE), " look.</think>Noon.") as server:
+        message = both_ways(server, messages=messages, extra_body={"continue_final_message": True})
+        assert (message.reasoning_content, message.content) == ("look.", "Noon.")
 
 
 def test_a_stop_string_may_spell_a_special_token(chat):

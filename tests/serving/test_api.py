@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from lmexp import InferenceEngine
-from lmexp.inference import admission, running_batch
+from lmexp.inference import admission
 from lmexp.inference.requests import Request
 from lmexp.inference.sampling import Sampling
 from lmexp.serving import scheduler
@@ -68,7 +68,7 @@ def test_a_chat_answer_is_the_engines_whole_or_streamed(server, engine):
 
 def test_log_probabilities_are_the_models(server, engine):
     prompts = [engine.encode(text) for text in (stories(1)[0] * 2, "The")]
-    assert len(prompts[0]) > running_batch.SCORED_TOKENS
+    assert len(prompts[0]) > admission.SCORED_TOKENS
     reply = server.client.completions.create(
         model="tiny", prompt=prompts, max_tokens=1, echo=True, logprobs=2
     )

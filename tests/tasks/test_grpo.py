@@ -9,9 +9,10 @@ import pytest
 import torch
 import transformers
 
-from lmexp import save_model
+from lmexp import load_model, save_model
 from lmexp.inference.fast_steps.cpu_step import CpuStep
 from lmexp.models.llama.model import Llama
+from tests.models.test_bridge import SIZES
 from tests.plugins import forget_plugins, stop_at_step
 from tests.samples import SMALL, small_model, write_jsonl
 from tests.tasks.test_dpo import TEMPLATE
@@ -26,7 +27,7 @@ def vowels(completions, **more):
     calls.append({"completions": completions, **more})
     return [sum(map(text_of(each).count, "aeiou")) / 4 for each in completions]
 
-def odd_rows(completion_ids, number, completions):
+def odd_rows(completion_ids, number):
     return [None if n % 2 == 0 or ids[0] % 3 == 0 else ids[0] % 5 for n, ids in zip(number, completion_ids)]
 
 def constant(prediction, reference, prompt):
@@ -100,7 +101,7 @@ def trl_weights(sampled, lr, **settings):
     module = sys.modules["my_rewards"]
     rewards = [
         module.vowels,
-        lambda completions, completion_ids, number, **_: module.odd_rows(completion_ids, number, completions),
+        lambda completion_ids, number, **_: module.odd_rows(completion_ids, number),
     ]
     trainer = Replaying("llama", rewards, config, Dataset.from_list(rows(range(3))))
     trainer.train()
@@ -293,3 +294,36 @@ def test_other_rewards_are_compared_by_a_common_scorer_only(job, script):
     assert script("evaluate", "task=compare", f"task.runs={rewards.folder}", "task.metric=rouge_l").result[
         "winner"
     ]
+    report = (rates.folder / "report.html").read_text(encoding="utf-8")
+    assert 'id="curves"' in report and "different numbers of tokens" not in rates.err + report
+
+
+def test_a_contest_with_fine_tuning_needs_a_common_scorer(job, script, chat_file):
+    words = [word for word in job if not word.startswith(("task", "data"))]
+    Path("conf/experiment").mkdir(parents=True)
+    tasks = {"sft": "", "grpo": "rewards: my_rewards.vowels, max_new_tokens: 3"}
+    for task, keys in tasks.items():
+        text = f"# @package _global_\ndefaults: [{{override /task: {task}}}]\ntask: {{{keys}}}"
+        Path(f"conf/experiment/{task}.yaml").write_text(text)
+    words += ["data=chat", f"data.path={chat_file}", "max_steps=1", "search=contest", "search.tune=[]"]
+    contest = script("train", "--config-dir=conf", "-m", *words, "experiment=sft,grpo")
+    assert contest.refused("search.metric", "score_samples")
+
+
+def test_a_model_run_through_transformers_goes_on_training_beside_its_reference(job, script, tokenizer):
+    chatty = tokenizer.with_template(TEMPLATE)
+    config = transformers.AutoConfig.for_model("olmo2", **SIZES | {"vocab_size": len(chatty)})
+    transformers.AutoModelForCausalLM.from_config(config).save_pretrained("olmo")
+    chatty.save(Path("olmo"))
+    run = script("train", *job, "model.path=olmo", "task.beta=0.1")
+    first, last = (load_model(folder).blocks[0].state_dict() for folder in ("olmo", run.folder / "final"))
+    assert all(not torch.equal(first[name], last[name]) for name in first)
+    assert run.metrics[-1]["train_kl"] > 1e-3 and run.metrics[-1]["log_prob_gap"] < 1e-4
+
+
+def test_a_model_that_learned_from_prompts_alone_can_be_measured_and_mixed(job, script):
+    Path("prompts.csv").write_text("prompt,solution\n" + "".join(f"Say {n},{n}\n" for n in range(9)))
+    words = [word for word in job if not word.startswith("data")]
+    run = script("train", *words, "data=mix", "data.sources={a: {path: prompts.csv}}", "max_steps=1")
+    measured = script("evaluate", f"model.path={run.folder}", "data.max_documents=20")
+    assert "prompts alone" in measured.out and measured.result["loss"] > 1

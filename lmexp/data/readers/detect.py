@@ -4,7 +4,7 @@ from typing import Any
 
 from lmexp.checks import listed
 from lmexp.data.chat.preferences import SIDES
-from lmexp.data.chat.source import ChatData
+from lmexp.data.chat.source import PARTS, ChatData
 from lmexp.data.chat.turns import is_turn
 from lmexp.data.readers.fields import field_name
 from lmexp.data.readers.files import suffix_of
@@ -41,8 +41,12 @@ def detect_kind(path: str, options: dict[str, Any]) -> str:
         return "text"
     chat = ChatData(str(file), encoding=options.get("encoding") or "utf-8")
 
+    def has_prompt(names: list[str]) -> bool:
+        """That is enough for a task in which the model writes the answers."""
+        return any(name in PARTS["prompt"] for name in names)
+
     def problem(names: list[str]) -> str | None:
-        return None if "text" in names or _is_pair(names) else chat.check_fields(names)
+        return None if "text" in names or has_prompt(names) or _is_pair(names) else chat.check_fields(names)
 
     rows = read_rows(file, chat.encoding, problem, chat.notes.setdefault)
     first = next((row[1] for row in rows if not isinstance(row, Rejected)), {})

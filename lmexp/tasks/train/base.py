@@ -27,7 +27,7 @@ from lmexp.tasks.train.data import TrainingData, prepare_data
 from lmexp.tasks.train.length import scaled_steps
 from lmexp.tasks.train.model import check_source, starting_model
 from lmexp.tracking import runs
-from lmexp.tracking.comparability import LOSS_UNIT
+from lmexp.tracking.comparability import LOSS_UNIT, OWN_ANSWERS
 from lmexp.tracking.metric import Metric
 from lmexp.training.checkpoints import Checkpoints
 from lmexp.training.display import Display
@@ -181,9 +181,10 @@ class TrainingTask(Task):
 
 
 def check_on_policy(job: Job, what: str) -> None:
-    """For a task that trains on the model's own answers."""
+    """For a task that trains on the model's own answers, which the run then records."""
     if job.hardware.sharded:
         raise UserError(f"{what} samples from a whole model in each process. Use hardware.parallel=ddp.")
+    job.run.inputs.measured_on[OWN_ANSWERS] = "yes"
     for key in "objective", "z_loss_weight", "max_tokens", "max_bytes":
         if job.config.get(key):
             fix = "Give the length as max_steps or epochs" if key.startswith("max_") else "Drop it"

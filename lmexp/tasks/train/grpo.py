@@ -82,6 +82,7 @@ class Grpo(TrainingTask):
 
     def batches(self, job: Job, data: TrainingData, sampler: Sampler) -> BatchSource:
         rows, answerer = PromptRows(data.corpus, "train"), self._answerer(job, data)
+        self.judge.steps_per_epoch = sampler.steps_per_epoch
         return Groups(sampler, rows, answerer, self.judge, self.group_size, self.temperature, self.beta > 0)
 
     def default_steps(self, sampler: Sampler) -> int:

@@ -80,7 +80,7 @@ def _reverse_kl_(teacher: Teacher, logits: Tensor, rows: slice) -> Tensor:
     same_top1 = (log_p.argmax(1) == log_q.argmax(1)).sum()
     log_ratio = log_p.neg_().add_(log_q)
     q = log_q.exp_()
-    kl = torch.linalg.vecdot(q, log_ratio)
+    kl = (q * log_ratio).sum(1)
     logits[:, :ids] = log_ratio.sub_(kl[:, None]).mul_(q)
     logits[:, ids:] = 0
     return torch.stack([kl.sum(), same_top1.float()])

@@ -78,9 +78,15 @@ class PolicyGradient(Objective):
     def prepare(self, trainer: Any, corpus: Corpus, steps: int, folder: Path) -> None:
         """The reference is the model with its first weights, so only those that are trained need a copy."""
         self.judge.steps = steps
-        if self.beta:
-            trained = ((name, each) for name, each in trainer.model.named_parameters() if each.requires_grad)
-            self._first_weights = {name: weight.detach().clone() for name, weight in trained}
+        if not self.beta:
+            return
+        copies = {
+            weight: weight.detach().clone() for weight in trainer.model.parameters() if weight.requires_grad
+        }
+        # Each module once. One that has two names would be swapped twice, and then restored to the copy.
+        for prefix, module in trainer.model.named_modules():
+            own = module.named_parameters(prefix, recurse=False)
+            self._first_weights |= {name: copies[weight] for name, weight in own if weight in copies}
 
     def loss(self, model: LanguageModel, hidden: Tensor, batch: Batch) -> dict[str, Tensor]:
         policy = self._policy(batch)
@@ -143,7 +149,7 @@ class PolicyGradient(Objective):
         model.eval()
         try:
             return torch.func.functional_call(
-                model, self._first_weights, (batch,), {"readout": policy.log_probs}
+                model, self._first_weights, (batch,), {"readout": policy.log_probs}, tie_weights=False
             )
         finally:
             model.train()
