@@ -119,7 +119,7 @@ class Answerer:
 
 
 def batch_of(groups: Sequence[Sequence[Rollout]], shares_prompts: bool = False) -> Batch:
-    """Each answer is a document. With `shares_prompts`, a start that it has in common with the one before is read once."""
+    """Each answer is a document. With `shares_prompts`, a start in common with the one before is read once."""
     sequences: list[list[int]] = []
     shared: list[int] = []
     examples: list[int] = []
