@@ -165,7 +165,9 @@ def _sample(sequences: list[Decoding], logits: Tensor) -> NewTokens:
     allowed = adjusted(logits, places)
     verified = speculation.verify([each.proposal for each in sequences], allowed)
 
-    rows, tokens, requests = [], [], []
+    rows: list[int] = []
+    tokens: list[int] = []
+    requests: list[Request] = []
     for sequence, first, own in zip(sequences, firsts, verified, strict=False):
         if sequence.request.top_log_probs is not None:
             rows += range(first, first + len(own))

@@ -53,7 +53,7 @@ def test_the_cpu_step_gives_the_logits_of_a_full_pass(options):
     torch.testing.assert_close(found, expected, atol=1e-4, rtol=1e-4)
 
 
-@pytest.mark.parametrize(("quant_type", "tolerance"), [(None, 1e-4), ("int4_rtn", 0.15)])
+@pytest.mark.parametrize(("quant_type", "tolerance"), [(None, 1e-5), ("int4_rtn", 0.03)])
 def test_the_cpu_step_follows_an_adapter_as_it_trains(quant_type, tolerance):
     model = small_model("llama", 67, dim=64, attention_bias=True)
     model = quantize_model(model, quant_type, 32) if quant_type else model
@@ -65,8 +65,8 @@ def test_the_cpu_step_follows_an_adapter_as_it_trains(quant_type, tolerance):
     for layer in lora_layers(model).values():
         layer.lora_B.data.normal_(std=0.05)
     found, expected = stepwise(model, step, documents, 4, [1, 5])
-    torch.testing.assert_close(found, expected, atol=tolerance, rtol=0)
-    assert (expected - untrained).abs().max() > 1
+    assert (found - expected).norm() < tolerance * expected.norm()
+    assert (untrained - expected).norm() > 0.3 * expected.norm()
 
 
 @pytest.mark.parametrize(
