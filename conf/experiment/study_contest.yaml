@@ -1,5 +1,5 @@
 # @package _global_
-# XoneLM and Llama × LuminaV, Muon and AdamW on TinyStories, as a contest. docs/study.md has the outcome.
+# XoneLM and Llama × LuminaV, Muon and AdamW on TinyStories, as a contest.
 defaults:
   - override /data: tinystories
   - override /size: tiny

@@ -100,9 +100,9 @@ class ResponsesReply(ChatReply):
             yield from self._close_text("completed")
             own: Json = {"role": "assistant"} if is_message else {"summary": []}
             yield self._open(kind, **own, content=[])
-            part = {"type": text_kind, "text": ""} | (
-                {"annotations": [], "logprobs": []} if is_message else {}
-            )
+            part: Json = {"type": text_kind, "text": ""}
+            if is_message:
+                part |= {"annotations": [], "logprobs": []}
             self.items[-1]["content"] = [dict(part)]
             yield self._event("content_part.added", content_index=0, part=part)
         [part] = self.items[-1]["content"]
@@ -159,8 +159,10 @@ def _as_chat(body: ResponsesBody) -> ChatBody:
     if isinstance(body.tool_choice, dict):
         fields["tool_choice"] = {"function": body.tool_choice}
     effort = body.reasoning.get("effort")
+    fields["tools"] = list(map(_as_chat_tool, body.tools))
     return ChatBody.model_construct(
-        **fields | {"tools": list(map(_as_chat_tool, body.tools))},
+        None,
+        **fields,
         messages=_messages(body),
         max_completion_tokens=body.max_output_tokens,
         logprobs=WITH_LOG_PROBS in body.include or bool(body.top_logprobs),
@@ -178,8 +180,10 @@ def _as_chat_tool(tool: Json) -> Json:
 
 def _messages(body: ResponsesBody) -> list[Json]:
     """An answer's reasoning, text and calls are items of their own here, and one message to a chat template."""
-    messages = [{"role": "system", "content": body.instructions}] if body.instructions else []
-    items = [{"role": "user", "content": body.input}] if isinstance(body.input, str) else body.input
+    messages: list[Json] = [{"role": "system", "content": body.instructions}] if body.instructions else []
+    items: list[Json] = (
+        [{"role": "user", "content": body.input}] if isinstance(body.input, str) else body.input
+    )
     answer: Json | None = None
     for item in items:
         kind = item.get("type") or "message"

@@ -52,7 +52,7 @@ def multipliers(outcome: Outcome) -> Figure | None:
         return None
     figure, (ax,) = new_figure(1, 3.5)
     ax.axhline(1, color="grey", linewidth=0.8)
-    lines = {}
+    lines, shown = {}, [1.0]
     for index, pair in enumerate(pairs):
         rows = np.array([[each.multiplier, *each.interval] for each in pair.multipliers])
         is_reversed = [each.ahead != pair.first for each in pair.multipliers]
@@ -60,8 +60,12 @@ def multipliers(outcome: Outcome) -> Figure | None:
         flops = [each.flops for each in pair.multipliers]
         (lines[f"{pair.first} over {pair.second}"],) = ax.plot(flops, rows[:, 0], "o-", color=f"C{index}")
         ax.fill_between(flops, rows[:, 1], rows[:, 2], color=f"C{index}", alpha=0.2, linewidth=0)
+        shown += rows[:, 0].tolist()
     ax.set(xscale="log", xlabel="FLOPs", ylabel="multiplier")
     ax.set_yscale("log", base=2)
+    # A band can span a factor of a thousand, which would flatten the lines.
+    low, high = ax.get_ylim()
+    ax.set_ylim(max(low, min(shown) / 4), min(high, max(shown) * 4))
     ax.set_xticks(flops, [f"{each:.1e}" for each in flops])
     ax.yaxis.set_major_formatter("{x:g}")
     ax.minorticks_off()
