@@ -101,7 +101,10 @@ def _in_buckets(
     queries, keys = (max(bucket(x.shape[2], 2), SHORTEST_BUCKET) for x in (query, key))
     if not causal:
         if mask is None:
-            mask = query.new_ones(1, key.shape[2], dtype=torch.bool).expand(query.shape[2], -1)
+            mask = query.new_ones(1, key.shape[2], dtype=torch.bool)
+        mask = mask.expand(
+            *mask.shape[:-2], query.shape[2], key.shape[2]
+        )  # one row may stand for all queries
         seen, hidden = (1, 0) if mask.dtype == torch.bool else (0, -math.inf)
         mask = padded(padded(mask, mask.ndim - 2, queries, seen), mask.ndim - 1, keys, hidden)
         if mask.ndim == 4 and len(mask) > 1:

@@ -130,7 +130,6 @@ def simulate(trials, depths, bend):
 @pytest.mark.parametrize(("depths", "bend"), [((1, 2, 3), 0), ((1, 2, 3), 0.002), ((1, 2, 3, 4), -0.002)])
 def test_the_intervals_hold_and_the_winners_are_real(depths, bend):
     predicted, priced, false_winners, found = simulate(100, depths, bend)
-    print(predicted, priced, false_winners, found)
     assert predicted >= 0.9 and priced >= 0.9 and false_winners <= 0.05 and found >= 0.8
 
 

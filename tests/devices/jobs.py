@@ -4,7 +4,12 @@ import json
 import sys
 from pathlib import Path
 
+import torch
+
 import lmexp
+from lmexp.data.tokenizer import Tokenizer
+from lmexp.inference.requests import Request
+from lmexp.inference.sampling import Sampling
 from lmexp.quant import fidelity
 from tests.samples import (
     SMALL,
@@ -110,15 +115,11 @@ def step_costs(*arguments):
     return costs
 
 
-def round_costs():
-    """For each kind of model, the counts of a decoding round with 2 sequences and with 64."""
+def decoding_models():
+    """A tokenizer, and by name each kind of model with its draft."""
     import transformers
 
-    from lmexp.data.tokenizer import Tokenizer
-    from lmexp.inference.requests import Request
-    from lmexp.inference.sampling import Sampling
-    from tests.devices import pretend
-
+    torch.manual_seed(0)
     tokenizer = Tokenizer.train(stories(20), 300)
     gpt2 = transformers.GPT2Config(
         vocab_size=300, n_embd=16, n_layer=1, n_head=2, bos_token_id=0, eos_token_id=0
@@ -127,6 +128,26 @@ def round_costs():
     models = {name: (small_model(name, 300, num_layers=1), None) for name in ("llama", "xonelm")}
     models["gpt2"] = lmexp.load_model("gpt2"), None
     models["drafted"] = small_model("llama", 300, num_layers=1), small_model("llama", 300, num_layers=1)
+    return tokenizer, models
+
+
+def ragged_log_probs(device):
+    """For each kind of model, those of greedy answers to prompts of unequal lengths, decoded together."""
+    tokenizer, models = decoding_models()
+    sampling = Sampling(temperature=0, logit_bias=((tokenizer.end_id, -100),))
+    requests = [Request(list(range(5, 5 + length)), 4, sampling, top_log_probs=0) for length in (2, 9, 21)]
+    found = {}
+    for name, (model, draft) in models.items():
+        engine = lmexp.InferenceEngine(model, tokenizer, device, draft=draft, draft_length=2)
+        found[name] = [score.log_prob for each in engine.complete(requests) for score in each.scores]
+    return found
+
+
+def round_costs():
+    """For each kind of model, the counts of a decoding round with 2 sequences and with 64."""
+    from tests.devices import pretend
+
+    tokenizer, models = decoding_models()
     sampling, costs = Sampling(repetition_penalty=1.1, logit_bias=((tokenizer.end_id, -100),)), {}
     for name, (model, draft) in models.items():
         engine = lmexp.InferenceEngine(model, tokenizer, pretend.DEVICE, draft=draft, draft_length=2)
@@ -144,11 +165,13 @@ def round_costs():
 
 
 if __name__ == "__main__":
-    from tests.devices import pretend  # noqa: F401
+    from tests.devices import pretend
 
     fidelity.TIMED_TOKENS, fidelity.TIMED_ROUNDS = 2, 1  # decoding is slow here, and its speed means nothing
     if sys.argv[1] == "jobs":
         found = run_jobs("hardware=cpu")
+    elif sys.argv[1] == "ragged":
+        found = ragged_log_probs(pretend.DEVICE)
     elif sys.argv[1] == "rounds":
         found = round_costs()
     else:

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from lmexp.cli.app import CONF
-from tests.devices.jobs import CHAT, JOBS, TEXT, run_jobs
+from tests.devices.jobs import CHAT, JOBS, TEXT, ragged_log_probs, run_jobs
 from tests.samples import ROOT
 
 WITHOUT_A_MODEL = {"clean", "compare", "dashboard", "doctor", "push", "runs", "scaling"}
@@ -73,11 +73,17 @@ def test_a_step_waits_for_the_device_at_most_twice_and_shapes_are_bounded():
         assert all(int(f"{size:b}".rstrip("0"), 2) < 8 for size in new_sizes), (arguments, new_sizes)
 
 
+def test_sequences_of_unequal_lengths_decode_as_on_the_cpu():
+    found = on_pretend("-m", "tests.devices.jobs", "ragged")
+    for name, expected in ragged_log_probs("cpu").items():
+        assert len(expected) == 12 and found[name] == pytest.approx(expected, abs=1e-5), name
+
+
 def test_a_rounds_launches_and_waits_do_not_grow_from_2_sequences_to_64():
     for name, (few, many) in on_pretend("-m", "tests.devices.jobs", "rounds").items():
         assert 0 < many["blocking_transfers"] <= few["blocking_transfers"], name
-        # Whether any sequence kept all of a draft's tokens decides a few launches.
-        assert 0 < many["launches"] <= few["launches"] + (10 if name == "drafted" else 0), name
+        # Whether any sequence kept all of a draft's tokens decides a few launches. One for each sequence would be 62.
+        assert 0 < many["launches"] <= few["launches"] + (20 if name == "drafted" else 0), name
 
 
 @pytest.mark.gpu

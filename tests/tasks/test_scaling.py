@@ -117,6 +117,8 @@ def zipf_texts(count):
 @pytest.mark.slow
 def test_a_ladder_stops_continues_predicts_and_checks_its_prediction(script, monkeypatch):
     monkeypatch.setattr("lmexp.cli.workers.FEWEST_STEPS", 10**6)  # so that all jobs run in this process
+    # Runs of a few dozen steps follow a law to about 10%, which is where a real ladder is refused.
+    monkeypatch.setattr("lmexp.comparison.scaling.estimate.WORST_ERROR", 0.3)
     write_stories(Path("stories.txt"), zipf_texts(300))
     words = ["-m", "search=ladder", *SCALED, "data.path=stories.txt", "model=llama", "optimizer=muon"]
     words += ["weight_decay=0.1,0.2", "size.tokens_per_parameter=2", "search.depths=[1,2,3]"]
@@ -136,7 +138,7 @@ def test_a_ladder_stops_continues_predicts_and_checks_its_prediction(script, mon
 
     first = saved["predictions"][0]
     command = shlex.split(first["command"])
-    assert script("train", *command[1:], folder=False).code == 0
+    assert script("train", *(word for word in command if "=" in word), folder=False).code == 0
     actual = runs.read_result(Path(command[-1].partition("=")[2]))["val_loss"]
     again = script("train", *words, folder="ladder")
     assert "starts a round" not in again.out and f"It reached {actual:.3f}, so the prediction" in again.out

@@ -216,6 +216,6 @@ def test_learning_from_own_answers_is_the_same_on_two_processes(task, script, ch
     [file] = Path("s").glob("*parallel=ddp*/metrics.jsonl")
     keys = "grad_norm", "train_loss", "train_reward", "val_reward", "val_kl", "tokens"
     for line, row in zip(file.read_text().splitlines(), script("train", *job).metrics, strict=True):
-        assert list(map(json.loads(line).get, keys)) == pytest.approx(
-            list(map(row.get, keys)), rel=1e-3, abs=1e-5
-        )
+        expected = {key: row[key] for key in keys if key in row}
+        found = {key: value for key, value in json.loads(line).items() if key in keys}
+        assert found == pytest.approx(expected, rel=1e-3, abs=1e-5)
