@@ -30,8 +30,7 @@ def _prefers_onednn() -> bool:
 
 
 @cache
-def _has_avx512() -> bool:
-    """Without it, MKL is the faster for many rows."""
+def has_avx512() -> bool:
     return torch.backends.cpu.get_cpu_capability() == "AVX512"
 
 
@@ -42,7 +41,7 @@ def _suits_onednn(x: Tensor, weight: Tensor) -> bool:
         and x.dtype == weight.dtype == torch.float32
         and x.numel() * len(weight) >= MIN_WORK
         and _prefers_onednn()
-        and (_has_avx512() or x.numel() <= EXACT_ROWS * x.shape[-1])
+        and (has_avx512() or x.numel() <= EXACT_ROWS * x.shape[-1])  # else MKL is the faster
         and not torch.is_autocast_enabled("cpu")
         and ONEDNN.works(x.device)
     )

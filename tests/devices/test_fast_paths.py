@@ -59,7 +59,7 @@ def break_adamw(monkeypatch, fault):
 
 def break_onednn(monkeypatch, fault):
     monkeypatch.setattr(matmul, "_prefers_onednn", lambda: True)
-    monkeypatch.setattr(matmul, "_has_avx512", lambda: True)
+    monkeypatch.setattr(matmul, "has_avx512", lambda: True)
     monkeypatch.setattr(matmul, "_onednn", broken(lambda x, weight: x @ weight.T, fault))
 
 

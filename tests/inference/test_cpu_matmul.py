@@ -1,4 +1,4 @@
-"""The CPU's int4 product against its closed form, for each of torch's layouts and each instruction set."""
+"""The CPU's matmuls against their closed forms, and int4's for each of torch's layouts and each instruction set."""
 
 import ctypes
 
@@ -47,6 +47,17 @@ def test_an_int4_layer_multiplies_its_grid_with_inputs_rounded_in_blocks(
     steps = blocks.abs().amax(2, keepdim=True) / 127
     expected = ((blocks / steps).round() * steps).view(tokens, -1) @ weight.dequantize().T + layer.bias
     torch.testing.assert_close(torch.from_numpy(found), expected, rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.parametrize("tokens", [1, 16, 17, 32, 33, 70])
+@pytest.mark.parametrize(("width", "rows"), [(3, 50), (101, 7), (64, 1)])
+def test_a_float_layer_adds_its_matmul_for_any_number_of_tokens(tokens, width, rows):
+    layer, step = torch.nn.Linear(width, rows), CpuStep(small_model("llama"))
+    x, found = torch.randn(tokens, width), torch.randn(tokens, rows)
+    expected = found + layer(x).detach()
+    table = _table([step._matmul(layer, 0, 1) | {"adds": True}])
+    decode.run(table, [x.numpy(), found.numpy()], np.zeros(tokens, decode.TOKEN), step._rotations)
+    torch.testing.assert_close(found, expected)
 
 
 def dots_module(triple, features):

@@ -86,7 +86,7 @@ def test_dropout_acts_in_training_only_and_survives_recomputation(name):
 @pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="needs oneDNN")
 def test_both_matrix_libraries_agree(name, monkeypatch):
     monkeypatch.setattr(matmul, "MIN_WORK", 1)
-    monkeypatch.setattr(matmul, "_has_avx512", lambda: True)
+    monkeypatch.setattr(matmul, "has_avx512", lambda: True)
     model, x, outcomes = small_model(name), torch.randint(64, (3, 23)), []
     for onednn in (False, True):
         monkeypatch.setattr(matmul, "_prefers_onednn", lambda onednn=onednn: onednn)

@@ -4,6 +4,7 @@ It lists what `Llama.hidden_states` and the head do as operations for `kernels.c
 and caches.
 """
 
+import math
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
@@ -13,8 +14,9 @@ from torch import Tensor
 
 from lmexp.data.batch import Batch
 from lmexp.kernels.cpu import decode
+from lmexp.kernels.cpu.matmul import FEW_TOKENS, TILE_TOKENS
 from lmexp.kernels.cpu.simd import LANES
-from lmexp.kernels.matmul import Linear
+from lmexp.kernels.matmul import Linear, has_avx512
 from lmexp.kernels.packed import CpuTiles
 from lmexp.models.adapters.layers import LoraLinear, linear_layers, unwrapped
 from lmexp.models.base import soft_capped
@@ -27,7 +29,6 @@ from lmexp.models.quantized import INPUT_LEVELS, Int4Linear, Int8Linear
 from lmexp.models.rotary import rotation_at
 
 KNOWN_PARTS = {Attention, SwiGLU, RMSNorm, WeightlessRMSNorm}
-MAX_TOKENS = 16  # beyond this, torch's matmuls win, except in int4
 BUFFERS = RESIDUAL, NORMED, QUERY, KEY, VALUE, GATE, UP, LOW_RANK = range(8)
 LOGITS = len(BUFFERS)
 Operation = dict[str, Any]  # fields of decode.OPERATION
@@ -47,7 +48,7 @@ class CpuStep:
         self._widest = int(self._blocks["rows"].max())
         self._heads = int(self._blocks["width"].max()) // model.head_dim  # at most
         layers = map(unwrapped, linear_layers(model).values())
-        self._takes_many = all(isinstance(layer, Int4Linear) for layer in layers)
+        self._most_tokens = min(map(_most_tokens, layers))
 
     @staticmethod
     def suits(model: Llama) -> bool:
@@ -60,7 +61,7 @@ class CpuStep:
         )
 
     def takes(self, batch: Batch, caches: Sequence[KVCache]) -> bool:
-        return self._takes_many or len(batch.tokens) <= MAX_TOKENS
+        return len(batch.tokens) <= self._most_tokens
 
     def __call__(self, batch: Batch, caches: Sequence[KVCache], rows: Sequence[int]) -> Tensor:
         """The logits after the tokens at `rows`."""
@@ -68,7 +69,7 @@ class CpuStep:
         x = self.model.input_states(batch.tokens).numpy()
         buffers = [x, *np.empty((len(BUFFERS) - 1, len(x) * self._widest), np.float32)]
         decode.run(self._blocks, buffers, tokens, self._rotations, self._heads)
-        if self._head is None or (len(rows) > MAX_TOKENS and not isinstance(self.model.head, Int4Linear)):
+        if self._head is None or len(rows) > _most_tokens(self.model.head):
             return self.model.head_logits(self.model.norm(torch.from_numpy(x[rows])))
         logits = np.empty((len(rows), self.model.vocab_size), np.float32)
         if len(rows):
@@ -215,6 +216,13 @@ def _has_kernel(layer: Any) -> bool:
     if type(layer) is Int4Linear:
         return isinstance(layer.layout, CpuTiles) and not layer.compute_dtype
     return type(layer) is Linear or (type(layer) is Int8Linear and not layer.compute_dtype)
+
+
+def _most_tokens(layer: Any) -> float:
+    """Beyond this many, torch's matmul is faster. Only AVX-512 has the registers for a tile of fp32 sums."""
+    if isinstance(layer, Int4Linear):
+        return math.inf
+    return TILE_TOKENS if isinstance(layer, Linear) and has_avx512() else FEW_TOKENS
 
 
 def _table(operations: Iterable[Operation]) -> np.ndarray:

@@ -125,8 +125,12 @@ def _multiply(layer: Any, x: Any, out: Any, own: int, part: int, parts: int, is_
         matmul.int8_matmul(layer, carray(pointer(layer.weight), shape, np.int8), own, out, part, parts)
     elif layer.kind == INT8_WEIGHT_MATMUL:
         matmul.float_matmul(layer, carray(pointer(layer.weight), shape, np.int8), x, out, part, parts)
-    else:
+    elif len(x) <= matmul.FEW_TOKENS:
         matmul.float_matmul(layer, floats(layer.weight, shape), x, out, part, parts)
+    else:
+        if is_first:
+            matmul.transpose_inputs(x, own)
+        matmul.tiled_matmul(layer, floats(layer.weight, shape), own, out, part, parts)
 
 
 @numba.njit(**HELPER)

@@ -28,13 +28,15 @@ from lmexp.kernels.cpu.simd import (
 STRIP = 2 * LANES  # rows of an int4 layer that are summed together
 AHEAD = 2048  # bytes between what is read and what is prefetched
 LINE = 64
-TILE_TOKENS = 32  # that an int4 block is unpacked for at once
+TILE_TOKENS = 2 * LANES  # that are multiplied with a weight at once
+FEW_TOKENS = 16  # up to here, fp32 weights take one token at a time
 RESULT_BYTES = 4 * STRIP * TILE_TOKENS
 
 
 def rounded_bytes(tokens: int, width: int) -> int:
-    """Room for the parts of `_rounded_parts`, in whole cache lines."""
-    return LINE * (2 + tokens * (2 * width + 8) // LINE + RESULT_BYTES // LINE)
+    """Room for the parts of `_rounded_parts` or for what `transpose_inputs` writes, in whole cache lines."""
+    inputs = max(tokens * (2 * width + 8), 4 * width * (tokens + TILE_TOKENS))
+    return LINE * (3 + inputs // LINE + RESULT_BYTES // LINE)
 
 
 @numba.njit(**HELPER)
@@ -106,6 +108,51 @@ def float_matmul(layer: Any, weight: Any, x: Any, out: Any, part: int, parts: in
                 sum_c += x[token, i] * float32(weight[c, i])
                 sum_d += x[token, i] * float32(weight[d, i])
             _put_four(layer, out, token, row, (sum_a, sum_b, sum_c, sum_d), float32(1))
+
+
+@numba.njit(inline="always", **HELPER)
+def _transposed(own: int, tokens: int, width: int) -> Any:
+    """(tiles, width, TILE_TOKENS), from the start of a cache line. Four rows' results come before it."""
+    start = (own + RESULT_BYTES + LINE - 1) // LINE * LINE
+    return floats(start, (-(-tokens // TILE_TOKENS), width, TILE_TOKENS))
+
+
+@numba.njit(**HELPER)
+def transpose_inputs(x: Any, own: int) -> None:
+    """A tile that is not full repeats the last token."""
+    tiles = _transposed(own, len(x), x.shape[1])
+    for tile in range(len(tiles)):
+        for place in range(TILE_TOKENS):
+            token = min(tile * TILE_TOKENS + place, len(x) - 1)
+            for i in range(x.shape[1]):
+                tiles[tile, i, place] = x[token, i]
+
+
+@numba.njit(**HELPER)
+def tiled_matmul(layer: Any, weight: Any, own: int, out: Any, part: int, parts: int) -> None:
+    """In fp32, for many tokens. They lie in the lanes, so that no sum has to be gathered from a vector."""
+    tiles, sums = _transposed(own, len(out), layer.width), floats(own, (4, TILE_TOKENS))
+    quarter = (layer.rows + 3) // 4
+    for row in range(quarter * part // parts, quarter * (part + 1) // parts):
+        for tile in range(len(tiles)):
+            _float_tile(weight, _four_rows(row, layer.rows), tiles[tile].ctypes.data, own)
+            for token in range(tile * TILE_TOKENS, min((tile + 1) * TILE_TOKENS, len(out))):
+                _put_four(layer, out, token, row, sums[:, token % TILE_TOKENS], float32(1))
+
+
+@numba.njit(inline="always", **HELPER)
+def _float_tile(weight: Any, rows: Any, inputs: int, sums: int) -> None:
+    """Four rows by a tile of tokens, whose two halves are `low` and `high`."""
+    a, b, c, d = weight[rows[0]], weight[rows[1]], weight[rows[2]], weight[rows[3]]
+    low_a = high_a = low_b = high_b = low_c = high_c = low_d = high_d = spread(0.0)
+    for i in range(len(a)):
+        low, high = load_floats(inputs + 2 * LINE * i), load_floats(inputs + 2 * LINE * i + LINE)
+        low_a, high_a = multiply_add(spread(a[i]), low, low_a), multiply_add(spread(a[i]), high, high_a)
+        low_b, high_b = multiply_add(spread(b[i]), low, low_b), multiply_add(spread(b[i]), high, high_b)
+        low_c, high_c = multiply_add(spread(c[i]), low, low_c), multiply_add(spread(c[i]), high, high_c)
+        low_d, high_d = multiply_add(spread(d[i]), low, low_d), multiply_add(spread(d[i]), high, high_d)
+    for index, vector in enumerate((low_a, high_a, low_b, high_b, low_c, high_c, low_d, high_d)):
+        store(sums + LINE * index, vector)
 
 
 @numba.njit(**HELPER)
