@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 
 from lmexp.data.cleaning import filters
+from lmexp.data.cleaning.excluded import ExcludedTexts
 from lmexp.data.mixture import build_data, text_sources
 from lmexp.data.records import Record, Turn
 from tests.plugins import forget_plugins
@@ -159,6 +160,12 @@ PROSE = " ".join(made_up_words(random.Random(2), 60)) + "."
 )
 def test_the_built_in_filters_at_their_thresholds(name, text, stays):
     assert filters.load_filter(name, "data.filters")(text) is stays
+
+
+def test_exclude_finds_accents_that_are_saved_apart_from_their_letters():
+    Path("q.txt").write_text("Who runs the cafe\u0301?", encoding="utf-8")
+    excluded = ExcludedTexts([Path("q.txt")])
+    assert excluded.occur_in("So who runs the café?") and not excluded.occur_in("So who runs the cafe?")
 
 
 def test_exclude_takes_twelve_words_in_a_row_or_a_whole_shorter_question():

@@ -39,7 +39,8 @@ def tokens_of(text: str) -> Tokens:
 
 def word_hashes(text: str) -> np.ndarray:
     """A word is a run of letters and digits, in any letter case, or one character of a script without spaces."""
-    return _word_hashes(*_characters(text.casefold()))
+    composed = unicodedata.normalize("NFC", text)  # a Mac may save an accent apart from its letter
+    return _word_hashes(*_characters(composed.casefold()))
 
 
 def minhash_bands(words: np.ndarray) -> np.ndarray:
