@@ -20,7 +20,7 @@ from lmexp.runtime.crowding import giving_way
 from lmexp.runtime.gpus import free_gpu
 from lmexp.runtime.hardware import Hardware
 from lmexp.runtime.signals import STOP_SIGNALS, handled_by, interrupt
-from lmexp.runtime.threads import thread_limit
+from lmexp.runtime.threads import thread_count
 from lmexp.tasks import Job, Task
 from lmexp.tracking import console, runs, sweeps
 from lmexp.tracking.commands import short_path
@@ -46,7 +46,7 @@ def run(config: dict[str, Any], folder: Path, launch: Launch | None = None) -> d
         if task.script != "train" and processes.count() > 1:
             raise UserError(f"{task.script}.py runs in one process. Start it without torchrun.")
         job = _new_job(task, config, folder, launch, gpu)
-        stack.enter_context(thread_limit(job.hardware.threads))
+        stack.enter_context(thread_count(job.hardware.threads))
         stack.enter_context(giving_way(torch.get_num_threads()))
         torch.manual_seed(job.settings.seed)
         if not task.keeps_record:

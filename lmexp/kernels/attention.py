@@ -3,21 +3,19 @@
 import itertools
 import math
 from collections.abc import Sequence
-from contextlib import nullcontext
 from functools import partial
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from lmexp.kernels.fast_path import FastPath, Pairs, Unavailable, sample, with_gradients
 from lmexp.kernels.shapes import bucket, compiles_each_shape, padded
 from lmexp.runtime.hardware import upload
 
-# Not cuDNN's, which plans anew for every shape, and ragged batches keep bringing new ones.
-CUDA_BACKENDS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 SHORTEST_BUCKET = 16
+FEW_QUERIES = 8  # up to here MPS has a kernel for decoding, so they are not padded
+LARGEST_FLASH_HEAD = 256
 FEW_KEYS = 384  # up to here, keeping the scores costs a CPU less than computing them again
 
 
@@ -59,6 +57,14 @@ def latent_attention(query: Tensor, latents: Tensor, bias: Tensor, scale: float)
     return attention(query.transpose(1, 2), keys, keys, bias, scale=scale).transpose(1, 2)
 
 
+def avoid_cudnn_attention() -> None:
+    """cuDNN plans anew for every shape, and ragged batches keep bringing new ones.
+
+    The switch stays off, since a block that is recomputed in the backward pass must get the same kernel.
+    """
+    torch.backends.cuda.enable_cudnn_sdp(False)
+
+
 def plain_attention(
     query: Tensor,
     key: Tensor,
@@ -89,8 +95,8 @@ def _fused(
     causal: bool = False,
     scale: float | None = None,
 ) -> Tensor:
-    with sdpa_kernel(CUDA_BACKENDS) if query.is_cuda else nullcontext():
-        return F.scaled_dot_product_attention(query, key, value, mask, is_causal=causal, scale=scale)
+    avoid_cudnn_attention()
+    return F.scaled_dot_product_attention(query, key, value, mask, is_causal=causal, scale=scale)
 
 
 def _in_buckets(
@@ -99,6 +105,8 @@ def _in_buckets(
     """Pads the inputs to one of a few shapes. No real query sees a padding key."""
     documents = bucket(len(query), 1)
     queries, keys = (max(bucket(x.shape[2], 2), SHORTEST_BUCKET) for x in (query, key))
+    if query.shape[2] <= FEW_QUERIES and not causal:
+        queries = query.shape[2]
     if not causal:
         if mask is None:
             mask = query.new_ones(1, key.shape[2], dtype=torch.bool)
@@ -144,8 +152,10 @@ def _check_flash(device: torch.device, dtype: torch.dtype, head_dim: int) -> Non
         raise Unavailable("it needs an NVIDIA GPU from Ampere on")
     if not torch.backends.cuda.is_flash_attention_available():
         raise Unavailable("this build of torch has no flash attention")
-    if dtype == torch.float32 or head_dim % 8 or head_dim > 128:
-        raise Unavailable("it needs half precision, and a head size that 8 divides, up to 128")
+    if dtype == torch.float32 or head_dim % 8 or head_dim > LARGEST_FLASH_HEAD:
+        raise Unavailable(
+            f"it needs half precision, and a head size that 8 divides, up to {LARGEST_FLASH_HEAD}"
+        )
 
 
 def _try_packed(device: torch.device, dtype: torch.dtype, head_dim: int, is_windowed: bool) -> Pairs:
@@ -165,4 +175,4 @@ def _try_packed(device: torch.device, dtype: torch.dtype, head_dim: int, is_wind
 
 
 FUSED_ATTENTION = FastPath("Fused attention", _try_fused)
-PACKED_ATTENTION = FastPath("Flash attention over packed documents", _try_packed)
+PACKED_ATTENTION = FastPath("Flash attention over packed documents", _try_packed, missed_on=("cuda",))

@@ -17,18 +17,26 @@ TOLERANCES = {torch.float32: 3e-3, torch.float16: 2e-2, torch.bfloat16: 5e-2}  #
 
 
 class Unavailable(Exception):
-    """Raised by a trial where the fast path is not meant to run. This is expected, so there is no warning."""
+    """Raised by a trial where the fast path is not meant to run. It is no fault, so only `missed_on` tells of it."""
 
 
 @dataclass(eq=False)
 class FastPath:
     name: str
     trial: Callable[..., Pairs]  # takes the device, and whatever else the path is compiled or chosen for
+    missed_on: tuple[str, ...] = ()  # the types of device on which a job says so if it goes without
     obstacles: dict[Hashable, str | None] = field(default_factory=dict)
     is_avoided: bool = False
+    _said: set[str] = field(default_factory=set)
 
     def works(self, device: torch.device, *case: Hashable, **given: Any) -> bool:
-        return not self.is_avoided and self.obstacle(device, *case, **given) is None
+        if self.is_avoided:
+            return False
+        obstacle = self.obstacle(device, *case, **given)
+        if obstacle and device.type in self.missed_on and obstacle not in self._said:
+            self._said.add(obstacle)
+            console.warn(f"{self.name} is not used: {obstacle}. The slower, plain version is.")
+        return obstacle is None
 
     @contextmanager
     def avoided(self) -> Iterator[None]:
@@ -57,6 +65,7 @@ class FastPath:
                 raise
             fault = f"{type(error).__name__}: {first_line(error)}"
         if fault:
+            self._said.add(fault)
             console.warn(
                 f"{self.name} failed its check on {device.type} ({fault}). The slower, plain version is used.",
                 from_any_process=True,

@@ -63,4 +63,4 @@ def _try_fused(
     return list(zip(*results, strict=True))
 
 
-FUSED_LUMINAV = FastPath("LuminaV's fused step", _try_fused)
+FUSED_LUMINAV = FastPath("LuminaV's fused step", _try_fused, missed_on=("cuda",))

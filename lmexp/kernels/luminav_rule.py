@@ -8,10 +8,11 @@ from functools import lru_cache
 import torch
 from torch import Tensor
 
+from lmexp.runtime.seeds import uniform_at
+
 BOUND_RATIO = 0.05  # a step is at most this share of the weight's size…
 BOUND_FLOOR = 1e-4  # …which is taken as sqrt(p² + this)
 JUMP_WEIGHT = 0.3  # buffer=1: how much a change of gradient slows the step
-HASH_MULTIPLIERS = (0x21F0AAAD, 0x735A2D97)  # of a 32-bit xorshift-multiply hash
 JOINED_ELEMENTS = 1 << 21  # of the tensors that are updated as one
 
 
@@ -119,10 +120,8 @@ def _apply(update: Update) -> Tensor:
 
 def round_stochastically(values: Tensor, dtype: torch.dtype, noise_key: int) -> Tensor:
     """Round fp32 `values` to a neighbour in `dtype`, with the chances that leave their mean unchanged."""
-    noise = (torch.arange(values.numel(), device=values.device) + noise_key) & 0xFFFFFFFF
-    for shift, multiplier in zip((16, 15), HASH_MULTIPLIERS, strict=True):
-        noise = ((noise ^ (noise >> shift)) * multiplier) & 0xFFFFFFFF
-    uniform = (noise >> 16).view(values.shape) / 65536
+    counters = torch.arange(values.numel(), device=values.device) + noise_key
+    uniform = uniform_at(counters).view(values.shape)
 
     info = torch.finfo(dtype)
     binade = (values.view(torch.int32) & 0x7F800000).view(torch.float32)

@@ -68,25 +68,56 @@ class CpuTiles:
 
 
 @dataclass(frozen=True)
-class CudaTiles:
-    """The tensor cores' layout, which is private: it is read back by multiplying with the identity."""
+class GpuLayout:
+    """torch packs for CUDA and for MPS into (rows / 8, width / 32, 32, 1) words, but each in its own order."""
 
     def pack(self, values: Tensor) -> Tensor:
         high_first = pack_nibbles(values.unflatten(1, (-1, 2)).flip(2).flatten(1))
-        return torch._convert_weight_to_int4pack(high_first, 2)  # (rows / 8, width / 32, 32, 1)
-
-    def unpack(self, packed: Tensor, rows: slice) -> Tensor:
-        packed = packed[rows.start // 8 : rows.stop // 8]
-        count, width = 8 * len(packed), 32 * packed.shape[1]
-        identity = torch.eye(width, dtype=torch.bfloat16, device=packed.device)
-        unit_ranges = identity.new_tensor([1, 0]).repeat(width // 32, count, 1)
-        return self.multiply(identity, packed, 32, unit_ranges).T.to(torch.int8)
+        return torch._convert_weight_to_int4pack(high_first, 2)
 
     def multiply(self, x: Tensor, packed: Tensor, group_size: int, ranges: Tensor) -> Tensor:
         return torch._weight_int4pack_mm(x, packed, group_size, ranges)
 
 
-Int4Layout = Nibbles | CpuTiles | CudaTiles
+class MpsRows(GpuLayout):
+    """In spite of their shape, the bytes lie as in `Nibbles`."""
+
+    def unpack(self, packed: Tensor, rows: slice | Tensor) -> Tensor:
+        return unpack_nibbles(packed.view(torch.uint8).view(8 * len(packed), -1)[rows])
+
+    gather = unpack
+
+
+class CudaTiles(GpuLayout):
+    """Tiles of 8 rows by 32 columns, whose nibbles lie in the order that the tensor cores want."""
+
+    def unpack(self, packed: Tensor, rows: slice) -> Tensor:
+        return self._unpack_tiles(packed[rows.start // 8 : rows.stop // 8]).flatten(0, 1)
+
+    def gather(self, packed: Tensor, rows: Tensor) -> Tensor:
+        eight_rows = self._unpack_tiles(packed[rows // 8])
+        return eight_rows[torch.arange(len(rows), device=rows.device), rows % 8]
+
+    def _unpack_tiles(self, packed: Tensor) -> Tensor:
+        """(len(packed), 8, width)"""
+        nibbles = _nibbles_of_tiles(packed).index_select(1, _places_in_a_tile(packed.device))
+        return nibbles.view(*packed.shape[:2], 8, 32).transpose(1, 2).flatten(2)
+
+
+def _nibbles_of_tiles(packed: Tensor) -> Tensor:
+    return unpack_nibbles(packed.view(torch.uint8).view(-1, 8 * 32 // 2))
+
+
+@cache
+def _places_in_a_tile(device: torch.device) -> Tensor:
+    """Where each weight's nibble lies. That is not documented, so a tile of its own indices is packed."""
+    indices = torch.arange(8 * 32, device=device).view(8, 32)
+    halves = torch.cat([indices // 16, indices % 16]) - 8
+    high, low = _nibbles_of_tiles(CudaTiles().pack(halves)).long() + 8
+    return (16 * high + low).argsort()
+
+
+Int4Layout = Nibbles | CpuTiles | CudaTiles | MpsRows
 
 
 def int4_layout(device: torch.device) -> Int4Layout:
@@ -94,8 +125,10 @@ def int4_layout(device: torch.device) -> Int4Layout:
 
 
 @cache
-def _kernel_layout(device: torch.device) -> CpuTiles | CudaTiles:
+def _kernel_layout(device: torch.device) -> CpuTiles | CudaTiles | MpsRows:
     """On a CPU, torch's layout follows the instruction set and is not documented, so it is tried, not assumed."""
+    if device.type == "mps":
+        return MpsRows()
     if device.type != "cpu":
         _check_ampere(device)
         return CudaTiles()
@@ -115,6 +148,8 @@ def _try_int4(device: torch.device) -> Pairs:
         scales, offsets = ranges.float().repeat_interleave(group_size, dim=0).unbind(2)
         expected = x.float() @ (values.T * scales + offsets)
         pairs.append((layout.multiply(x, held, group_size, ranges), expected.bfloat16()))
+    rows = torch.tensor([9, 0, TILE_ROWS - 1]).to(device)
+    pairs.append((layout.gather(held, rows), values[rows]))
     return [*pairs, (layout.unpack(held, slice(0, TILE_ROWS)), values)]
 
 
@@ -140,21 +175,23 @@ def _try_int8(device: torch.device) -> Pairs:
 
 def has_int8_weight_kernel(weight: Tensor) -> bool:
     """Whether `torch._weight_int8pack_mm` can multiply it with bf16 activations."""
-    return weight.shape[1] % 32 == 0 and INT8_WEIGHT_KERNEL.works(weight.device)
+    fits = weight.shape[1] % 32 == 0 and (weight.is_cpu or len(weight) % 32 == 0)
+    return fits and INT8_WEIGHT_KERNEL.works(weight.device)
 
 
 def _try_int8_weights(device: torch.device) -> Pairs:
-    if device.type != "cpu":
-        raise Unavailable("it is for CPUs")
-    weight = _integers(device, (40, 64), 128)
-    x, scales = sample(device, torch.bfloat16, (3, 64), (40,))
+    if device.type not in ("cpu", "mps"):
+        raise Unavailable("it is for CPUs and Apple's GPUs")
+    rows = 40 if device.type == "cpu" else 96
+    weight = _integers(device, (rows, 64), 128)
+    x, scales = sample(device, torch.bfloat16, (3, 64), (rows,))
     return [
         (torch._weight_int8pack_mm(x, weight, scales), (x.float() @ weight.float().T * scales).bfloat16())
     ]
 
 
-INT4_KERNEL = FastPath("The int4 kernel", _try_int4)
-INT8_KERNEL = FastPath("The int8 kernel", _try_int8)
+INT4_KERNEL = FastPath("The int4 kernel", _try_int4, missed_on=("cuda",))
+INT8_KERNEL = FastPath("The int8 kernel", _try_int8, missed_on=("cuda",))
 INT8_WEIGHT_KERNEL = FastPath("The kernel for int8 weights", _try_int8_weights)
 
 

@@ -60,4 +60,4 @@ def _try_fused(device: torch.device) -> Pairs:
     return list(zip(*results, strict=True))
 
 
-FUSED_LOSS = FastPath("The fused loss", _try_fused)
+FUSED_LOSS = FastPath("The fused loss", _try_fused, missed_on=("cuda",))

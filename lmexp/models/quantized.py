@@ -19,7 +19,7 @@ from lmexp.models.grids import GROUP_SIZES, Fp8Grid, Int4Grid, Int8Grid, Quantiz
 from lmexp.runtime.hardware import DTYPES
 
 # Up to this many tokens, the packed kernels beat dequantizing; see benchmarks/quantize_speed.py.
-INT4_KERNEL_TOKENS = {"cpu": 64, "cuda": 1 << 62}  # unpacking the tensor cores' layout takes that kernel too
+INT4_KERNEL_TOKENS = {"cpu": 64, "cuda": 256, "mps": 32}  # those of the GPUs are estimates
 INT8_KERNEL_TOKENS = 16
 SLICE_WEIGHTS = {"cpu": 1 << 20, "gpu": 1 << 26}  # dequantized at once
 INPUT_LEVELS = 127.5  # an input's largest magnitude in steps, as compressed-tensors has it
@@ -44,8 +44,9 @@ class QuantizedLinear(nn.Module):
         if x.ndim != 2:
             return self.forward(x.reshape(-1, self.in_features)).unflatten(0, x.shape[:-1])
         is_training = x.requires_grad and torch.is_grad_enabled()
-        output = _FrozenMatmul.apply(x, self) if is_training else self._multiply(x).to(x.dtype)
-        return output if self.bias is None else output + self.bias
+        dtype = _output_dtype(x)
+        output = _FrozenMatmul.apply(x, self) if is_training else self._multiply(x).to(dtype)
+        return output if self.bias is None else (output + self.bias).to(dtype)
 
     def unpack(self, rows: slice | Tensor | None = None) -> QuantizedWeight:
         """All rows, those at some indices, or a slice that starts and ends at multiples of 64."""
@@ -102,13 +103,19 @@ class QuantizedLinear(nn.Module):
         return self
 
 
+def _output_dtype(x: Tensor) -> torch.dtype:
+    """That of a float layer. Flash attention would decline queries, keys and values in fp32."""
+    is_mixed = torch.is_autocast_enabled(x.device.type)
+    return torch.get_autocast_dtype(x.device.type) if is_mixed else x.dtype
+
+
 class _FrozenMatmul(torch.autograd.Function):
     """Unpacks the weights again in backward instead of keeping them. Gradients pass straight through rounding."""
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, layer: QuantizedLinear) -> Tensor:
         ctx.layer = layer
-        return layer._multiply(x).to(x.dtype)
+        return layer._multiply(x).to(_output_dtype(x))
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
@@ -187,7 +194,7 @@ class Int4Linear(QuantizedLinear):
 
     def unpack(self, rows: slice | Tensor | None = None) -> QuantizedWeight:
         if isinstance(rows, Tensor):
-            values, ranges = self._gather(rows), self.ranges[:, rows]
+            values, ranges = self.layout.gather(self.values, rows), self.ranges[:, rows]
         else:
             rows = rows or slice(0, self.ranges.shape[1])
             real = slice(rows.start, min(rows.stop, self.out_features))
@@ -207,7 +214,6 @@ class Int4Linear(QuantizedLinear):
         self.values = nn.Buffer(self.layout.pack(padded.values))
         self.ranges: Tensor = nn.Buffer(ranges.bfloat16() if suits else ranges)
         self._kernel_tokens = INT4_KERNEL_TOKENS.get(ranges.device.type, 0)
-        self._by_row: Tensor | None = None
 
     def _multiply(self, x: Tensor) -> Tensor:
         if isinstance(self.layout, packed.Nibbles) or not 0 < len(x) <= self._kernel_tokens:
@@ -217,13 +223,6 @@ class Int4Linear(QuantizedLinear):
         if self.out_features % packed.TILE_ROWS:  # drop the rows that padded the last tile
             return output[:, : self.out_features].contiguous()
         return output
-
-    def _gather(self, rows: Tensor) -> Tensor:
-        if not isinstance(self.layout, packed.CudaTiles):
-            return self.layout.gather(self.values, rows)
-        if self._by_row is None:  # an embedding needs single rows, which that layout cannot give
-            self._by_row = packed.Nibbles().pack(self.unpack().values)
-        return packed.Nibbles().gather(self._by_row, rows)
 
 
 class QuantizedEmbedding(nn.Module):

@@ -19,6 +19,7 @@ from lmexp.runtime.files import digest
 
 OTHER_BUILD = "Install torch's build for CUDA {}, as PyTorch's “Get started” page shows."
 OLDEST_DRIVERS = {12: 525, 13: 580}  # by CUDA's major version
+BLACKWELL = 10  # from this major capability on, torch's build for CUDA 12.6 has no kernels
 # Dense half-precision TFLOP/s with fp32 sums, by words in the card's name. The first entry that matches counts.
 PEAK_TERAFLOPS = {
     "B200": 2250, "H200 NVL": 836, "H200": 989, "H100 NVL": 835, "H100 PCIe": 756, "H100": 989, "A100": 312,
@@ -50,22 +51,36 @@ def peak_flops(card: Card) -> float | None:
 
 
 def has_kernels_for(card: Card) -> bool:
-    """torch calls a card available even if it was built for newer ones only."""
-    architectures = " ".join(torch.cuda.get_arch_list())
-    built_for = [int(number) for number in re.findall(r"(?:sm|compute)_(\d+)", architectures)]
-    return not built_for or 10 * card.capability[0] + card.capability[1] >= min(built_for)
+    """torch calls a card available even if it was built for newer ones only, or for older ones."""
+    built = re.findall(r"(sm|compute)_(\d+)", " ".join(torch.cuda.get_arch_list()))
+    major, minor = card.capability
+    # Machine code (sm) runs within its generation, and PTX (compute) on any later card too.
+    return not built or any(
+        int(number) <= 10 * major + minor and (kind == "compute" or int(number) // 10 == major)
+        for kind, number in built
+    )
 
 
 @cache
 def driver() -> tuple[str, str] | None:
     """The first GPU's name and its driver's version, whether or not torch can use them."""
+    name, _, version = _ask_driver("name,driver_version").rpartition(",")
+    return (name.strip(), version.strip()) if name else None
+
+
+def _ask_driver(fields: str) -> str:
     if program := shutil.which("nvidia-smi"):
-        with suppress(OSError, subprocess.SubprocessError, ValueError):
-            query = [program, "--query-gpu=name,driver_version", "--format=csv,noheader"]
+        with suppress(OSError, subprocess.SubprocessError):
+            query = [program, f"--query-gpu={fields}", "--format=csv,noheader"]
             answer = subprocess.run(query, capture_output=True, text=True, timeout=10, check=True).stdout
-            name, version = answer.partition("\n")[0].rsplit(",", 1)
-            return name.strip(), version.strip()
-    return None
+            return answer.partition("\n")[0]
+    return ""
+
+
+def _is_blackwell_or_later() -> bool:
+    """A driver that is too old to know the capability is too old for such a card."""
+    major = _ask_driver("compute_cap").partition(".")[0]
+    return major.isdigit() and int(major) >= BLACKWELL
 
 
 def why_unused() -> str | None:
@@ -74,17 +89,21 @@ def why_unused() -> str | None:
         card = card_at(0)
         if has_kernels_for(card):
             return None
-        return f"This build of torch has no kernels for the {card.name}. {OTHER_BUILD.format('12.6')}"
+        build = "13.0 or later" if card.capability[0] >= BLACKWELL else "12.6"
+        return f"This build of torch has no kernels for the {card.name}. {OTHER_BUILD.format(build)}"
     if os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1") or (found := driver()) is None:
         return None
     name, version = found
+    is_new = _is_blackwell_or_later()
     if torch.version.cuda is None:
-        return f"This build of torch is for CPUs only, so the {name} is unused. {OTHER_BUILD.format('12.6 or later')}"
+        build = "13.0 or later" if is_new else "12.6 or later"
+        return f"This build of torch is for CPUs only, so the {name} is unused. {OTHER_BUILD.format(build)}"
     needed = OLDEST_DRIVERS.get(int(torch.version.cuda.partition(".")[0]), 0)
     if int(version.partition(".")[0]) < needed:
+        fix = "Update the driver." if is_new else f"{OTHER_BUILD.format('12.6')} Or update the driver."
         return (
             f"The {name} is unused: torch is built for CUDA {torch.version.cuda}, which needs driver {needed} or "
-            f"later, and this one is {version}. {OTHER_BUILD.format('12.6')} Or update the driver."
+            f"later, and this one is {version}. {fix}"
         )
     return f"torch cannot open the {name}. Check CUDA_VISIBLE_DEVICES, and that a container was started with its GPUs."
 

@@ -2,9 +2,10 @@
 
 import os
 import sys
+from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, TypeVar
 
 import psutil
 import torch
@@ -12,7 +13,9 @@ import torch
 from lmexp.checks import Count, UserError
 from lmexp.runtime import gpus, processes
 from lmexp.runtime.gpus import Card
+from lmexp.runtime.threads import thread_count, usable_cores
 
+T = TypeVar("T")
 Tier = Literal["cpu", "mps", "budget", "entry", "pro", "high", "ultra"]
 Precision = Literal["fp32", "bf16", "fp16", "pure_bf16"]
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
@@ -104,6 +107,7 @@ class Hardware:
         self.tier: Tier = tier
         self.device = torch.device("cuda", index) if card else torch.device(tier)
         self.threads = min(threads or torch.get_num_threads(), torch.get_num_threads())
+        self._thread_limit = threads
         built_in = "Apple GPU" if tier == "mps" else f"CPU, {self.threads} threads"
         self.name = card.name if card else built_in
         if precision == "auto" and card:
@@ -125,6 +129,16 @@ class Hardware:
         """For this thread, which would otherwise use the first GPU."""
         if self.device.type == "cuda":
             torch.cuda.set_device(self.device)
+
+    def alone(self, work: Callable[[], T]) -> T:
+        """Long work for the first process, which gets the others' cores. torchrun gives each process one thread.
+
+        The others wait here, and not in NCCL, whose timeout is ten minutes.
+        """
+        if processes.count() == 1:
+            return work()
+        with thread_count(min(self._thread_limit or usable_cores(), usable_cores())):
+            return processes.on_main(work)
 
     @property
     def sharded(self) -> bool:

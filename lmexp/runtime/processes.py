@@ -5,6 +5,7 @@ import os
 import time
 from collections.abc import Callable
 from datetime import timedelta
+from functools import cache
 from typing import Any, TypeVar
 
 import torch
@@ -46,7 +47,13 @@ def _leave() -> None:
 
 def device_group(device: torch.device) -> Any:
     """A group for tensors on `device`. NCCL keeps its own short timeout, apart from CPU_TIMEOUT."""
-    return dist.new_group(backend="nccl") if device.type == "cuda" else dist.group.WORLD
+    return _nccl_group() if device.type == "cuda" else dist.group.WORLD
+
+
+@cache
+def _nccl_group() -> Any:
+    """One for all jobs of a sweep, since each group keeps buffers on the GPU until the process ends."""
+    return dist.new_group(backend="nccl")
 
 
 def total(values: torch.Tensor) -> torch.Tensor:

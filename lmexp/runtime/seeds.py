@@ -5,12 +5,23 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 import torch
+from torch import Tensor
+
+HASH_MULTIPLIERS = (0x21F0AAAD, 0x735A2D97)  # of a 32-bit xorshift-multiply hash
 
 
 def derive_seed(*parts: int | str) -> int:
     """A 63-bit seed that depends on every part."""
     digest = hashlib.blake2b("/".join(map(str, parts)).encode(), digest_size=8).digest()
     return int.from_bytes(digest, "little") >> 1
+
+
+def uniform_at(counters: Tensor) -> Tensor:
+    """For each integer, a number in [0, 1) with 16 random bits. It is the same on every device."""
+    noise = counters & 0xFFFFFFFF
+    for shift, multiplier in zip((16, 15), HASH_MULTIPLIERS, strict=True):
+        noise = ((noise ^ (noise >> shift)) * multiplier) & 0xFFFFFFFF
+    return (noise >> 16) / 65536
 
 
 @contextmanager

@@ -1,5 +1,7 @@
 """The CPU's threads: how many a job has, and two pieces of work at once."""
 
+import os
+import sys
 import threading
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
@@ -15,10 +17,15 @@ R = TypeVar("R")
 POOL_THREADS = 2  # the threads of `side_by_side`; more would mostly wait for the GIL
 
 
+def usable_cores() -> int:
+    """Slurm and containers may allow a process fewer than the machine has."""
+    return len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
+
+
 @contextmanager
-def thread_limit(threads: int) -> Iterator[None]:
+def thread_count(threads: int) -> Iterator[None]:
     before = torch.get_num_threads()
-    if threads >= before:
+    if threads == before:
         yield
         return
     torch.set_num_threads(threads)

@@ -173,7 +173,9 @@ class Loop:
         model = self.trainer.parallel.whole_model()
         if is_best:
             self._save_model(model, "best")
-        self.display.validated(self.progress.step, validation, is_best, model)
+        self.trainer.hardware.alone(
+            lambda: self.display.validated(self.progress.step, validation, is_best, model)
+        )
         return validation
 
     def _diverged(self, sign: str) -> Diverged:
@@ -203,7 +205,9 @@ class Loop:
         }
         dtype = DTYPES.get(self.trainer.settings.save_dtype or "", model.source_dtype)
         processes.on_main(lambda: keep_if_used(self.run.folder / name))
-        processes.on_main(lambda: write_model(model, self.tokenizer, self.run.folder / name, origin, dtype))
+        self.trainer.hardware.alone(
+            lambda: write_model(model, self.tokenizer, self.run.folder / name, origin, dtype)
+        )
 
     def _finish(self, has_checkpoint: bool) -> dict[str, Any]:
         progress, folder = self.progress, self.run.folder

@@ -11,7 +11,7 @@ from torch import Tensor
 from lmexp.data.batch import Batch
 from lmexp.models.base import LanguageModel
 from lmexp.runtime.hardware import upload
-from lmexp.runtime.seeds import derive_seed
+from lmexp.runtime.seeds import derive_seed, uniform_at
 
 
 @contextmanager
@@ -22,12 +22,11 @@ def neftune(model: LanguageModel, batch: Batch, alpha: float, seed: int, step: i
     """
 
     def add_noise(module: Any, inputs: Any, embedded: Tensor) -> Tensor:
-        noise = torch.empty(embedded.shape)  # on the CPU, whose generator is the same on every machine
-        for part, origin in zip(noise.split(batch.lengths), batch.origins, strict=True):
-            bound = alpha / math.sqrt(part.numel()) / model.embedding_scale
-            generator = torch.Generator().manual_seed(derive_seed(seed, "neftune", step, origin))
-            part.uniform_(-bound, bound, generator=generator)
-        return embedded + upload(noise.to(embedded.dtype), embedded.device)
+        width = embedded.shape[1]
+        bounds = [alpha / math.sqrt(length * width) / model.embedding_scale for length in batch.lengths]
+        seeds = [derive_seed(seed, "neftune", step, origin) for origin in batch.origins]
+        draw = _from_generators if embedded.is_cpu else _from_counters
+        return embedded + draw(batch, bounds, seeds, embedded).to(embedded.dtype)
 
     handle = model.embedding.register_forward_hook(add_noise) if alpha else None
     try:
@@ -35,3 +34,21 @@ def neftune(model: LanguageModel, batch: Batch, alpha: float, seed: int, step: i
     finally:
         if handle:
             handle.remove()
+
+
+def _from_generators(batch: Batch, bounds: list[float], seeds: list[int], like: Tensor) -> Tensor:
+    noise = torch.empty(like.shape)
+    for part, bound, seed in zip(noise.split(batch.lengths), bounds, seeds, strict=True):
+        part.uniform_(-bound, bound, generator=torch.Generator().manual_seed(seed))
+    return noise
+
+
+def _from_counters(batch: Batch, bounds: list[float], seeds: list[int], like: Tensor) -> Tensor:
+    """On an accelerator, which would wait seconds for a CPU's generator. Only two numbers a token go there."""
+    lengths, width, device = torch.tensor(batch.lengths), like.shape[1], like.device
+    keys = torch.tensor([seed % 2**32 for seed in seeds]).repeat_interleave(lengths)
+    places = torch.cat([torch.arange(length) for length in batch.lengths])
+    first_counters = upload(keys + places * width, device)
+    token_bounds = upload(torch.tensor(bounds).repeat_interleave(lengths), device)
+    uniform = uniform_at(first_counters[:, None] + torch.arange(width, device=device))
+    return (2 * uniform - 1) * token_bounds[:, None]

@@ -278,6 +278,9 @@ def compiling_pays(model: LanguageModel, hardware: Hardware, steps: int) -> bool
 def _configure_blocks(model: LanguageModel, recompute: bool, compile: bool) -> None:
     if recompute and not all(isinstance(block, Block) for block in model.blocks):
         model.recompute_blocks()
+    if compile:
+        # torch compiles a function for eight models at most, and a sweep's jobs share their process.
+        torch.compiler.reset()
     dynamic = has_user_parts(model)
     for block in model.blocks:
         if isinstance(block, Block):

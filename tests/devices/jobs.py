@@ -27,6 +27,7 @@ TRAIN = [
 ]  # fmt: skip
 TEXT = [*TRAIN, "data=text", "data.path=stories.txt"]
 CHAT = [*TRAIN, "task=sft", "data=chat", "data.path=chats.jsonl"]
+NO_NOISE = "neftune_alpha=0"  # an accelerator draws other noise than a CPU
 FROM_LLAMA = ["model=pretrained", "model.path=llama"]
 ANSWERING = [
     *TRAIN, "model=pretrained", "model.path=sft", "data=chat", "data.path=chats.jsonl", "max_steps=2", "batch_size=2",
@@ -38,7 +39,7 @@ QUANTIZE = ["calibration.samples=2", "calibration.seq_len=32", "eval_max_tokens=
 JOBS = {
     "xonelm": ("train", [*TEXT, "previews=null"], "val_loss"),
     "llama": ("train", [*TEXT, "model=llama", "optimizer=adamw", "hardware.activation_checkpointing=true"], "val_loss"),
-    "sft": ("train", [*CHAT, *FROM_LLAMA, "score_samples=2", "task.max_new_tokens=4"], "val_loss"),
+    "sft": ("train", [*CHAT, *FROM_LLAMA, NO_NOISE, "score_samples=2", "task.max_new_tokens=4"], "val_loss"),
     "dpo": ("train", [*TRAIN, *FROM_LLAMA, "task=dpo", "data.path=pairs.jsonl", "adapter=lora", "lr=0.01"], "val_loss"),
     "distill": ("train", [*TEXT, "task=distill", "task.target=llama"], "val_kl"),
     "grpo": ("train", [*ANSWERING, "task=grpo", "task.rewards=tests.samples.length_reward", "adapter=lora",
@@ -68,7 +69,7 @@ JOBS = {
             ("int8_dynamic", "llama"), ("int8_static", "llama"), ("fp8", "llama"), ("bf16", "dpo"), ("fp16", "llama"),
         ]
     },
-    "qlora": ("train", [*CHAT, "model=pretrained", "model.path=int4_rtn", "adapter=lora"], "val_loss"),
+    "qlora": ("train", [*CHAT, NO_NOISE, "model=pretrained", "model.path=int4_rtn", "adapter=lora"], "val_loss"),
 }  # fmt: skip
 
 

@@ -52,6 +52,28 @@ json.dump([counts["blocking_transfers"], len(shapes)], open("found.json", "w"))
     assert on_pretend("-c", program) == [2, 1]
 
 
+def test_neftunes_noise_and_the_rounding_for_a_save_are_computed_on_the_accelerator():
+    program = """
+import json, torch
+from lmexp.data.batch import Batch
+from lmexp.models.formats.weights import rounded
+from lmexp.training.neftune import neftune
+from tests.devices.pretend import DEVICE, counts
+from tests.samples import small_model
+model, weight = small_model("llama").to(DEVICE), torch.randn(600, 600)
+batch = Batch(torch.zeros(9, dtype=torch.long), (4, 5), origins=(0, 5))
+tokens = batch.tokens.to(DEVICE)
+torch.Tensor.uniform_ = None
+with neftune(model, batch, alpha=5, seed=0, step=1):
+    is_noisy = model.embedding(tokens).cpu().std(0).min().item() > 0
+on_device = weight.to(DEVICE)
+counts.clear()
+is_same = torch.equal(rounded(on_device, torch.bfloat16, "w"), rounded(weight, torch.bfloat16, "w"))
+json.dump([is_noisy, is_same, counts["launches"] > 10], open("found.json", "w"))
+"""
+    assert on_pretend("-c", program) == [True, True, True]
+
+
 def test_every_task_gives_the_cpus_result_on_the_pretend_accelerator(monkeypatch, tmp_path):
     found = on_pretend("-m", "tests.devices.jobs", "jobs")
     in_folder("cpu", monkeypatch, tmp_path)

@@ -65,4 +65,4 @@ def _try_step(device: torch.device, *case: object, model: Llama) -> Pairs:
     return [(torch.cat(fast), expected)]
 
 
-DECODING_STEP = FastPath("Llama's decoding step", _try_step)
+DECODING_STEP = FastPath("Llama's decoding step", _try_step, missed_on=("cuda",))

@@ -10,6 +10,7 @@ import torch
 
 from lmexp.checks import UserError, first_line, require_extra
 from lmexp.inference.drafts import check_vocabularies
+from lmexp.kernels.attention import avoid_cudnn_attention
 from lmexp.models.bridge.lookup import SPEECH_TYPES
 from lmexp.models.formats.adapter_base import base_folder
 from lmexp.models.formats.locate import locate
@@ -124,6 +125,7 @@ def _model(class_name: str, folder: Path, dtype: torch.dtype | None) -> Any:
 def _opened(class_name: str, folder: Path, **options: Any) -> Any:
     import transformers
 
+    avoid_cudnn_attention()
     try:
         return getattr(transformers, class_name).from_pretrained(folder, trust_remote_code=False, **options)
     except (OSError, ValueError, safetensors.SafetensorError) as error:

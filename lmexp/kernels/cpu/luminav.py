@@ -12,7 +12,8 @@ from torch import Tensor
 
 from lmexp.kernels.cpu import jit
 from lmexp.kernels.cpu.jit import add_atomically, pointer
-from lmexp.kernels.luminav_rule import BOUND_FLOOR, BOUND_RATIO, HASH_MULTIPLIERS, JUMP_WEIGHT, Update
+from lmexp.kernels.luminav_rule import BOUND_FLOOR, BOUND_RATIO, JUMP_WEIGHT, Update
+from lmexp.runtime.seeds import HASH_MULTIPLIERS
 
 PART = 1 << 18  # elements that a thread takes at a time
 BLOCK = 256  # elements in a sweep, which stay in the first cache level

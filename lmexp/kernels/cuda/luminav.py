@@ -14,13 +14,14 @@ from torch import Tensor
 
 from lmexp.kernels import luminav_rule as rule
 from lmexp.runtime.hardware import upload
+from lmexp.runtime.seeds import HASH_MULTIPLIERS
 
 BLOCK = 2048
 BOUND_RATIO = tl.constexpr(rule.BOUND_RATIO)
 BOUND_FLOOR = tl.constexpr(rule.BOUND_FLOOR)
 JUMP_WEIGHT = tl.constexpr(rule.JUMP_WEIGHT)
-FIRST_MULTIPLIER = tl.constexpr(rule.HASH_MULTIPLIERS[0])
-SECOND_MULTIPLIER = tl.constexpr(rule.HASH_MULTIPLIERS[1])
+FIRST_MULTIPLIER = tl.constexpr(HASH_MULTIPLIERS[0])
+SECOND_MULTIPLIER = tl.constexpr(HASH_MULTIPLIERS[1])
 
 
 def fused_updates(updates: list[rule.Update]) -> list[Tensor]:

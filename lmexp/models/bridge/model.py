@@ -14,6 +14,7 @@ from transformers.pytorch_utils import Conv1D
 
 from lmexp.checks import UserError
 from lmexp.data.batch import Batch
+from lmexp.kernels.attention import avoid_cudnn_attention
 from lmexp.kernels.matmul import Linear
 from lmexp.models.adapters.layers import LoraLinear, linear_layers
 from lmexp.models.auxiliary import add_loss
@@ -69,6 +70,7 @@ class TransformersModel(LanguageModel):
         return model
 
     def _take(self, whole: Any) -> None:
+        avoid_cudnn_attention()
         text = whole.config.get_text_config()
         embedding = whole.get_input_embeddings()
         head = whole.get_output_embeddings()

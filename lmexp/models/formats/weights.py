@@ -16,7 +16,7 @@ from lmexp.runtime.seeds import derive_seed
 from lmexp.tracking.runs import ADAPTER_WEIGHTS, is_adapter
 
 WRAPPER_PREFIXES = ("module", "_orig_mod")
-ROUNDED_AT_ONCE = 1 << 18
+ROUNDED_AT_ONCE = {"cpu": 1 << 18, "gpu": 1 << 22}  # weights; the result is the same for any number
 
 
 def distinct_weights(model: LanguageModel) -> dict[str, Tensor]:
@@ -77,10 +77,9 @@ def rounded(weight: Tensor, dtype: torch.dtype, name: str) -> Tensor:
     if weight.dtype != torch.float32 or dtype == torch.float32:
         return weight
     key = derive_seed("saving", name) % 2**32
-    parts = enumerate(weight.detach().cpu().flatten().split(ROUNDED_AT_ONCE))
-    result = torch.cat(
-        [round_stochastically(part, dtype, key + index * ROUNDED_AT_ONCE) for index, part in parts]
-    )
+    size = ROUNDED_AT_ONCE["cpu" if weight.is_cpu else "gpu"]
+    parts = enumerate(weight.detach().flatten().split(size))
+    result = torch.cat([round_stochastically(part, dtype, key + index * size).cpu() for index, part in parts])
     return result.view(weight.shape)
 
 
