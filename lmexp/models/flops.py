@@ -95,6 +95,11 @@ class _Counter(TorchDispatchMode):
         self.flops = 0
         self._before_quantized = 0
 
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        """Otherwise torch would import its compiler only to switch it off, which doubles a small run's start."""
+        return False
+
     def __torch_dispatch__(self, operator: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         output = operator(*args, **(kwargs or {}))
         name = operator.overloadpacket.__name__

@@ -1,5 +1,8 @@
 """The FLOPs of training, against torch's own counter on a real forward and backward pass."""
 
+import subprocess
+import sys
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -108,3 +111,13 @@ def test_a_model_that_cannot_be_probed_gets_the_rule_of_thumb_and_a_warning(monk
 )  # fmt: skip
 def test_a_peak_is_known_only_for_the_very_card(name, teraflops):
     assert peak_flops(Card(name, 0, (8, 0))) == (teraflops and 1e12 * teraflops)
+
+
+def test_counting_does_not_import_torchs_compiler():
+    program = """
+import sys, lmexp
+from lmexp.models.flops import FlopCounter
+assert FlopCounter.of(lmexp.Llama(64, 64, 1, 1)).per_pair > 0
+assert "torch._dynamo" not in sys.modules
+"""
+    assert subprocess.run([sys.executable, "-c", program]).returncode == 0
