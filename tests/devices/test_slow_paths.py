@@ -184,14 +184,12 @@ def test_a_sweeps_later_models_are_compiled_too(monkeypatch):
         return graph.forward
 
     monkeypatch.setattr(torch, "compile", partial(torch.compile, backend=backend))
-    monkeypatch.setattr(
-        torch._dynamo.config, "recompile_limit", 1
-    )  # so the second model stands for the ninth
     for dim in 16, 32:
         graphs.clear()
         model = small_model("llama", dim=dim, num_layers=1).train()
         trainer._configure_blocks(model, recompute=False, compile=True)
-        model.hidden_states(Batch.from_documents([[1, 2, 3]]))
+        with torch._dynamo.config.patch(recompile_limit=1):  # so the second model stands for the ninth
+            model.hidden_states(Batch.from_documents([[1, 2, 3]]))
         assert len(graphs) == 2, dim
 
 

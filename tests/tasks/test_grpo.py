@@ -173,24 +173,26 @@ def test_the_reward_rises_and_picks_the_best_model(job, script):
 
 
 def test_a_prompt_is_read_once_and_a_group_without_signal_not_at_all(job, script, monkeypatch):
-    trained, sampled = [], []
+    trained, plain, fast = [], [], []  # the tokens of each pass
     run_blocks, fast_step = Llama.run_blocks, CpuStep.__call__
 
     def counted(self, x, *more):
-        (trained if self.training else sampled).append(len(x))
+        (trained if self.training else plain).append(len(x))
         return run_blocks(self, x, *more)
 
+    def counted_step(self, batch, *more):
+        fast.append(len(batch.tokens))
+        return fast_step(self, batch, *more)
+
     monkeypatch.setattr(Llama, "run_blocks", counted)
-    monkeypatch.setattr(
-        CpuStep, "__call__", lambda self, *args: sampled.append("fast") or fast_step(self, *args)
-    )
+    monkeypatch.setattr(CpuStep, "__call__", counted_step)
     rewards = "task.rewards=[my_rewards.vowels,my_rewards.first_row_only]"
     write_jsonl(Path("train.jsonl"), rows([0]))
     alone = script("train", *job, rewards, "max_steps=1", "adapter=lora")
     answers = sum(map(len, calls()[1]["completion_ids"]))
     prompt = (alone.result["tokens"] - answers) / 4 + 1
-    assert trained[0] <= prompt + answers and prompt > 10 and sampled.count("fast") > 5
-    assert sampled.count(prompt) == 1
+    assert trained[0] <= prompt + answers and prompt > 10 and len(fast) > 5
+    assert (plain + fast).count(prompt) == 1  # which of the two reads it depends on the CPU
 
     write_jsonl(Path("train.jsonl"), rows(range(3)))
     one_group = script("train", *job, "task.rewards=[my_rewards.first_row_only]", "max_steps=1")
