@@ -105,14 +105,13 @@ def _in_buckets(
     """Pads the inputs to one of a few shapes. No real query sees a padding key."""
     documents = bucket(len(query), 1)
     queries, keys = (max(bucket(x.shape[2], 2), SHORTEST_BUCKET) for x in (query, key))
-    if query.shape[2] <= FEW_QUERIES and not causal:
-        queries = query.shape[2]
     if not causal:
+        if query.shape[2] <= FEW_QUERIES:
+            queries = query.shape[2]
         if mask is None:
             mask = query.new_ones(1, key.shape[2], dtype=torch.bool)
-        mask = mask.expand(
-            *mask.shape[:-2], query.shape[2], key.shape[2]
-        )  # one row may stand for all queries
+        # One row of the mask may stand for all queries.
+        mask = mask.expand(*mask.shape[:-2], query.shape[2], key.shape[2])
         seen, hidden = (1, 0) if mask.dtype == torch.bool else (0, -math.inf)
         mask = padded(padded(mask, mask.ndim - 2, queries, seen), mask.ndim - 1, keys, hidden)
         if mask.ndim == 4 and len(mask) > 1:

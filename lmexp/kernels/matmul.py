@@ -47,6 +47,12 @@ def _suits_onednn(x: Tensor, weight: Tensor) -> bool:
     )
 
 
+def matmul_dtype(x: Tensor) -> torch.dtype:
+    """The type in which torch multiplies `x`: that of autocast, or else its own."""
+    is_mixed = torch.is_autocast_enabled(x.device.type)
+    return torch.get_autocast_dtype(x.device.type) if is_mixed else x.dtype
+
+
 def _onednn(x: Tensor, weight: Tensor) -> Tensor:
     """x @ weight.T"""
     return torch.ops.mkldnn._linear_pointwise(x, weight, None, "none", [], "")

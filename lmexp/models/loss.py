@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from lmexp.kernels.matmul import linear, linear_gradients
+from lmexp.kernels.matmul import linear, linear_gradients, matmul_dtype
 from lmexp.kernels.softmax import cross_entropy_
 
 SLICE_LOGITS = {"cpu": 1 << 25, "gpu": 1 << 27}  # fp32 entries at once
@@ -52,12 +52,10 @@ class LinearHead:
     """A weight matrix and perhaps a soft cap, whose gradients can be computed without autograd."""
 
     def __init__(self, weight: Tensor, softcap: float | None = None) -> None:
-        device = weight.device.type
-        dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else weight.dtype
         self.params = [weight] if weight.requires_grad else []
         self.softcap = softcap
         self.row_size = 2 * len(weight) if softcap else len(weight)  # the cap's slope is kept too
-        self.weight = weight.detach().to(dtype)
+        self.weight = weight.detach().to(matmul_dtype(weight))
 
     def project(self, hidden: Tensor) -> tuple[Tensor, Backward]:
         logits, backward = self._matmul(hidden)

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 
 from lmexp.checks import UserError
 from lmexp.kernels import packed
-from lmexp.kernels.matmul import linear
+from lmexp.kernels.matmul import linear, matmul_dtype
 from lmexp.models.grids import GROUP_SIZES, Fp8Grid, Int4Grid, Int8Grid, QuantizedWeight, fitting_group
 from lmexp.runtime.hardware import DTYPES
 
@@ -44,7 +44,7 @@ class QuantizedLinear(nn.Module):
         if x.ndim != 2:
             return self.forward(x.reshape(-1, self.in_features)).unflatten(0, x.shape[:-1])
         is_training = x.requires_grad and torch.is_grad_enabled()
-        dtype = _output_dtype(x)
+        dtype = matmul_dtype(x)  # as a float layer gives; flash attention would decline fp32
         output = _FrozenMatmul.apply(x, self) if is_training else self._multiply(x).to(dtype)
         return output if self.bias is None else (output + self.bias).to(dtype)
 
@@ -103,19 +103,13 @@ class QuantizedLinear(nn.Module):
         return self
 
 
-def _output_dtype(x: Tensor) -> torch.dtype:
-    """That of a float layer. Flash attention would decline queries, keys and values in fp32."""
-    is_mixed = torch.is_autocast_enabled(x.device.type)
-    return torch.get_autocast_dtype(x.device.type) if is_mixed else x.dtype
-
-
 class _FrozenMatmul(torch.autograd.Function):
     """Unpacks the weights again in backward instead of keeping them. Gradients pass straight through rounding."""
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, layer: QuantizedLinear) -> Tensor:
         ctx.layer = layer
-        return layer._multiply(x).to(_output_dtype(x))
+        return layer._multiply(x).to(matmul_dtype(x))
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:

@@ -61,13 +61,13 @@ def has_kernels_for(card: Card) -> bool:
     )
 
 
-@cache
 def driver() -> tuple[str, str] | None:
     """The first GPU's name and its driver's version, whether or not torch can use them."""
     name, _, version = _ask_driver("name,driver_version").rpartition(",")
     return (name.strip(), version.strip()) if name else None
 
 
+@cache
 def _ask_driver(fields: str) -> str:
     if program := shutil.which("nvidia-smi"):
         with suppress(OSError, subprocess.SubprocessError):

@@ -5,7 +5,6 @@ from contextlib import contextmanager
 from typing import Any
 
 from lmexp.models.base import LanguageModel
-from lmexp.runtime import processes
 from lmexp.tracking import console
 
 
@@ -29,10 +28,11 @@ class Display:
         self._bar.update(step, note)
 
     def validated(self, step: int, validation: dict[str, Any], is_best: bool, model: LanguageModel) -> None:
+        """Only the first process calls this."""
         numbers = [f"{key} {value:.4f}" for key, value in validation.items() if isinstance(value, float)]
         line = "  ".join([f"step {step}", *numbers])
         console.say(f"{line}  (best)" if is_best else line, "bold")
-        if processes.is_main() and (step or self.starts_trained):  # random weights have nothing to show
+        if step or self.starts_trained:  # random weights have nothing to show
             self.show_previews(model, step)
         if not step:
             self._bar.restart_clock()

@@ -47,8 +47,7 @@ def _from_counters(batch: Batch, bounds: list[float], seeds: list[int], like: Te
     """On an accelerator, which would wait seconds for a CPU's generator. Only two numbers a token go there."""
     lengths, width, device = torch.tensor(batch.lengths), like.shape[1], like.device
     keys = torch.tensor([seed % 2**32 for seed in seeds]).repeat_interleave(lengths)
-    places = torch.cat([torch.arange(length) for length in batch.lengths])
-    first_counters = upload(keys + places * width, device)
+    first_counters = upload(keys + batch.positions().cpu() * width, device)
     token_bounds = upload(torch.tensor(bounds).repeat_interleave(lengths), device)
     uniform = uniform_at(first_counters[:, None] + torch.arange(width, device=device))
     return (2 * uniform - 1) * token_bounds[:, None]

@@ -55,7 +55,7 @@ def run(
 ) -> None:
     """`rotations` is (positions, 2, head_dim). Each buffer has room for what any operation puts there."""
     threads = jit.use_torch_threads()
-    scratch_bytes = matmul.rounded_bytes(len(tokens), int(operations["width"].max()))
+    scratch_bytes = matmul.scratch_bytes(len(tokens), int(operations["width"].max()))
     scratch_bytes += 4 * heads * int(tokens["position"].max() + 1)
     scratch = np.empty((threads, scratch_bytes // 64 + 1, 8), np.int64)
     addresses = np.array([buffer.ctypes.data for buffer in buffers], np.int64)

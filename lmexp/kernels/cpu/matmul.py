@@ -33,7 +33,7 @@ FEW_TOKENS = 16  # up to here, fp32 weights take one token at a time
 RESULT_BYTES = 4 * STRIP * TILE_TOKENS
 
 
-def rounded_bytes(tokens: int, width: int) -> int:
+def scratch_bytes(tokens: int, width: int) -> int:
     """Room for the parts of `_rounded_parts` or for what `transpose_inputs` writes, in whole cache lines."""
     inputs = max(tokens * (2 * width + 8), 4 * width * (tokens + TILE_TOKENS))
     return LINE * (3 + inputs // LINE + RESULT_BYTES // LINE)
