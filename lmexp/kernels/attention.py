@@ -16,7 +16,6 @@ from lmexp.runtime.hardware import upload
 SHORTEST_BUCKET = 16
 FEW_QUERIES = 8  # up to here MPS has a kernel for decoding, so they are not padded
 LARGEST_FLASH_HEAD = 256
-FEW_KEYS = 384  # up to here, keeping the scores costs a CPU less than computing them again
 
 
 def attention(
@@ -41,20 +40,6 @@ def attention(
         return attend(query, key, value, mask, causal, scale)
     documents, _, queries, _ = query.shape
     return attend(*_in_buckets(query, key, value, mask, causal), causal, scale)[:documents, :, :queries]
-
-
-def latent_attention(query: Tensor, latents: Tensor, bias: Tensor, scale: float) -> Tensor:
-    """All heads have `latents` (documents, keys, width) as their keys and their values.
-
-    `query` and the result are (documents, queries, heads, width).
-    `bias` is (documents or 1, heads or 1, queries, keys).
-    """
-    if query.is_cpu and latents.shape[1] <= FEW_KEYS:  # the heads become rows of one matmul
-        row_bias = bias.transpose(1, 2).expand(-1, -1, query.shape[2], -1).flatten(1, 2)
-        scores = torch.baddbmm(row_bias, query.flatten(1, 2), latents.mT, alpha=scale)
-        return torch.bmm(scores.softmax(-1), latents).view(query.shape)
-    keys = latents[:, None].expand(-1, query.shape[2], -1, -1)
-    return attention(query.transpose(1, 2), keys, keys, bias, scale=scale).transpose(1, 2)
 
 
 def avoid_cudnn_attention() -> None:

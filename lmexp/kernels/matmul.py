@@ -97,7 +97,7 @@ def _try_onednn(device: torch.device) -> Pairs:
     return list(zip(found, (x @ weight.T, grad @ weight, grad.T @ x), strict=True))
 
 
-ONEDNN = FastPath("oneDNN's matrix product", _try_onednn)
+ONEDNN = FastPath("oneDNN's matmul", _try_onednn)
 
 
 def _in_bucket(x: Tensor, dim: int) -> Tensor:

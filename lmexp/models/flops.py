@@ -17,6 +17,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from lmexp.checks import first_line
 from lmexp.data.batch import Batch
+from lmexp.kernels.tiled_attention import TILED_ATTENTION
 from lmexp.models.base import LanguageModel
 from lmexp.tracking import console
 
@@ -38,7 +39,8 @@ class FlopCounter:
     def of(cls, model: LanguageModel) -> "FlopCounter":
         """The model must be on the CPU, and have the parameters frozen that will not train."""
         try:
-            with torch.random.fork_rng(devices=[]), torch.enable_grad():
+            # The counter sees only torch's own operations.
+            with torch.random.fork_rng(devices=[]), torch.enable_grad(), TILED_ATTENTION.avoided():
                 return cls._probe(model.eval())
         except Exception as error:  # the user's code may need a GPU, or longer documents
             console.warn(

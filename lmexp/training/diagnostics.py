@@ -13,6 +13,7 @@ from torch.overrides import TorchFunctionMode
 
 from lmexp.data.batch import Batch
 from lmexp.kernels.attention import PACKED_ATTENTION
+from lmexp.kernels.tiled_attention import TILED_ATTENTION
 from lmexp.models.base import LanguageModel
 from lmexp.runtime import processes
 from lmexp.runtime.hardware import Hardware
@@ -80,8 +81,8 @@ class Diagnostics:
             for index, block in enumerate(self.model.blocks):
                 stack.enter_context(block.register_forward_pre_hook(partial(enter, index)))
                 stack.enter_context(block.register_forward_hook(partial(leave, index)))
-            # Flash attention over packed documents would hide its queries and keys.
-            with PACKED_ATTENTION.avoided(), self.hardware.autocast(), attention:
+            # The kernels for packed documents would hide their queries and keys.
+            with PACKED_ATTENTION.avoided(), TILED_ATTENTION.avoided(), self.hardware.autocast(), attention:
                 self.model.eval()(_first_tokens(batch).to(self.hardware.device), readout=lambda *_: None)
         activations = {index: math.sqrt(torch.cat(squares).mean()) for index, squares in outputs.items()}
         return activations, {

@@ -9,7 +9,7 @@ from torch.utils.checkpoint import checkpoint
 
 from lmexp import load_model, quantize_model, save_model
 from lmexp.inference.fast_steps import graphed_step
-from lmexp.kernels import attention, matmul, packed
+from lmexp.kernels import attention, matmul, packed, tiled_attention
 from lmexp.kernels.cpu import decode
 from lmexp.kernels.cpu import luminav as luminav_cpu
 from lmexp.kernels.fast_path import FastPath
@@ -67,7 +67,12 @@ def break_compiling(monkeypatch, fault):
     monkeypatch.setattr(torch, "compile", lambda function, **options: broken(function, fault))
 
 
+def break_tiles(monkeypatch, fault):
+    monkeypatch.setattr(tiled_attention, "_joined", broken(tiled_attention._joined, fault))
+
+
 def break_packed_attention(monkeypatch, fault):
+    monkeypatch.setattr(tiled_attention.TILED_ATTENTION, "is_avoided", True)
     monkeypatch.setattr(attention, "_check_flash", lambda *case: None)
     monkeypatch.setattr(
         attention, "packed_attention", broken(lambda query, key, value, **_: query + key + value, fault)
@@ -80,8 +85,10 @@ def break_packed_attention(monkeypatch, fault):
     [
         ("LuminaV's fused step", break_luminav, ["optimizer=luminav"]),
         ("Fused AdamW", break_adamw, []),
-        ("oneDNN's matrix product", break_onednn, []),
+        ("oneDNN's matmul", break_onednn, []),
         ("torch.compile", break_compiling, ["compile=true"]),
+        ("Tiled attention", break_tiles, []),
+        ("Tiled attention", break_tiles, ["model=xonelm"]),
         ("Flash attention over packed documents", break_packed_attention, []),
     ],
 )

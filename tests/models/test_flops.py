@@ -10,7 +10,8 @@ import transformers
 from torch.utils.flop_counter import FlopCounterMode
 
 from lmexp import Batch, Llama, XoneLM, load_model, quantize_model
-from lmexp.kernels import attention, matmul
+from lmexp.kernels import matmul
+from lmexp.kernels.tiled_attention import TILED_ATTENTION
 from lmexp.models.adapters.lora import Lora
 from lmexp.models.base import AdapterBase
 from lmexp.models.flops import FlopCounter
@@ -72,7 +73,7 @@ def counted_by_torch(model, batch, monkeypatch):
 
     with monkeypatch.context() as patch, FlopCounterMode(display=False) as counter:
         patch.setattr(F, "scaled_dot_product_attention", math_attention)
-        patch.setattr(attention, "FEW_KEYS", 0)
+        patch.setattr(TILED_ATTENTION, "is_avoided", True)
         patch.setattr(matmul, "_prefers_onednn", lambda: False)
         patch.setattr(
             "lmexp.models.adapters.layers.add_linear", lambda total, x, weight: total + x @ weight.T

@@ -6,7 +6,7 @@ import torch.nn.functional as F
 
 from lmexp import LuminaV, XoneLM
 from lmexp.data.batch import Batch
-from lmexp.kernels.attention import latent_attention
+from lmexp.kernels.tiled_attention import TILED_ATTENTION, tiled_attention
 from lmexp.models.xonelm import attention as xonelm_attention
 from tests.samples import small_model
 
@@ -69,8 +69,9 @@ def by_the_definition(model, tokens):
     return torch.stack(finals)
 
 
-@pytest.mark.parametrize("query_block", [256, 5])
-def test_matches_its_definition_with_gradients(query_block, monkeypatch):
+@pytest.mark.parametrize(("is_tiled", "query_block"), [(True, 256), (False, 256), (False, 5)])
+def test_matches_its_definition_with_gradients(is_tiled, query_block, monkeypatch):
+    monkeypatch.setattr(TILED_ATTENTION, "is_avoided", not is_tiled)
     monkeypatch.setattr(xonelm_attention, "QUERY_BLOCK", query_block)
     model = small_model("xonelm", chunk_size=12)
     documents = [torch.randint(64, (length,)).tolist() for length in (5, 41, 12, 30, 1, 13)]
@@ -157,8 +158,8 @@ def test_cache_equals_the_full_pass_across_chunks(options):
 def test_cache_and_work_per_token_stop_growing(monkeypatch):
     model, keys = small_model("xonelm"), []
     monkeypatch.setattr(
-        "lmexp.models.xonelm.attention.latent_attention",
-        lambda q, k, *a, **o: keys.append(k.shape[1]) or latent_attention(q, k, *a, **o),
+        "lmexp.models.xonelm.attention.tiled_attention",
+        lambda q, k, *rest: keys.append(len(k)) or tiled_attention(q, k, *rest),
     )
     cache, sizes = model.new_cache(), []
     for token in range(64):
@@ -166,7 +167,7 @@ def test_cache_and_work_per_token_stop_growing(monkeypatch):
         held = [cache.latents, cache.hidden, cache.hubs, *([] if cache.memory is None else [cache.memory])]
         sizes.append(sum(tensor.numel() for tensor in held))
     assert len(set(sizes[8:])) == 1
-    assert max(keys) == 8 + 8  # the hub and one window
+    assert max(keys) == 8 + 8 + 1  # the hub, the latents of one window, and its own
 
 
 @torch.no_grad()

@@ -69,14 +69,9 @@ def test_the_numbers_are_those_of_transformers_llama(tokenizer):
     assert [each["max_attention_logit"] for each in found] == pytest.approx(logits, rel=1e-3)
 
 
-def test_xonelms_two_attention_paths_and_a_model_of_transformers_show_their_logits(monkeypatch):
+def test_xonelm_and_a_model_of_transformers_show_their_logits():
     batch = Batch.from_sequences([list(range(30)), list(range(9))])
-    found = []
-    for few_keys in 0, 384:
-        monkeypatch.setattr("lmexp.kernels.attention.FEW_KEYS", few_keys)
-        torch.manual_seed(0)
-        found.append([each["max_attention_logit"] for each in measured(small_model("xonelm"), batch)])
-    assert found[0] == pytest.approx(found[1], rel=1e-3)
+    assert all(block["max_attention_logit"] > 0 for block in measured(small_model("xonelm"), batch))
     config = transformers.GPT2Config(
         vocab_size=64, n_embd=16, n_layer=2, n_head=2, bos_token_id=0, eos_token_id=0
     )

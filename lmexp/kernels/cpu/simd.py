@@ -3,10 +3,12 @@
 A vector has 16 SIMD lanes of 32 bits. LLVM maps it to whatever registers the processor has.
 """
 
+import math
 from typing import Any
 
 from llvmlite import ir
 from numba import types
+from numba.core import cgutils
 from numba.extending import models, register_model
 
 from lmexp.kernels.cpu.jit import intrinsic
@@ -14,6 +16,7 @@ from lmexp.kernels.cpu.jit import intrinsic
 LANES = 16
 BYTE, WORD = ir.IntType(8), ir.IntType(32)
 FLOATS, WORDS = ir.VectorType(ir.FloatType(), LANES), ir.VectorType(WORD, LANES)
+EXP2_SERIES = [math.log(2) ** power / math.factorial(power) for power in range(7)]
 
 
 class _Vector(types.Type):
@@ -85,6 +88,42 @@ def multiply(typing: Any, a: Any, b: Any) -> Any:
 @intrinsic
 def add(typing: Any, a: Any, b: Any) -> Any:
     return floats(floats, floats), lambda context, builder, signature, arguments: builder.fadd(*arguments)
+
+
+@intrinsic
+def subtract(typing: Any, a: Any, b: Any) -> Any:
+    return floats(floats, floats), lambda context, builder, signature, arguments: builder.fsub(*arguments)
+
+
+@intrinsic
+def maximum(typing: Any, a: Any, b: Any) -> Any:
+    def build(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        return builder.select(builder.fcmp_ordered(">", *arguments), *arguments)
+
+    return floats(floats, floats), build
+
+
+@intrinsic
+def exp2(typing: Any, values: Any) -> Any:
+    """2^x to within 2e-7 of the result. It is 0 below 2^-60, whose products would soon be subnormal and slow."""
+
+    def build(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        [x] = arguments
+        kind = ir.FunctionType(FLOATS, [FLOATS])
+        rint = cgutils.get_or_insert_function(builder.module, kind, f"llvm.rint.v{LANES}f32")
+        whole = builder.call(rint, [x])
+        fraction = builder.fsub(x, whole)
+        # The low bits of this sum are the exponent field of 2^whole.
+        exponent = builder.bitcast(builder.fadd(whole, FLOATS(1.5 * 2**23 + 127)), WORDS)
+        power = builder.bitcast(builder.shl(exponent, WORDS(23)), FLOATS)
+        series = FLOATS(EXP2_SERIES[-1])
+        for coefficient in reversed(EXP2_SERIES[:-1]):
+            product = builder.fmul(series, fraction, flags=["contract"])
+            series = builder.fadd(product, FLOATS(coefficient), flags=["contract"])
+        is_negligible = builder.fcmp_ordered("<", x, FLOATS(-60.0))
+        return builder.select(is_negligible, FLOATS(0.0), builder.fmul(series, power))
+
+    return floats(floats), build
 
 
 @intrinsic

@@ -63,21 +63,21 @@ def start_chunks(caches: Sequence[LatentCache]) -> None:
         cache.chunk_start = cache.length
 
 
-def joined_past(caches: Sequence[LatentCache], reach: int | None) -> tuple[Tensor, Tensor | None]:
-    """The latents within reach, (layers, sequences, keys, latent), and which (sequences, keys) are padding.
+def joined_past(caches: Sequence[LatentCache], reach: int | None) -> tuple[Tensor, list[int]]:
+    """The latents within reach, (layers, sequences, keys, latent), and how many each sequence has.
 
     Padding goes on the left, which keeps every key's distance from the new tokens.
     """
     pasts = [cache.latents[: cache.length - cache.first][-(reach or 0) :] for cache in caches]
-    sizes = np.array([len(past) for past in pasts])[:, None]
+    counts = [len(past) for past in pasts]
+    sizes = np.array(counts)[:, None]
     if (sizes == sizes[0]).all():
-        return (torch.stack(pasts) if len(pasts) > 1 else pasts[0][None]).permute(2, 0, 1, 3), None
+        return (torch.stack(pasts) if len(pasts) > 1 else pasts[0][None]).permute(2, 0, 1, 3), counts
     places = np.arange(sizes.max()) - (sizes.max() - sizes)
     rows = np.where(places < 0, sizes.sum(), sizes.cumsum(0) - sizes + places)
     end_to_end = torch.cat([*pasts, pasts[0].new_zeros(1, *pasts[0].shape[1:])])
     padded = end_to_end.index_select(0, upload(torch.from_numpy(rows.ravel()), end_to_end.device))
-    is_padding = upload(torch.from_numpy(places < 0), end_to_end.device)
-    return padded.unflatten(0, rows.shape).permute(2, 0, 1, 3), is_padding
+    return padded.unflatten(0, rows.shape).permute(2, 0, 1, 3), counts
 
 
 def append(caches: Sequence[LatentCache], counts: list[int], hidden: Tensor, latents: Tensor) -> None:

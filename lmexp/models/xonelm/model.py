@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import cast
 
 import numpy as np
@@ -16,10 +16,9 @@ from lmexp.models.auxiliary import collecting
 from lmexp.models.base import LanguageModel, record_argument
 from lmexp.models.cache_pool import CachePool
 from lmexp.models.layers import Block, check_sizes, initialize
-from lmexp.models.length_groups import LengthGroups
 from lmexp.models.parts import Part, as_setting, build_mlp, norm_factory, per_layer, reset_user_parts
 from lmexp.models.xonelm.architecture import XoneLMArchitecture
-from lmexp.models.xonelm.attention import Context, LatentAttention, Window
+from lmexp.models.xonelm.attention import ChunkAttention, LatentAttention, Window
 from lmexp.models.xonelm.cache import LatentCache, append, joined_past, start_chunks
 from lmexp.models.xonelm.memory import GATE_BIAS, Memory
 from lmexp.runtime.hardware import upload
@@ -157,8 +156,8 @@ class XoneLM(LanguageModel):
         past = [x.new_empty(len(lengths), 0, self.kv_latent_dim)] * len(self.blocks)
         outputs = []
         for index, chunk in enumerate(x.index_select(0, order).split([sum(sizes) for sizes in rounds])):
-            contexts = self._contexts(rounds[index], self._hub_latents(static, memory), past)
-            hidden, latents = self._layers(chunk, contexts)
+            attention = ChunkAttention(rounds[index], self.window, [past[0].shape[1]] * len(rounds[index]))
+            hidden, latents = self._layers(chunk, attention, self._hub_latents(static, memory), past)
             outputs.append(hidden)
             if index + 1 < len(rounds):
                 continuing = len(rounds[index + 1])  # documents that have another chunk
@@ -181,8 +180,9 @@ class XoneLM(LanguageModel):
             parts = {cache: x[: cache.room] for cache, x in unread.items()}
             counts = [len(x) for x in parts.values()]
             hubs = torch.cat([cast(Tensor, cache.hubs) for cache in active], dim=1)
-            contexts = self._contexts(counts, hubs, *joined_past(active, self.window.reach))
-            hidden, latents = self._layers(torch.cat(list(parts.values())), contexts)
+            past, past_sizes = joined_past(active, self.window.reach)
+            attention = ChunkAttention(counts, self.window, past_sizes)
+            hidden, latents = self._layers(torch.cat(list(parts.values())), attention, hubs, past)
             append(active, counts, hidden, torch.stack(latents, dim=1))
             for cache, own in zip(active, hidden.split(counts), strict=True):
                 outputs[cache].append(own)
@@ -211,22 +211,13 @@ class XoneLM(LanguageModel):
                 for cache, own, own_hubs in zip(full, memory.split(1), hubs.split(1, dim=1), strict=True):
                     cache.memory, cache.hubs = own, own_hubs
 
-    def _contexts(
-        self,
-        lengths: Sequence[int],
-        hubs: list[Tensor] | Tensor,
-        past: list[Tensor] | Tensor,
-        is_padding: Tensor | None = None,
-    ) -> list[Context]:
-        """Each layer's context for one chunk of each document."""
-        groups, layers = LengthGroups(lengths, hubs[0].device), zip(hubs, past, strict=True)
-        return [Context(groups, hub, earlier, self.window, is_padding) for hub, earlier in layers]
-
-    def _layers(self, x: Tensor, contexts: list[Context]) -> tuple[Tensor, list[Tensor]]:
+    def _layers(
+        self, x: Tensor, attention: ChunkAttention, hubs: list[Tensor] | Tensor, pasts: list[Tensor] | Tensor
+    ) -> tuple[Tensor, list[Tensor]]:
         """The final hidden states, and each layer's latents."""
         latents = []
-        for block, context in zip(self.blocks, contexts, strict=True):
-            x, kept = block(x, None, context)
+        for block, hub, past in zip(self.blocks, hubs, pasts, strict=True):
+            x, kept = block(x, None, partial(attention, hub, past))
             latents.append(kept)
         return self.norm(x), latents
 

@@ -22,6 +22,7 @@ from lmexp.kernels.norm import SHORT_NORM
 from lmexp.kernels.packed import INT4_KERNEL, INT8_KERNEL, INT8_WEIGHT_KERNEL
 from lmexp.kernels.paged_attention import CPU_PAGED_ATTENTION
 from lmexp.kernels.softmax import FUSED_LOSS
+from lmexp.kernels.tiled_attention import TILED_ATTENTION
 from lmexp.models.llama import Llama
 from lmexp.optim.adamw import FUSED_ADAMW
 from lmexp.runtime import gpus
@@ -99,7 +100,7 @@ def _fast_paths(hardware: Hardware) -> dict[str, str]:
         CPU_PAGED_ATTENTION: CPU_PAGED_ATTENTION.obstacle(device, dtype),
     }
     int_kernels = INT4_KERNEL, INT8_KERNEL, INT8_WEIGHT_KERNEL
-    for path in (FUSED_ADAMW, FUSED_LOSS, SHORT_NORM, ONEDNN, *int_kernels, COMPILING):
+    for path in (TILED_ATTENTION, FUSED_ADAMW, FUSED_LOSS, SHORT_NORM, ONEDNN, *int_kernels, COMPILING):
         obstacles[path] = path.obstacle(device)
     facts = {
         path.name: f"not used: {obstacle}" if obstacle else "works" for path, obstacle in obstacles.items()
