@@ -11,7 +11,7 @@ from lmexp.tracking.launch import Launch
 from lmexp.tracking.older_runs import as_first_read
 
 PLAIN_OVERRIDE = re.compile(r"(?!hydra[./])[A-Za-z_][\w.]*=")
-SWEPT_COMPONENT = re.compile(r"(data|model|optimizer|task)=.*,")
+COMPONENTS = ("data", "model", "optimizer", "task")
 
 
 def loosen_overrides(arguments: list[str], conf: Path) -> list[str]:
@@ -20,7 +20,9 @@ def loosen_overrides(arguments: list[str], conf: Path) -> list[str]:
     With `resume`, they are checked against the run's instead. Those of a swept component are checked when it is built.
     """
     is_resumed = any(word.startswith("resume=") and word != "resume=null" for word in arguments)
-    swept = tuple(f"{override_key(word)}." for word in arguments if SWEPT_COMPONENT.match(word))
+    lists = {override_key(word) for word in arguments if "," in word}
+    # An experiment's file may choose any component.
+    swept = tuple(f"{name}." for name in COMPONENTS if name in lists or "experiment" in lists)
     loosened = []
     for word in arguments:
         is_key = PLAIN_OVERRIDE.match(word) and not (conf / override_key(word)).is_dir()

@@ -67,7 +67,7 @@ class Contest(Search):
         is_budget_spent = self.max_runs is not None and len(results) >= self.max_runs
         summarize_contest(stages, sweep, keys, is_budget_spent)
         tunings = [tuning for stage in stages for tuning in stage.standing.tunings.values()]
-        return all(tuning.needed or tuning.has_result for tuning in tunings)
+        return not any(tuning.has_failed for tuning in tunings)
 
     def _entrants(self, sweep: SearchSweep) -> dict[str, Overrides]:
         if "seed" in sweep.swept:

@@ -105,6 +105,12 @@ def test_a_budget_is_kept_and_what_is_open_is_said(game, script):
     assert len(played()) == len(set(played()))
 
 
+def test_with_nothing_to_tune_only_fresh_seeds_run(game):
+    outcome = game("task.skill=1,2", "search.tune=[]")
+    assert sorted(seed for *_, seed in played()) == [1, 1, 2, 2, 3, 3] and verdict_of(outcome)["finished"]
+    assert [each["tuning_seeds"] for each in verdict_of(outcome)["entrants"]] == [[], []]
+
+
 def test_across_shows_that_a_lead_grows(game):
     outcome = game("task.skill=1,2", "task.boost=1,3", "search.across=task.boost", "search.tune=[]")
     result = verdict_of(outcome)
@@ -115,7 +121,7 @@ def test_across_shows_that_a_lead_grows(game):
 def test_an_entrant_that_crashes_is_not_judged(game):
     outcome = game("task.skill=0,1,2", "search.tune=[]")
     found = outcomes(verdict_of(outcome))
-    assert outcome.code == 1 and "task.skill=0 has no run that finished" in outcome.out
+    assert outcome.code == 1 and "task.skill=0 crashed with seed 1" in outcome.out
     assert [pair for pair in found if found[pair] == "better"] == [("task.skill=1", "task.skill=2")]
 
 

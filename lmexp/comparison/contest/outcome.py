@@ -94,8 +94,8 @@ class Stage:
         return {
             "name": name,
             "tuned": dict(tuning.values),
-            "tuning_seeds": [tuning.seed],
-            "settings_tried": len(tuning.tried),
+            "tuning_seeds": [tuning.seed] if tuning.values else [],
+            "settings_tried": max(len(tuning.tried), 1),
             "seeds": [run.seed for run in runs],
             "diverged_seeds": self.standing.diverged.get(name, []),
             "mean": fmean(scores) if scores else None,
@@ -116,7 +116,7 @@ class Stage:
         for name, tuning in self.standing.tunings.items():
             if tuning.needed:
                 yield f"{name} is still being tuned."
-            elif not tuning.has_result:
+            elif tuning.has_failed:
                 yield f"{name} has no run that finished, so it is not judged."
         if self.standing.next_look:
             for first, second in self.standing.open_pairs:

@@ -35,8 +35,7 @@ class Standing:
 
     def has_failed(self, entrant: str) -> bool:
         """Then more seeds would tell nothing."""
-        tuning = self.tunings[entrant]
-        return entrant in self.diverged or entrant in self.crashed or not (tuning.needed or tuning.has_result)
+        return entrant in self.diverged or entrant in self.crashed or self.tunings[entrant].has_failed
 
     @property
     def open_pairs(self) -> list[tuple[str, str]]:
@@ -51,9 +50,10 @@ class Standing:
 
 
 def standing_of(rules: Rules, scores: Scores) -> Standing:
-    tunings = {
-        name: Tuning(name, rules.tuning_seed, scores, start).run() for name, start in rules.starts.items()
-    }
+    tunings = {name: Tuning(name, rules.tuning_seed, scores, start) for name, start in rules.starts.items()}
+    for tuning in tunings.values():
+        if tuning.values:
+            tuning.run()
     standing = Standing(rules, tunings, [trial for tuning in tunings.values() for trial in tuning.needed])
     for pair in itertools.combinations(tunings, 2):
         standing.verdicts[pair] = Verdict(*pair, None, None, "undecided", 0)

@@ -33,6 +33,11 @@ class Tuning:
         score = self.scores.get(Trial(self.entrant, self.values, self.seed))
         return score is not None and score.cost is not None and not score.diverged
 
+    @property
+    def has_failed(self) -> bool:
+        """It is over, and none of its runs finished."""
+        return bool(self.tried) and not (self.needed or self.has_result)
+
     def run(self) -> "Tuning":
         """Each key in turn. The first, which is usually lr, is bracketed again at the end."""
         keys = [key for key, _ in self.values if self.keys is None or key in self.keys]
@@ -46,7 +51,7 @@ class Tuning:
                     self._bracket(key)
                 if not self.has_result:
                     break
-            self._costs({0: self.values})  # with no key to tune, this one run shows that the entrant works
+            self._costs({0: self.values})  # the only run, if no key is tuned
         except _Waiting:
             pass
         return self
