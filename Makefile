@@ -31,7 +31,7 @@ test-lowest: | $(BIN)/pip  ## on the lowest versions that pyproject.toml accepts
 	sed -n '/^dependencies/,/^]/s/^ *"\(.*\)>=\([0-9.]*\).*/\1==\2/p' pyproject.toml > $(LOWEST)/versions.txt
 	$(LOWEST)/bin/pip install --quiet -c $(LOWEST)/versions.txt -e ".[cluster,gguf]" pytest pytest-xdist
 	$(LOWEST)/bin/pytest -n 2 -m "not slow" $(ARGS) $$(grep -rLE --include='test_*.py' \
-		'import.*(transformers|luminamoon|soundfile|peft|openai|jsonschema)|from (transformers|luminamoon|compressed_tensors|trl|lm_eval|tests.(templates|speech|servers|models.test_bridge|inference.test_schemas))' tests)
+		'import.*(transformers|luminamoon|soundfile|peft|openai|jsonschema)|from (transformers|luminamoon|compressed_tensors|trl|lm_eval|tests.(templates|speech|servers|checkpoints|other_architectures))' tests)
 
 lint: dev
 	$(BIN)/ruff check .

@@ -15,10 +15,13 @@ import torch
 from huggingface_hub import constants
 
 from lmexp import cli
+from lmexp.data import TextData
 from lmexp.data.tokenizer import Tokenizer
 from tests.plugins import forget_plugins
 from tests.samples import SMALL, conversations, stories, write_jsonl, write_stories
 from tests.stand_ins import Hub, serving
+
+pytest.register_assert_rewrite("tests.kernel_checks", "tests.launching")
 
 
 def pytest_runtest_setup(item):
@@ -164,3 +167,15 @@ def hub(monkeypatch, tmp_path):
         monkeypatch.setattr(constants, "HF_HUB_DISABLE_TELEMETRY", True)
         monkeypatch.setenv("HF_TOKEN", hub.token)
         yield hub
+
+
+@pytest.fixture(scope="module")
+def texts(text_file, tokenizer):
+    return TextData(str(text_file)).prepare(tokenizer, 64)
+
+
+@pytest.fixture
+def two_threads():
+    torch.set_num_threads(2)
+    yield
+    torch.set_num_threads(1)

@@ -99,3 +99,15 @@ def with_tags(tokenizer, kind):
     add = backend.add_special_tokens if kind == "special" else backend.add_tokens
     add(["<think>", "</think>", "<tool_call>", "</tool_call>"] if kind else [])
     return type(tokenizer)(backend, tokenizer.named_tokens, tokenizer.chat_template)
+
+
+WORD = {"type": "string", "maxLength": 4}
+TICKET = {
+    "type": "object",
+    "properties": {
+        "kind": {"enum": ["bug", "Köln €"]},
+        "tags": {"type": "array", "items": WORD, "maxItems": 2},
+    },
+    "required": ["kind", "tags"],
+    "additionalProperties": False,
+}

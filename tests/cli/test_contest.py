@@ -6,9 +6,9 @@ from pathlib import Path
 import pytest
 
 from lmexp.training.trainer import Trainer
-from tests.cli.test_sweeps import follow
+from tests.outcomes import follow
+from tests.reports import Report
 from tests.samples import ROOT
-from tests.tasks.test_compare import Report
 
 # A task without training, so that a contest takes seconds. Its points are highest at lr = 8e-3 × skill.
 GAME = """

@@ -9,10 +9,10 @@ import pytest
 import torch
 
 from lmexp import load_model, load_tokenizer
+from tests.launching import torchrun
 from tests.pages import commands_of, write_files_of
 from tests.plugins import forget_plugins, stop_at_step
 from tests.samples import ROOT
-from tests.training.test_parallel import torchrun
 
 PAGE = ROOT / "docs/extending.md"
 

@@ -2,7 +2,6 @@
 
 import json
 import re
-import shlex
 import signal
 import subprocess
 import sys
@@ -13,6 +12,7 @@ import pytest
 from lmexp.cli.folders import job_name
 from lmexp.tracking import sweeps
 from lmexp.training.trainer import Trainer
+from tests.outcomes import follow
 from tests.samples import ROOT
 
 
@@ -33,12 +33,6 @@ def steps(monkeypatch):
 
     monkeypatch.setattr(Trainer, "step", recording)
     return trained
-
-
-def follow(script, outcome, label):
-    """Runs the command that the sweep printed after `label`."""
-    _, program, *words = shlex.split(re.search(rf"^  {label} +(.*)$", outcome.out, re.M)[1])
-    return script(Path(program).stem, *words, folder=False)
 
 
 def test_a_failure_is_reported_and_the_next_commands_do_only_what_is_left(script, quick, steps):

@@ -5,7 +5,6 @@ import os
 import signal
 import subprocess
 import sys
-import time
 from pathlib import Path
 
 import psutil
@@ -89,8 +88,8 @@ def test_they_stop_with_the_sweep_and_end_as_they_would_alone(script, quick):
     children = psutil.Process(sweep.pid).children()
     sweep.kill()
     sweep.communicate(timeout=30)  # the pipe closes with the last worker
-    time.sleep(0.5)
-    assert not any(each.is_running() and each.status() != "zombie" for each in children)
+    _, alive = psutil.wait_procs(children, timeout=5)
+    assert all(each.status() == "zombie" for each in alive)
 
     sweep = start(*words)
     out = sweep.communicate()[0]

@@ -1,6 +1,7 @@
-"""The intervals against scipy's, and the verdicts on noise whose truth is known."""
+"""The intervals against closed forms, and the verdicts on noise whose truth is known."""
 
 import itertools
+import math
 
 import numpy as np
 import pytest
@@ -15,20 +16,27 @@ TRIALS = 400
 
 
 @pytest.mark.parametrize("coverage", [0.5, 0.95, 0.9995])
-def test_critical_values_are_scipys(coverage):
-    for df in (1, 2, 3, 4, 9, 30, 199):
-        assert t_critical(coverage, df) == pytest.approx(stats.t.ppf((1 + coverage) / 2, df), rel=1e-7)
+def test_critical_values_enclose_that_share_of_students_density(coverage):
+    assert t_critical(coverage, 1) == pytest.approx(math.tan(math.pi * coverage / 2))
+    for df in (2, 3, 4, 9, 30, 199):
+        t = np.linspace(0, t_critical(coverage, df), 200_001)
+        middles = (t[1:] + t[:-1]) / 2
+        peak = math.exp(math.lgamma((df + 1) / 2) - math.lgamma(df / 2)) / math.sqrt(df * math.pi)
+        density = peak * (1 + middles**2 / df) ** (-(df + 1) / 2)
+        assert 2 * density.sum() * t[1] == pytest.approx(coverage, abs=1e-7)
 
 
-def test_intervals_are_scipys():
-    a, b = np.random.default_rng(0).normal([[2.0], [2.1]], 0.05, (2, 5))
-    assert mean_interval(a, 0.9) == pytest.approx(tuple(stats.ttest_1samp(a, 0).confidence_interval(0.9)))
+def test_intervals_of_three_seeds_are_those_of_the_closed_form():
+    def around(mean, variance, coverage):
+        reach = coverage * math.sqrt(2 / (1 - coverage**2)) * math.sqrt(variance / 3)  # 2 degrees of freedom
+        return pytest.approx((mean - reach, mean + reach))
+
+    a, b = [1.0, 2.0, 3.0], [2.0, 5.0, 8.0]
+    assert mean_interval(a, 0.9) == around(2, 1, 0.9)
     paired = gap(dict(enumerate(a)), dict(enumerate(b)), 0.95)
-    assert paired.paired and paired.interval == pytest.approx(stats.ttest_rel(b, a).confidence_interval())
+    assert paired.paired and paired.interval == around(3, 4, 0.95)
     apart = gap(dict(enumerate(a)), dict(enumerate(b, start=10)), 0.95)
-    welch = stats.ttest_ind(b, a, equal_var=False)
-    margin = stats.t.ppf(0.975, 4) * (b - a).mean() / welch.statistic
-    assert not apart.paired and apart.interval == pytest.approx((b - a).mean() + np.array([-margin, margin]))
+    assert not apart.paired and apart.interval == around(3, 1 + 9, 0.95)
 
 
 def test_one_seed_gives_no_verdict_and_a_tie_no_winner():
@@ -38,8 +46,9 @@ def test_one_seed_gives_no_verdict_and_a_tie_no_winner():
 
 def test_the_suggested_seeds_give_a_verdict_four_times_in_five():
     needed = gap({0: 0.0, 1: 0.0, 2: 0.0}, {0: -0.4, 1: 0.6, 2: 1.6}, 0.95).seeds_needed  # lead 0.6, std 1
-    power = stats.nct.sf(stats.t.ppf(0.975, needed - 1), needed - 1, 0.6 * needed**0.5)
-    assert 0.78 < power < 0.84
+    leads = np.random.default_rng(0).normal(0.6, 1, (2000, needed))
+    verdicts = [gap(dict.fromkeys(range(needed), 0.0), dict(enumerate(row)), 0.95) for row in leads]
+    assert 0.77 < np.mean([verdict.distinguishable for verdict in verdicts]) < 0.85
 
 
 def noisy_sweep(random, optimizers, rates, seeds, lead=0.0):
@@ -95,7 +104,7 @@ def test_pooled_noise_is_the_residual_of_a_two_way_analysis_of_variance():
     table[1] = table[0] + 1 + [0, 0.01, 0]  # a pair that agrees by chance
     design = np.hstack([np.repeat(np.eye(4), 3, axis=0), np.tile(np.eye(3), (4, 1))])
     residual = table.ravel() - design @ np.linalg.lstsq(design, table.ravel())[0]
-    reach = stats.t.ppf(0.975, 6) * np.sqrt(2 * (residual @ residual / 6) / 3)
+    reach = 2.446912 * np.sqrt(2 * (residual @ residual / 6) / 3)  # t at 6 degrees of freedom
     first, second, *others = (dict(enumerate(row)) for row in table)
     lead = gap(first, second, 0.95, others)
     assert lead.interval == pytest.approx((lead.mean - reach, lead.mean + reach))

@@ -8,7 +8,7 @@ from lmexp.inference import likelihood
 from lmexp.inference.likelihood import Pair, encode_pair, log_likelihoods
 from lmexp.inference.requests import Request
 from lmexp.inference.sampling import Sampling
-from tests.models.test_bridge import FAMILIES, checkpoint
+from tests.other_architectures import FAMILIES, checkpoint
 from tests.samples import small_model
 
 KINDS = ["llama", "windowed", "int8", "xonelm", "xonelm without a window", "gpt2", "gemma3_text", "lfm2"]

@@ -11,19 +11,9 @@ from lmexp.checks import UserError
 from lmexp.inference.reasoning import ReasoningFilter
 from lmexp.inference.requests import Request, acceptance_rate
 from lmexp.inference.sampling import Sampling
-from tests.samples import small_model, with_tags
+from tests.samples import TICKET, WORD, small_model, with_tags
 from tests.servers import HI, reciting
 
-WORD = {"type": "string", "maxLength": 4}
-TICKET = {
-    "type": "object",
-    "properties": {
-        "kind": {"enum": ["bug", "Köln €"]},
-        "tags": {"type": "array", "items": WORD, "maxItems": 2},
-    },
-    "required": ["kind", "tags"],
-    "additionalProperties": False,
-}
 SCHEMAS = [
     TICKET,
     {"type": "integer", "minimum": -12, "maximum": 130, "multipleOf": 3},

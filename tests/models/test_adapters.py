@@ -17,14 +17,12 @@ from lmexp.data.batch import Batch
 from lmexp.models.adapters.layers import train_rows
 from lmexp.models.adapters.lora import Lora
 from lmexp.models.adapters.merge import merge
-from lmexp.models.base import AdapterBase
 from lmexp.models.formats.folder import describe_base, load_for_training
 from lmexp.models.quantized import quantized_layers
-from tests.models.test_folder import checkpoint, edit
+from tests.checkpoints import NOWHERE, checkpoint, edit
 from tests.samples import small_model
 
 TOKENS = torch.randint(320, (3, 20), generator=torch.Generator().manual_seed(0))
-NOWHERE = AdapterBase("base", True, "")
 
 
 def shake(model):

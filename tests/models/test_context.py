@@ -8,7 +8,7 @@ import torch
 import transformers
 
 from lmexp import Pretrained, UserError, load_model, load_tokenizer, save_model
-from tests.models.test_folder import SIZES, checkpoint
+from tests.checkpoints import SIZES, checkpoint
 from tests.samples import small_model
 
 CPU = torch.device("cpu")

@@ -4,24 +4,10 @@ import math
 
 import pytest
 import torch
-import torch.nn.functional as F
 
 from lmexp.kernels import softmax
 from lmexp.kernels.cpu import softmax as on_cpu
-
-
-def check_kernel(kernel):
-    generator = torch.Generator().manual_seed(0)
-    for ids, spread, shift in (1, 1, 0), (37, 30, -500), (5000, 4, 80):
-        logits = torch.randn(6, ids, generator=generator) * spread + shift
-        logits[0, 1:2] = -math.inf
-        targets = torch.randint(ids, (6,), generator=generator).index_fill_(0, torch.tensor(0), 0)
-        exact = logits.double().requires_grad_()
-        losses, logsumexp = F.cross_entropy(exact, targets, reduction="none"), exact.logsumexp(1)
-        (0.5 * losses + logsumexp + 1e-3 * logsumexp.square()).sum().backward()
-        found = *kernel(logits, targets, 1.5, 1e-3, 0.5), logits
-        for one, expected in zip(found, (losses, logsumexp, exact.grad), strict=True):
-            torch.testing.assert_close(one, expected.detach().float(), rtol=1e-4, atol=1e-4)
+from tests.kernel_checks import check_kernel
 
 
 @pytest.mark.parametrize("kernel", [on_cpu.cross_entropy_, softmax._plain], ids=["fused", "plain"])

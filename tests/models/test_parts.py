@@ -30,7 +30,7 @@ from lmexp.models.base import target_log_probs
 from lmexp.models.formats.folder import saved_format
 from lmexp.models.transforms import keep_layers
 from lmexp.quant.gguf.export import check_gguf
-from tests.models.test_folder import SIZES, checkpoint, edit
+from tests.checkpoints import SIZES, checkpoint, edit
 from tests.parts import GatedAttention, OwnSwiGLU, Routed, TanhNorm
 from tests.samples import small_model
 

@@ -6,6 +6,8 @@ import torch.nn.functional as F
 from torch import nn
 
 from lmexp import Batch, InferenceEngine, Llama, UserError, XoneLM, load_model, quantize_model, save_model
+from lmexp.inference.requests import Request
+from lmexp.inference.sampling import Sampling
 from lmexp.models import loss
 from lmexp.models.base import target_log_probs
 
@@ -66,8 +68,12 @@ def test_a_subclass_is_saved_loaded_and_decoded_as_itself(build, quantized, toke
     loaded, ids = load_model("m"), torch.tensor([tokenizer.encode("The cat")])
     assert type(loaded) is type(model)
     torch.testing.assert_close(loaded(ids).logits, model(ids).logits)
-    first = tokenizer.decode([int(model(ids).logits[0, -1].argmax())])
-    assert quantized or InferenceEngine(loaded, tokenizer).generate("The cat", 1, temperature=0) == first
+    [answer] = InferenceEngine(loaded, tokenizer).complete([Request(ids[0].tolist(), 4, Sampling(0))])
+    logits = model(torch.tensor([ids[0].tolist() + answer.token_ids])).logits[0, ids.shape[1] - 1 : -1]
+    chosen = logits[range(len(logits)), answer.token_ids]
+    # A quantized step also rounds its inputs, which can turn a near tie.
+    tolerance = 0.1 if quantized else 1e-4
+    assert len(chosen) and (logits.amax(1) - chosen <= tolerance * logits.std(1)).all()
 
 
 def test_a_subclass_takes_no_name_from_llama(tokenizer):

@@ -11,34 +11,10 @@ from lmexp import LuminaV
 from lmexp.checks import UserError
 from lmexp.kernels.cpu import luminav as luminav_cpu
 from lmexp.optim.roles import parameter_groups
+from tests.kernel_checks import distance, trajectory
 from tests.samples import ROOT, small_model
 
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
-SHAPES = [(37, 53), (101,)]
-
-
-def trajectory(build, steps=50, device="cpu", dtype=torch.float32, dirty=False):
-    """How far each weight moves under seeded gradients that have a drift, zeros and a range of sizes."""
-    source = torch.Generator().manual_seed(0)
-    start = [(0.05 * torch.randn(shape, generator=source)).to(dtype) for shape in SHAPES]
-    drift = [torch.randn(shape, generator=source) for shape in SHAPES]
-    params = [torch.nn.Parameter(value.to(device, copy=True)) for value in start]
-    optimizer = build(params)
-    for step in range(steps):
-        for param, mean in zip(params, drift, strict=True):
-            grad = (mean + 2 * torch.randn(param.shape, generator=source)) * 10.0 ** -(step % 3)
-            grad.view(-1)[:9] = 0
-            if dirty:
-                grad.view(-1)[:3] = torch.tensor([float("nan"), float("inf"), -float("inf")])
-            param.grad = grad.to(device, dtype)
-        optimizer.step()
-    return torch.cat(
-        [(param.detach().cpu().float() - first).flatten() for param, first in zip(params, start, strict=True)]
-    )
-
-
-def distance(ours, theirs):
-    return (ours - theirs).norm() / theirs.norm()
 
 
 @pytest.mark.parametrize("device", DEVICES)
@@ -161,7 +137,7 @@ INTERPRETED = """
 import torch
 from lmexp.optim import luminav
 from lmexp.kernels.cuda import luminav as luminav_cuda
-from tests.optim.test_luminav import distance, trajectory
+from tests.kernel_checks import distance, trajectory
 
 for dtype, buffer in [(torch.float32, 1), (torch.float32, 2), (torch.float16, 2), (torch.bfloat16, 2)]:
     moved = []
@@ -171,7 +147,7 @@ for dtype, buffer in [(torch.float32, 1), (torch.float32, 2), (torch.float16, 2)
     assert distance(*moved) < 1e-5 if dtype == torch.float32 else (moved[0] == moved[1]).float().mean() > 0.98
 
 from lmexp.kernels.cuda.softmax import cross_entropy_
-from tests.models.test_fused_loss import check_kernel
+from tests.kernel_checks import check_kernel
 
 check_kernel(cross_entropy_)
 """

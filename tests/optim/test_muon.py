@@ -12,9 +12,9 @@ from lmexp.training.objectives.base import NextToken
 from lmexp.training.settings import Settings
 from lmexp.training.state import load_state, save_state
 from lmexp.training.trainer import Trainer
-from tests.models.test_bridge import checkpoint
+from tests.other_architectures import checkpoint
 from tests.samples import small_model
-from tests.training.test_auxiliary import Fixed
+from tests.trainers import Fixed
 
 SHAPES = [(32, 32), (48, 16), (16, 48), (48, 16), (8, 64)]
 

@@ -3,7 +3,7 @@ import torch
 
 from lmexp.optim.roles import build_optimizer, parameter_groups, parameter_roles
 from tests.samples import small_model
-from tests.training.test_trainer import flat, step_gradient, texts  # noqa: F401
+from tests.trainers import step_gradient
 
 
 class ByRole(torch.optim.SGD):
@@ -35,7 +35,7 @@ def test_roles(tied):
     assert all(roles[param] == group["role"] for group in groups for param in group["params"])
 
 
-def test_the_schedule_scales_each_groups_own_rate(texts):  # noqa: F811
+def test_the_schedule_scales_each_groups_own_rate(texts):
     model = small_model("llama", 324)
     gradient, change = step_gradient(model, texts)[1], step_gradient(model, texts, optimizer=ByRole)[1]
     table = model.embedding.weight.numel()

@@ -1,10 +1,8 @@
 """Giving way to other programs. benchmarks/busy.py measures what it gains."""
 
-import itertools
-import subprocess
-import sys
 import threading
-import time
+from contextlib import contextmanager
+from types import SimpleNamespace
 
 import psutil
 import pytest
@@ -14,30 +12,41 @@ from lmexp.runtime import crowding
 pytestmark = pytest.mark.skipif(not crowding._gnu_openmp(), reason="needs GNU's OpenMP")
 
 
-def test_another_programs_load_is_seen():
-    with subprocess.Popen([sys.executable, "-c", "while True: pass"]) as other:
-        try:
-            loads = crowding._others_load(psutil.Process().cpu_affinity(), threading.Event())
-            assert any(load > crowding.SLACK for load in itertools.islice(loads, 40))
-        finally:
-            other.kill()
+def test_the_load_of_others_is_that_of_our_cores_less_our_own(monkeypatch):
+    monkeypatch.setattr(psutil, "cpu_percent", lambda percpu: [100.0, 70.0, 90.0])
+    monkeypatch.setattr(psutil.Process, "cpu_percent", lambda self: 120.0)
+    answers = iter([False, True])
+    ended = SimpleNamespace(wait=lambda seconds: next(answers))
+    assert list(crowding._others_load([0, 2], ended)) == pytest.approx([0.7])
 
 
-def test_openmp_has_more_threads_than_cores_only_while_they_are_crowded(monkeypatch):
-    process, has_spare = psutil.Process(), []
-    cores = len(process.cpu_affinity())
+def test_spare_threads_are_held_only_while_the_cores_are_crowded(monkeypatch):
+    cores, held, seen = len(psutil.Process().cpu_affinity()), [], []
+
+    @contextmanager
+    def holding(work):
+        held.append(work.args[1])
+        yield
+        held.pop()
 
     def loads(*_):
-        before = {thread.id for thread in process.threads()}
-        for load, is_crowded in (0.3, False), (1.0, True), (0.9, True), (0.0, False), (1.0, True):
+        for load in 0.3, 1.0, 0.9, 0.0, 1.0:
             yield load
-            for _ in range(500):  # threads start and end in their own time
-                found = len({thread.id for thread in process.threads()} - before) > cores
-                if found == is_crowded:
-                    break
-                time.sleep(0.01)
-            has_spare.append(found)
+            seen.append(list(held))
 
+    monkeypatch.setattr(crowding, "_in_background", holding)
     monkeypatch.setattr(crowding, "_others_load", loads)
     crowding._watch(crowding._gnu_openmp(), cores, threading.Event())
-    assert has_spare == [False, True, True, False, True]
+    assert seen == [[], [cores + 1], [cores + 1], [], [cores + 1]] and not held
+
+
+def test_openmp_has_started_the_spare_threads_when_the_holder_begins_to_wait():
+    def ids():
+        return {thread.id for thread in psutil.Process().threads()}
+
+    before, started = ids(), []
+    released = SimpleNamespace(wait=lambda: started.extend(ids() - before))
+    holder = threading.Thread(target=crowding._hold_spare_threads, args=(crowding._gnu_openmp(), 5, released))
+    holder.start()
+    holder.join()
+    assert len(started) >= 5

@@ -11,8 +11,7 @@ from pydantic import TypeAdapter
 
 from lmexp import InferenceEngine
 from lmexp.serving import app, scheduler
-from tests.inference.test_schemas import TICKET
-from tests.samples import small_model, with_tags
+from tests.samples import TICKET, small_model, with_tags
 from tests.servers import HI, reciting, serving, until
 
 FILE = {"name": "file", "parameters": TICKET}

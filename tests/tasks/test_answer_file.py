@@ -7,8 +7,7 @@ import jsonschema
 import pytest
 
 from lmexp import save_model
-from tests.inference.test_schemas import TICKET
-from tests.samples import ROOT, SMALL, small_model, write_jsonl
+from tests.samples import ROOT, SMALL, TICKET, small_model, write_jsonl
 
 SAMPLED = [
     "task=generate",

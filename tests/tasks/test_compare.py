@@ -1,36 +1,15 @@
-import base64
 import itertools
 import re
 import statistics
-from html.parser import HTMLParser
 from pathlib import Path
-from xml.etree import ElementTree
 
 import pytest
 
 from lmexp.comparison.comparison import compare_runs
 from tests.made_up_runs import falling, made_up, save
+from tests.reports import Report
 
 NOISE = (0.0, 0.02, -0.02)
-
-
-class Report(HTMLParser):
-    def __init__(self, folder):
-        super().__init__()
-        self.tags, self.text, self.charts, self.sources = set(), "", {}, []
-        self.feed((folder / "report.html").read_text())
-
-    def handle_starttag(self, tag, attributes):
-        self.tags.add(tag)
-        found = dict(attributes)
-        self.sources += [found[name] for name in ("src", "href") if name in found]
-        if tag == "img":
-            svg = ElementTree.fromstring(base64.b64decode(found["src"].partition(",")[2]))
-            self.tags |= {element.tag.rpartition("}")[2] for element in svg.iter()}
-            self.charts[found["id"]] = {text.strip() for text in svg.itertext()}
-
-    def handle_data(self, data):
-        self.text += data
 
 
 @pytest.fixture

@@ -10,8 +10,8 @@ from lmexp import save_model
 from lmexp.training.objectives.on_policy import OwnAnswers
 from lmexp.training.rollouts import answers_in
 from tests.plugins import stop_at_step
+from tests.policies import SGD, weights
 from tests.samples import SMALL, small_model, write_jsonl
-from tests.tasks.test_grpo import SGD, weights
 
 
 @pytest.fixture

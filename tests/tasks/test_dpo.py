@@ -11,13 +11,10 @@ from lmexp.data import PreferenceData
 from lmexp.data.batch import Batch
 from lmexp.data.sampler import evaluation_spans
 from tests.plugins import stop_at_step
+from tests.policies import TEMPLATE
 from tests.samples import SMALL, preferences, small_model, write_jsonl
 
 # It writes nothing after the end of a turn, which TRL would score and lmexp does not.
-TEMPLATE = (
-    "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>{% endfor %}"
-    "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
-)
 
 
 @pytest.fixture

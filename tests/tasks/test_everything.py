@@ -16,7 +16,7 @@ from lmexp.data import DataSource
 from lmexp.quant import fidelity
 from lmexp.tracking.keys import flatten
 from tests.devices.jobs import write_data
-from tests.models.test_bridge import SIZES
+from tests.other_architectures import SIZES
 from tests.parts import GatedAttention, Routed
 from tests.samples import ROOT, SMALL, small_model
 from tests.servers import ask_the_next_server

@@ -12,10 +12,10 @@ import transformers
 from lmexp import load_model, save_model
 from lmexp.inference.fast_steps.cpu_step import CpuStep
 from lmexp.models.llama.model import Llama
-from tests.models.test_bridge import SIZES
+from tests.other_architectures import SIZES
 from tests.plugins import forget_plugins, stop_at_step
+from tests.policies import SGD, TEMPLATE, weights
 from tests.samples import SMALL, small_model, write_jsonl
-from tests.tasks.test_dpo import TEMPLATE
 
 REWARDS = """
 calls = []
@@ -48,7 +48,6 @@ def fragile(completions, number, trainer_state):
 
 FRAGILE = None
 """
-SGD = ["optimizer._target_=torch.optim.SGD", "~optimizer.betas", "~optimizer.eps", "grad_clip=0"]
 
 
 def rows(numbers):
@@ -72,11 +71,6 @@ def job(tokenizer):
 
 def calls():
     return sys.modules["my_rewards"].calls
-
-
-def weights(run, name="final"):
-    [file] = (run.folder / name).glob("*.safetensors")
-    return file.read_bytes()
 
 
 def trl_weights(sampled, lr, **settings):

@@ -9,7 +9,7 @@ import pytest
 
 from lmexp.tasks.evaluate.scaling import _keys_of_ladder
 from lmexp.tracking import runs
-from tests.comparison.test_scaling import exact, size, truth
+from tests.made_up_laws import exact, size, truth
 from tests.samples import ROOT, write_stories
 
 SCALED = [

@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from lmexp import Batch, BatchSource, Llama, Objective, UserError, add_loss, load_model
+from lmexp import Llama, Objective, UserError, add_loss, load_model
 from lmexp.models.base import target_log_probs
 from lmexp.runtime.hardware import Hardware
 from lmexp.training.halves import suits_halves
@@ -16,21 +16,11 @@ from lmexp.training.objectives.base import NextToken
 from lmexp.training.objectives.distillation import Distillation
 from lmexp.training.settings import Settings
 from lmexp.training.trainer import Trainer
-from tests.models.test_bridge import checkpoint
+from tests.launching import assert_same, torchrun
+from tests.other_architectures import checkpoint
 from tests.parts import GatedAttention, OwnSwiGLU, Routed
 from tests.samples import small_model
-from tests.training.test_halves import two_threads  # noqa: F401
-from tests.training.test_parallel import assert_same, torchrun
-
-
-class Fixed(BatchSource):
-    def __init__(self, **fields):
-        sequences = [torch.randint(64, (length,)).tolist() for length in (30, 5, 12, 21)]
-        sequences[1][:3] = sequences[0][:3]
-        self.whole = Batch.from_sequences(sequences, [9, 2, 1, 20], **fields)
-
-    def batch(self, step, model):
-        return self.whole
+from tests.trainers import Fixed
 
 
 class PerDocument(Objective):
@@ -81,7 +71,7 @@ def test_the_loss_is_a_mean_over_the_steps_tokens(name, hardware):
 
 
 @pytest.mark.parametrize("name", ["llama", "xonelm"])
-def test_on_two_threads(name, two_threads):  # noqa: F811
+def test_on_two_threads(name, two_threads):
     assert assert_right(small_model(name, mlp=Routed), NextToken(0.0), Fixed()).in_halves
 
 
@@ -142,7 +132,7 @@ class Remembering(OwnSwiGLU):
         return super().forward(x)
 
 
-def test_only_a_part_without_state_or_noise_runs_on_two_threads(two_threads):  # noqa: F811
+def test_only_a_part_without_state_or_noise_runs_on_two_threads(two_threads):
     def suits(model):
         return suits_halves(model, NextToken(0.0), Settings(), Hardware("cpu"))
 

@@ -15,10 +15,10 @@ from lmexp.tracking.services.wandb_run import sectioned
 from lmexp.training.diagnostics import Diagnostics
 from lmexp.training.progress import Progress
 from lmexp.training.warning_signs import check_for_spike
+from tests.launching import torchrun
 from tests.plugins import stop_at_step
+from tests.reports import Report
 from tests.samples import small_model
-from tests.tasks.test_compare import Report
-from tests.training.test_parallel import torchrun
 
 NAMES = {"grad_norm", "update_ratio", "activation_rms", "max_attention_logit"}
 SPARE = """

@@ -10,13 +10,6 @@ from lmexp.runtime.threads import side_by_side
 from lmexp.training import trainer
 
 
-@pytest.fixture
-def two_threads():
-    torch.set_num_threads(2)
-    yield
-    torch.set_num_threads(1)
-
-
 @pytest.mark.parametrize("model", ["xonelm", "llama"])
 def test_halves_give_the_same_run_and_resume_exactly(model, script, quick, two_threads, monkeypatch):
     calls, real = [], trainer.run_side_by_side

@@ -1,71 +1,15 @@
 """Real torchrun jobs over gloo, on loopback."""
 
 import json
-import os
-import socket
-import subprocess
-import sys
 from pathlib import Path
 
 import pytest
 import torch
 from safetensors.torch import load_file
 
-from lmexp import load_model, save_model
-from tests.samples import ROOT, SMALL, preferences, small_model, write_jsonl
-
-
-def free_port():
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return probe.getsockname()[1]
-
-
-def torchrun(*arguments, nodes=1, fault=None):
-    """Two processes. Gives each node's exit code, and all that was printed."""
-    launcher = [
-        sys.executable,
-        "-m",
-        "torch.distributed.run",
-        f"--nnodes={nodes}",
-        f"--nproc-per-node={2 // nodes}",
-    ]
-    launcher += ["--master-addr=127.0.0.1", f"--master-port={free_port()}"]
-    environment = os.environ | {"PYTHONPATH": str(ROOT), "FAULT": fault or ""}
-    environment["GLOO_SOCKET_IFNAME"] = "lo0" if sys.platform == "darwin" else "lo"
-    plugins = ["plugins=[tests.training.faults]"] if fault else []
-    with Path("log").open("w") as log:
-        jobs = [
-            subprocess.Popen(
-                [*launcher, f"--node-rank={node}", ROOT / "train.py", *arguments, *plugins],
-                env=environment,
-                stdout=log,
-                stderr=log,
-            )
-            for node in range(nodes)
-        ]
-        try:
-            return [job.wait(timeout=900) for job in jobs], Path("log").read_text()
-        finally:
-            for job in jobs:
-                job.terminate()
-
-
-def assert_same(folder, alone):
-    result = json.loads((Path(folder) / "result.json").read_text())
-    for key in ("val_loss", "train_loss", "tokens", "parameters"):
-        assert result[key] == pytest.approx(alone.result[key], abs=1e-3), key
-    rows = [json.loads(line) for line in (Path(folder) / "metrics.jsonl").read_text().splitlines()]
-    assert [row.get("grad_norm", 0) for row in rows] == pytest.approx(
-        [row.get("grad_norm", 0) for row in alone.metrics], rel=1e-2
-    )
-    x = torch.arange(40)[None]
-    torch.testing.assert_close(
-        load_model(Path(folder) / "final")(x).logits,
-        load_model(alone.folder / "final")(x).logits,
-        atol=2e-2,
-        rtol=0,
-    )
+from lmexp import save_model
+from tests.launching import assert_same, torchrun
+from tests.samples import SMALL, preferences, small_model, write_jsonl
 
 
 def test_ddp_and_fsdp_equal_one_process_for_both_models_and_optimizers(script, chat_args):
@@ -82,11 +26,6 @@ def test_ddp_and_fsdp_equal_one_process_for_both_models_and_optimizers(script, c
             assert len(folders) == 2
             for folder in folders:
                 assert_same(folder, alone)
-
-
-@pytest.fixture
-def job(text_args):
-    return [*text_args, "max_steps=20", "eval_interval=5"]
 
 
 @pytest.mark.slow
@@ -174,7 +113,7 @@ def test_dpo_with_an_adapter_is_the_same_on_two_processes(script, trained):
 
 @pytest.mark.slow
 def test_a_bridged_model_is_the_same_when_sharded(script, text_args, tokenizer):
-    from tests.models.test_bridge import checkpoint
+    from tests.other_architectures import checkpoint
 
     checkpoint("gpt2", tokenizer)
     job = [

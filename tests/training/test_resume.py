@@ -15,15 +15,8 @@ from filelock import FileLock
 from lmexp import load_model
 from lmexp.training.loop import Loop
 from lmexp.training.trainer import Trainer
+from tests.outcomes import losses, weights
 from tests.samples import stories, write_stories
-
-
-def weights(folder, name="final"):
-    return (folder / name / "model.safetensors").read_bytes()
-
-
-def losses(outcome):
-    return [(row["step"], row.get("train_loss"), row.get("val_loss")) for row in outcome.metrics]
 
 
 def snapshot(folder):

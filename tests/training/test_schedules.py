@@ -3,7 +3,7 @@ import torch
 from transformers import optimization
 
 from lmexp.training.settings import Settings
-from tests.training.test_resume import losses, weights
+from tests.outcomes import losses, weights
 
 ORACLES = {
     "cosine": lambda each: optimization.get_cosine_schedule_with_warmup(each, 10, 100),

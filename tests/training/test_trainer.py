@@ -1,4 +1,3 @@
-import copy
 import math
 from functools import partial
 
@@ -9,16 +8,15 @@ from transformers import AutoModelForCausalLM
 
 from lmexp import AdamW, LuminaV, load_model, load_tokenizer
 from lmexp.checks import UserError
-from lmexp.data import ChatData, TextData
+from lmexp.data import ChatData
 from lmexp.data.batch import Batch
-from lmexp.data.sampler import Sampler, evaluation_spans
+from lmexp.data.sampler import evaluation_spans
 from lmexp.evaluation.loss import Validation, evaluate_loss
 from lmexp.runtime.hardware import Hardware
 from lmexp.training.neftune import neftune
-from lmexp.training.objectives.base import NextToken
 from lmexp.training.settings import Settings
-from lmexp.training.trainer import Trainer
 from tests.samples import small_model
+from tests.trainers import flat, step_gradient, trainer_for
 
 MODELS = pytest.mark.parametrize("name", ["xonelm", "llama"])
 
@@ -26,34 +24,6 @@ MODELS = pytest.mark.parametrize("name", ["xonelm", "llama"])
 @pytest.fixture(scope="module")
 def chats(chat_file, tokenizer):
     return ChatData(str(chat_file), val_fraction=0.2).prepare(tokenizer.for_chat(), 64)
-
-
-@pytest.fixture(scope="module")
-def texts(text_file, tokenizer):
-    return TextData(str(text_file)).prepare(tokenizer, 64)
-
-
-def trainer_for(model, corpus, optimizer=torch.optim.SGD, batch_size=7, hardware=None, **settings):
-    sampler = Sampler(corpus.train, corpus.kind, batch_size, 64, seed=0)
-    hardware = Hardware(**{"tier": "cpu"} | (hardware or {}))
-    return Trainer(
-        copy.deepcopy(model),
-        optimizer,
-        NextToken(0.0),
-        sampler,
-        Settings(**{"grad_clip": 0, "seq_len": 64} | settings),
-        hardware,
-    )
-
-
-def flat(model):
-    return torch.cat([param.detach().flatten().float().cpu() for param in model.parameters()])
-
-
-def step_gradient(model, corpus, step=1, **options):
-    """With SGD at a rate of 1, the weights change by the gradient."""
-    trainer = trainer_for(model, corpus, **options)
-    return trainer.step(step, lr=1.0)["train_loss"], flat(model) - flat(trainer.model)
 
 
 def plain_gradient(model, split, spans):
