@@ -13,7 +13,7 @@ def losses(outcome):
     return [(row["step"], row.get("train_loss"), row.get("val_loss")) for row in outcome.metrics]
 
 
-def follow(script, outcome, label):
+def follow(script, outcome, label, *more):
     """Runs the command that the sweep printed after `label`."""
     _, program, *words = shlex.split(re.search(rf"^  {label} +(.*)$", outcome.out, re.M)[1])
-    return script(Path(program).stem, *words, folder=False)
+    return script(Path(program).stem, *words, *more, folder=False)

@@ -14,7 +14,7 @@ class Report(HTMLParser):
     def handle_starttag(self, tag, attributes):
         self.tags.add(tag)
         found = dict(attributes)
-        self.sources += [found[name] for name in ("src", "href") if name in found]
+        self.sources += [found[name] for name in ("src", "srcset", "href") if name in found]
         if tag == "img":
             svg = ElementTree.fromstring(base64.b64decode(found["src"].partition(",")[2]))
             self.tags |= {element.tag.rpartition("}")[2] for element in svg.iter()}

@@ -31,6 +31,7 @@ from omegaconf import DictConfig, OmegaConf
 from lmexp.checks import UserError
 from lmexp.cli import folders  # noqa: F401  (registers the resolvers that name run folders)
 from lmexp.cli.messages import explain_config_error, explain_flag, is_config_error
+from lmexp.cli.repeat import repeated_command
 from lmexp.cli.resume import loosen_overrides
 
 PACKAGE = Path(__file__).parents[1]
@@ -55,7 +56,13 @@ class CommandLine:
         flags, unknown = parser.parse_known_intermixed_args(words)
         if unknown:
             raise UserError(explain_flag(unknown[0], words))
-        return cls(script, words, flags, loosen_overrides(flags.overrides, CONF))
+        overrides = flags.overrides
+        if paths := [word.removeprefix("repeat=") for word in overrides if word.startswith("repeat=")]:
+            overrides, config_dir = repeated_command(script, paths[-1].strip("'\""), overrides)
+            flags.config_dir = flags.config_dir or config_dir
+            if flags.multirun:
+                overrides = [word for word in overrides if word != "hydra.mode=RUN"]
+        return cls(script, words, flags, loosen_overrides(overrides, CONF))
 
     @property
     def config_name(self) -> str:

@@ -21,6 +21,7 @@ Train a model. Settings are key=value, as in: model=llama optimizer=adamw lr=3e-
   lr=  batch_size=  seq_len=  seed=    the settings that are changed most often
   max_steps=  max_tokens=  epochs=     the length of training; or max_bytes=
   resume=FOLDER                        continue a run, or make it longer
+  repeat=FOLDER lr=1e-3                start a run like that one, with a change
   hydra.run.dir=FOLDER                 name the run's folder
   search=contest optimizer=muon,adamw  say which is better; search=ladder, at scale
 

@@ -66,7 +66,8 @@ def run_composed(script: str, composed: DictConfig) -> dict[str, Any]:
         group: option for group, option in hydra.runtime.choices.items() if not group.startswith("hydra/")
     }
     sweep = folder.parent.name if hydra.mode == RunMode.MULTIRUN else None
-    launch = Launch(script, list(hydra.overrides.task), choices, sweep)
+    own_folders = [each.path for each in hydra.runtime.config_sources if each.provider == "command-line"]
+    launch = Launch(script, list(hydra.overrides.task), choices, sweep, next(iter(own_folders), None))
 
     config: dict[str, Any] = {"task": {"name": choices.get("task")}}  # all that is known if resolving fails
     try:

@@ -35,7 +35,6 @@ def run_search(
     config_of = cache(lambda *overrides: _job_config(app, config, sweep.script, [*common, *overrides]))
     sweep = SearchSweep(**vars(sweep), swept=swept, config_of=lambda overrides: config_of(*overrides))
 
-    workers.is_brief = True  # dozens of runs would bury what the rounds say
     context = HydraContext(app.config_loader, Callbacks(config))
     launcher = Plugins.instance().instantiate_launcher(
         hydra_context=context, task_function=workers, config=config

@@ -26,7 +26,7 @@ from omegaconf import DictConfig, OmegaConf, open_dict
 from lmexp.checks import UserError
 from lmexp.cli.messages import JobFailed
 from lmexp.runtime.signals import STOP_SIGNALS, handled_by, interrupt
-from lmexp.runtime.terminal import LabelledLines, harmless_output, is_no_repeated_warning, one_line_in
+from lmexp.runtime.terminal import LabelledLines, harmless_output
 from lmexp.tracking import console, runs
 
 LARGEST_MODEL = 256 * 8  # width × layers, as at size=small; a larger one keeps all threads busy by itself
@@ -42,7 +42,6 @@ class Workers:
 
     job: Job
     jobs_at_once: int  # that the sweep has, at most
-    is_brief: bool = False  # a worker prints a job's result, new warnings, and a sign of life
     _pool: ProcessPoolExecutor | None = None
     _stop: Any = None  # closing it asks the workers to save and stop
     _started: dict[int, Future[str | None]] = field(default_factory=dict)  # by the job's number
@@ -56,7 +55,7 @@ class Workers:
         with open_dict(config):
             config.hardware.threads = config.hardware.get("threads") or _saved_threads() or threads
         hydra: Any = HydraConfig.instance().cfg
-        started = self._pool_of(count).submit(_run, self.job, config, hydra, self.is_brief)
+        started = self._pool_of(count).submit(_run, self.job, config, hydra)
         self._started[hydra.hydra.job.num] = started
         return None
 
@@ -155,6 +154,7 @@ def _start_worker(stop: Any, gc_threshold: tuple[int, ...]) -> None:
 
 
 _stopping, _busy = threading.Event(), threading.Lock()  # in a worker
+_said: set[str] = set()
 
 
 def _watch_sweep(stop: Any) -> None:
@@ -170,25 +170,22 @@ def _watch_sweep(stop: Any) -> None:
     os._exit(1)
 
 
-def _run(job: Job, config: DictConfig, hydra: Any, is_brief: bool) -> str | None:
+def _run(job: Job, config: DictConfig, hydra: Any) -> str | None:
     """In a worker. Gives the reason if the job fails."""
     HydraConfig.instance().cfg = hydra
     label = f"[{hydra.hydra.job.num + 1}] "
-    is_due = one_line_in(console.PLAIN_INTERVAL)
     try:
         with (
             _busy,
             handled_by(interrupt, [signal.SIGTERM]),
             harmless_output(),
-            redirect_stdout(LabelledLines(sys.stdout, label, is_due if is_brief else None)),
-            redirect_stderr(LabelledLines(sys.stderr, label, is_no_repeated_warning if is_brief else None)),
+            console.without_repeats(_said),
+            redirect_stdout(LabelledLines(sys.stdout, label)),
+            redirect_stderr(LabelledLines(sys.stderr, label)),
         ):
             if _stopping.is_set():
                 raise KeyboardInterrupt
-            headline = job(config)
+            job(config)
     except JobFailed as failure:
         return str(failure)
-    if is_brief:
-        with harmless_output():
-            console.say(f"{label}{console.cell(headline)}  {Path(hydra.hydra.runtime.output_dir).name}")
     return None

@@ -2,12 +2,11 @@
 
 import math
 import textwrap
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Collection, Sequence
+from typing import Any, TypeVar
 
 import numpy as np
-from matplotlib import colormaps
-from matplotlib.axes import Axes
+from matplotlib import colormaps, rcParams
 from matplotlib.figure import Figure
 
 from lmexp.comparison.comparison import Comparison
@@ -16,11 +15,13 @@ from lmexp.comparison.groups import Group, spelled
 from lmexp.comparison.saved_runs import is_number
 from lmexp.tracking.console import cell, printable
 
+T = TypeVar("T")
 STYLE: Any = {
     "svg.fonttype": "none",  # the browser draws the text, in whatever script it is
     "text.parse_math": False,  # a $ in a user's value is a $
     "pdf.fonttype": 42,  # TrueType, as publishers want it
     "svg.hashsalt": "lmexp",  # the same figure gives the same file
+    "figure.figsize": (11, 4),  # only the width counts
     "font.size": 9,
     "axes.spines.top": False,
     "axes.spines.right": False,
@@ -29,8 +30,8 @@ STYLE: Any = {
     "grid.color": "#e8e8e8",
     "legend.frameon": False,
 }
+FOR_A_PHONE: Any = {"figure.figsize": (4, 4)}
 OUTCOME_COLOURS = {"better": "C0", "equal": "C2", "undecided": "C1"}
-WIDTH = 11  # inches
 MOST_LINES = 8
 MOST_DOMAINS = 16
 LOG_RANGE = 8  # values that span this factor get a logarithmic axis
@@ -44,7 +45,7 @@ def loss_curves(groups: Sequence[Group], curve: str) -> Figure | None:
     panels = [(x, y) for x, y in panels if any(run.curve(x, y) for group in groups for run in group.runs)]
     if not panels:
         return None
-    figure, axes = new_figure(len(panels), 3.3 + 0.1 * len(groups))
+    figure, axes = new_figure(len(panels), _by_width(3.3, 2.4) + 0.1 * len(groups))
     lines = {}
     for ax, (x, y) in zip(axes, panels, strict=True):
         later = []
@@ -66,12 +67,20 @@ def loss_curves(groups: Sequence[Group], curve: str) -> Figure | None:
     return figure
 
 
-def against_keys(comparison: Comparison) -> Figure | None:
-    """For each value of a key, the best of the other numbers, with a line for each kind of setting."""
-    keys = [key for key in comparison.varied if len(_values(comparison.groups, key)) > 1]
+def against_keys(comparison: Comparison, tuned: Collection[str] | None = None) -> Figure | None:
+    """For each value of a key, the best of the other numbers, with a line for each kind of setting.
+
+    In a contest only the `tuned` keys get a panel, and each entrant gets a line.
+    """
+    varied = [key for key in comparison.varied if len(_values(comparison.groups, key)) > 1]
+    if tuned is None:
+        keys = varied
+        kinds = [key for key in varied if not _is_numeric(comparison.groups, key)]
+    else:
+        keys = [key for key in varied if key in tuned]
+        kinds = [key for key in varied if key not in tuned]
     if not keys or not comparison.metric:
         return None
-    kinds = [key for key in keys if not _is_numeric(comparison.groups, key)]
     figure, axes = new_figure(len(keys), 3.2)
     for ax, key in zip(axes, keys, strict=True):
         values, numeric = _values(comparison.groups, key), key not in kinds
@@ -119,15 +128,15 @@ def heat_map(comparison: Comparison) -> Figure | None:
     colours = colormaps["viridis" if metric.higher_is_better else "viridis_r"]
     mesh = ax.pcolormesh(np.ma.masked_invalid(grid), cmap=colours, edgecolors="white", linewidth=1)
     for (row, column), value in np.ndenumerate(grid):
-        if len(columns) <= 14 and not np.isnan(value):  # more columns leave no room for numbers
+        if len(columns) <= _by_width(14, 5) and not np.isnan(value):  # more columns leave no room for numbers
             ink = "black" if colours(mesh.norm(value))[1] > 0.6 else "white"
             ax.text(column + 0.5, row + 0.5, cell(float(value)), ha="center", va="center", color=ink)
     ax.set_xticks(np.arange(len(columns)) + 0.5, [label_text(value, 16) for value in columns])
-    ax.set_yticks(np.arange(len(rows)) + 0.5, [label_text(value) for value in rows])
+    ax.set_yticks(np.arange(len(rows)) + 0.5, [label_text(value, _by_width(40, 14)) for value in rows])
     ax.set(
         xlabel=label_text(across),
         ylabel=label_text(down),
-        title=label_text(f"{metric.name}; brighter is better", 80),
+        title=label_text(f"{metric.name}; brighter is better", _by_width(80, 30)),
     )
     ax.grid(False)
     return figure
@@ -146,7 +155,8 @@ def domain_losses(groups: Sequence[Group]) -> Figure | None:
     lines = {}
     for index, (group, row) in enumerate(zip(groups, losses, strict=True)):
         (lines[group.label],) = ax.plot(row[shown], range(len(shown)), "o", color=f"C{index}", alpha=0.8)
-    ax.set_yticks(range(len(shown)), [label_text(keys[index].partition(".")[2]) for index in shown])
+    names = [keys[index].partition(".")[2] for index in shown]
+    ax.set_yticks(range(len(shown)), [label_text(name, _by_width(40, 24)) for name in names])
     ax.set(xlabel="validation loss", ylim=(len(shown) - 0.5, -0.5))
     legend_below(figure, lines)
     return figure
@@ -159,17 +169,16 @@ def layers(groups: Sequence[Group]) -> Figure | None:
     if not logged:
         return None
     names = list(next(iter(logged.values()))[0]["layers"][0])
-    figure = Figure((WIDTH, 0.4 + 2 * len(logged)), layout="constrained")
-    grid = figure.subplots(len(logged), len(names), sharex=True, sharey="col", squeeze=False)
+    figure, panels = new_figure(len(logged) * len(names), 2.1, columns=_by_width(len(names), 2))
+    grid = np.reshape(np.array(panels), (len(logged), len(names)))
     for axes, (label, rows) in zip(grid, logged.items(), strict=True):
-        for ax, name in zip(axes, names, strict=True):
+        for ax, first, name in zip(axes, grid[0], names, strict=True):
+            ax.sharey(first)
             values = np.array([[block[name] for block in row["layers"]] for row in rows], dtype=float)
             ax.set_prop_cycle(color=colormaps["viridis"](np.linspace(0, 0.85, values.shape[1])))
             ax.plot([row["step"] for row in rows], values, linewidth=1)
-            ax.set(title=name, yscale="log" if (values > 0).any() else "linear")
+            ax.set(title=name, xlabel="step", yscale="log" if (values > 0).any() else "linear")
         axes[0].set_ylabel(label_text(label, 24))
-    for ax in grid[-1]:
-        ax.set_xlabel("step")
     return figure
 
 
@@ -178,12 +187,13 @@ def speed_and_memory(groups: Sequence[Group]) -> Figure | None:
     panels = {key: unit for key, unit in panels.items() if any(group.average(key) for group in groups)}
     if not panels:
         return None
-    figure, axes = new_figure(len(panels), 0.8 + 0.3 * len(groups))
+    figure, axes = new_figure(len(panels), 0.8 + _by_width(0.3, 0.45) * len(groups))
     places = range(len(groups))
     for ax, (key, (name, scale)) in zip(axes, panels.items(), strict=True):
         widths = [(group.average(key) or 0) / scale for group in groups]
         ax.barh(places, widths, color=[f"C{i}" for i in places])
-        ax.set_yticks(places, [label_text(group.label, 56) if ax is axes[0] else "" for group in groups])
+        labels = [label_text(group.label, _by_width(56, 24)) for group in groups]
+        ax.set_yticks(places, labels if ax.get_subplotspec().is_first_col() else [""] * len(groups))
         ax.set(xlabel=name, ylim=(len(groups) - 0.5, -0.5))
     return figure
 
@@ -204,7 +214,9 @@ def quality_against_size(groups: Sequence[Group]) -> Figure | None:
     for (size, perplexity), name in points.items():
         marker, colour = ("s", "grey") if name == "float" else ("o", "C0")
         ax.plot(size, perplexity, marker, color=colour)
-        ax.annotate(label_text(name, 60), (size, perplexity), xytext=(6, 3), textcoords="offset points")
+        ax.annotate(
+            label_text(name, _by_width(60, 20)), (size, perplexity), xytext=(6, 3), textcoords="offset points"
+        )
     ax.set(xlabel="size on disk, MB", ylabel="perplexity", xlim=(0, 1.15 * max(size for size, _ in points)))
     ax.margins(y=0.15)
     ax.yaxis.set_major_formatter("{x:,.6g}")
@@ -216,7 +228,7 @@ def leads(stages: Sequence[Stage]) -> Figure | None:
     rows = [(stage, verdict) for stage in stages for verdict in stage.verdicts if verdict.interval]
     if not rows:
         return None
-    figure, (ax,) = new_figure(1, 0.9 + 0.27 * len(rows))
+    figure, (ax,) = new_figure(1, 0.9 + _by_width(0.27, 0.55) * len(rows))
     margin = stages[0].standing.rules.margin
     ax.axvspan(-margin, margin, color="#dddddd", linewidth=0)
     ax.axvline(0, color="grey", linewidth=0.8)
@@ -225,23 +237,29 @@ def leads(stages: Sequence[Stage]) -> Figure | None:
         ax.plot(np.array(verdict.interval), [place, place], color=colour, linewidth=2)
         ax.plot(np.array([verdict.lead]), [place], "o", color=colour)
     names = [at(stage, f"{verdict.ahead}  over  {verdict.behind}") for stage, verdict in rows]
-    ax.set_yticks(range(len(rows)), [label_text(name, 110) for name in names])
+    ax.set_yticks(range(len(rows)), [label_text(name, _by_width(110, 22)) for name in names])
     ax.secondary_yaxis("right").set_yticks(range(len(rows)), [verdict.outcome for _, verdict in rows])
     metric = stages[0].metric
     ax.set(xlabel=label_text(f"lead in {metric.name if metric else ''}"), ylim=(len(rows) - 0.5, -0.5))
     return figure
 
 
-def new_figure(panels: int, height: float) -> tuple[Figure, list[Axes]]:
-    columns = min(panels, 3)
+def _by_width(on_a_screen: T, on_a_phone: T) -> T:
+    is_narrow = tuple(rcParams["figure.figsize"]) == FOR_A_PHONE["figure.figsize"]
+    return on_a_phone if is_narrow else on_a_screen
+
+
+def new_figure(panels: int, height: float, columns: int | None = None) -> tuple[Figure, list[Any]]:
+    """`height` is that of a row of panels, in inches."""
+    columns = columns or min(panels, _by_width(3, 1))
     rows = math.ceil(panels / columns)
-    figure = Figure((WIDTH, height * rows), layout="constrained")
+    figure = Figure((rcParams["figure.figsize"][0], height * rows), layout="constrained")
     return figure, [figure.add_subplot(rows, columns, index + 1) for index in range(panels)]
 
 
 def legend_below(figure: Figure, lines: dict[str, Any]) -> None:
-    labels = [label_text(label, 80) for label in lines]
-    figure.legend(list(lines.values()), labels, loc="outside lower center", ncols=2)
+    labels = [label_text(label, _by_width(80, 50)) for label in lines]
+    figure.legend(list(lines.values()), labels, loc="outside lower center", ncols=_by_width(2, 1))
 
 
 def _values(groups: Sequence[Group], key: str) -> list[Any]:

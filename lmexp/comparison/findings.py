@@ -131,6 +131,17 @@ def resources(groups: Sequence[Group]) -> Table:
     )
 
 
+def summary(comparison: Comparison) -> str:
+    ranked = sum(len(group.runs) for group in comparison.groups)
+    total = ranked + len(comparison.left_out)
+    if not ranked:
+        return f"None of the {total} run(s) is ranked."
+    return (
+        f"{ranked} of {total} run(s) are ranked, in {len(comparison.groups)} setting(s). "
+        f"They are judged by {comparison.metric}, with {_level(comparison)} confidence intervals."
+    )
+
+
 def verdicts(comparison: Comparison) -> list[str]:
     groups, by_key = comparison.groups, comparison.by
     if not groups:
@@ -201,7 +212,7 @@ def _verdict(comparison: Comparison, best: str, other: str, lead: Gap) -> str:
     advice = (
         f"To settle it, use search=contest, or run about {lead.seeds_needed} fresh seeds and judge those alone, once."
         if lead.seeds_needed
-        else f"A lead like this would need over {MOST_SEEDS} seeds."
+        else f"To settle a lead like this would take over {MOST_SEEDS} seeds, so choose by cost."
     )
     return f"It is undecided between {best} and {other}: the first leads by {evidence}. {advice}"
 

@@ -35,11 +35,14 @@ class Headlines:
     warnings: list[str]
     tables: dict[str, Table]
     charts: dict[str, Callable[[], Figure | None]]  # besides the usual ones, or in their place
+    summary: str  # which runs there are, what they are judged by, and at what confidence
 
     @classmethod
     def of(cls, comparison: Comparison) -> "Headlines":
         tables = findings.by_key_tables(comparison, comparison.by) if comparison.by else {}
-        return cls(findings.verdicts(comparison), comparison.warnings, tables, {})
+        return cls(
+            findings.verdicts(comparison), comparison.warnings, tables, {}, findings.summary(comparison)
+        )
 
 
 def write_report(
@@ -48,6 +51,7 @@ def write_report(
     folder: Path,
     headlines: Headlines | None = None,
     for_paper: bool = False,
+    keys_are_tuned: bool = False,
 ) -> Path:
     headlines, groups = headlines or Headlines.of(comparison), comparison.groups
     finalists = [entrant.group for entrant in comparison.by.entrants] if comparison.by else groups
@@ -64,9 +68,9 @@ def write_report(
     facts = {
         "ranking": findings.ranking(comparison),
         "resources": findings.resources(groups),
-        "runs": sum(len(group.runs) for group in groups),
         "settings": len(groups),
         "drawn": len(drawn),
+        "keys_are_tuned": keys_are_tuned,
         "winner": short_path(comparison.winner.folder) if comparison.winner else None,
         "left_out": findings.left_out(comparison),
         "previews": [(g.label, rows) for g in drawn[:PREVIEWED_GROUPS] if (rows := g.runs[0].previews())],
@@ -81,6 +85,8 @@ def write_page(
     with chart_style():
         figures = {name: figure for name, draw in headlines.charts.items() if (figure := draw())}
         images = {name: _image(figure) for name, figure in figures.items()}
+        with matplotlib.rc_context(charts.FOR_A_PHONE):
+            narrow = {name: _image(figure) for name in figures if (figure := headlines.charts[name]())}
         if for_paper:
             tables = {name: facts[name] for name in ("ranking", "resources") if name in facts}
             write_paper(folder / "paper", figures, tables | headlines.tables)
@@ -92,7 +98,7 @@ def write_page(
     )
     environment.filters |= {"cell": cell}
     template = files(__package__).joinpath("report.html.jinja").read_text("utf-8")
-    absent = dict.fromkeys(("ranking", "left_out", "resources", "winner", "previews"))
+    absent = dict.fromkeys(("ranking", "left_out", "resources", "winner", "previews", "keys_are_tuned"))
     page = environment.from_string(template).render(
         absent | facts,
         title=title,
@@ -101,6 +107,8 @@ def write_page(
         warnings=headlines.warnings,
         tables=list(headlines.tables.values()),
         images=images,
+        narrow_images=narrow,
+        summary=headlines.summary,
     )
     write_text(folder / "report.html", printable(page))
     return folder / "report.html"

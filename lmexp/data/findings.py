@@ -19,12 +19,12 @@ def show_findings(source: DataSource, corpus: Corpus) -> None:
     for warning, where in corpus.metadata.get("notes", {}).items():
         console.warn(f"{where}: {warning}.")
     for reason, entry in corpus.metadata["drop_reasons"].items():
-        console.say(f"Left out {entry['rows']:,} row(s), first {entry['first']}: {reason}.")
+        console.note(f"Left out {entry['rows']:,} row(s), first {entry['first']}: {reason}.")
     if removed := corpus.metadata.get("removed"):
         steps = ", ".join(f"{entry['documents']:,} by {step}" for step, entry in removed.items())
-        console.say(f"Training documents removed: {steps}.")
+        console.note(f"Training documents removed: {steps}.")
     if divided := corpus.metadata.get("divided_conversations"):
-        console.say(
+        console.note(
             f"The chat template rewrites earlier turns, so {divided:,} conversation(s) became several examples."
         )
     if len(corpus.train) and (overlap := validation_overlap(corpus)) >= WORRYING_OVERLAP:

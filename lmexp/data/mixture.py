@@ -14,7 +14,6 @@ from lmexp.components import bind, build, target_of
 from lmexp.data.cleaning.settings import Cleaning, cleaning_keys
 from lmexp.data.readers.detect import FILE_SOURCES, detect_kind
 from lmexp.data.readers.files import name_of
-from lmexp.data.records import Turn
 from lmexp.data.source import DataSource, Kind
 from lmexp.data.store.cache import CACHE_VERSION, cached
 from lmexp.data.store.corpus import Corpus, why_empty
@@ -91,11 +90,6 @@ class Mixture(DataSource):
     def tokenizer_sample(self, share: float = 1.0) -> Iterator[str]:
         samples = (source.tokenizer_sample(share / len(self.sources)) for source in self.sources.values())
         return itertools.chain.from_iterable(samples)
-
-    def held_out_conversations(self) -> Iterator[tuple[list[Turn], dict[str, Any] | None]]:
-        return itertools.chain.from_iterable(
-            source.held_out_conversations() for source in self.sources.values()
-        )
 
     def check_unchanged(self) -> None:
         for source in self.sources.values():

@@ -68,6 +68,8 @@ class Record:
     where: str = "a record"  # file and line, for messages
     complete: bool = True  # false for a part of a longer text, which gets no end-of-text token
     template_args: dict[str, Any] | None = field(default=None, repr=False)  # of this row, such as its tools
+    # All its columns, as the file has them. They change nothing in training.
+    source_row: dict[str, Any] | None = field(default=None, repr=False, compare=False, kw_only=True)
 
     def text(self) -> str:
         if isinstance(self.content, str):

@@ -1,59 +1,49 @@
 """The prompts that one model gets, for another with a tokenizer or a chat template of its own."""
 
-from collections.abc import Iterator
-from contextlib import suppress
-from typing import Any
+from collections.abc import Sequence
+from typing import NamedTuple
 
 from lmexp.checks import UserError
 from lmexp.data.chat.messages import Message
 from lmexp.data.examples import Example
-from lmexp.data.records import message_of
-from lmexp.data.source import DataSource
 from lmexp.data.tokenizer import Tokenizer
-from lmexp.evaluation.scoring import Baseline
+from lmexp.evaluation.held_out_rows import HeldOutRow
 from lmexp.inference.engine import InferenceEngine
 from lmexp.tracking import console
 
 PLAIN_TURNS = {"user": "Question: {}\n", "assistant": "Answer: {}\n\n"}
-Conversation = tuple[list[Message], dict[str, Any] | None]  # with its template's arguments
+
+
+class Baseline(NamedTuple):
+    name: str
+    engine: InferenceEngine
+    prompts: list[list[int]]  # the same conversations, in its own tokens
+    stop: Sequence[str] = ()
 
 
 def as_baseline(
-    engine: InferenceEngine, examples: list[Example], data: DataSource, tokenizer: Tokenizer
+    name: str,
+    engine: InferenceEngine,
+    examples: list[Example],
+    rows: list[HeldOutRow | None],
+    tokenizer: Tokenizer,
 ) -> Baseline:
-    """The examples are in the tokens of `tokenizer`."""
+    """The examples are in the tokens of `tokenizer`, and each has its row if that was found."""
     own = engine.tokenizer
     if own.fingerprint == tokenizer.fingerprint:
-        return Baseline(engine, [example.prompt for example in examples])
-    conversations = _conversations_of(examples, data, tokenizer)
+        return Baseline(name, engine, [example.prompt for example in examples])
+    found = [row for row in rows if row]
+    if len(found) < len(rows):
+        raise UserError(
+            "task.baseline has another tokenizer or chat template, and the data does not give the messages of "
+            "every prompt. Name the conversations' own file with data.path."
+        )
     if own.chat_template:
-        return Baseline(engine, [own.template.encode_prompt(*each) for each in conversations])
+        prompts = [own.template.encode_prompt(row.messages, row.template_args) for row in found]
+        return Baseline(name, engine, prompts)
     console.say("The baseline has no chat template, so it is asked with Question: and Answer:.")
-    prompts = [engine.encode(_as_plain_text(messages)) for messages, _ in conversations]
-    return Baseline(engine, prompts, stop=["\nQuestion:"])
-
-
-def _conversations_of(examples: list[Example], data: DataSource, tokenizer: Tokenizer) -> list[Conversation]:
-    """A token store keeps no messages. They are those of the conversation that gives the same tokens."""
-    wanted, found = {tuple(example.prompt) for example in examples}, {}
-    for conversation in _held_out_prompts(data):
-        with suppress(UserError):  # such a row is in no store
-            if (tokens := tuple(tokenizer.template.encode_prompt(*conversation))) in wanted:
-                found[tokens] = conversation
-        if len(found) == len(wanted):
-            return [found[tuple(example.prompt)] for example in examples]
-    raise UserError(
-        f"task.baseline has another tokenizer or chat template, and {data} does not give the messages of every "
-        "prompt. Name the conversations' own file with data.path."
-    )
-
-
-def _held_out_prompts(data: DataSource) -> Iterator[Conversation]:
-    for turns, arguments in data.held_out_conversations():
-        messages = [message_of(turn) for turn in turns]
-        for index in reversed(range(1, len(turns))):
-            if turns[index].role == "assistant":
-                yield messages[:index], arguments
+    prompts = [engine.encode(_as_plain_text(row.messages)) for row in found]
+    return Baseline(name, engine, prompts, stop=["\nQuestion:"])
 
 
 def _as_plain_text(messages: list[Message]) -> str:

@@ -17,13 +17,14 @@ from typing import Any, NamedTuple
 from lmexp.checks import RewardFailed, UserError, first_line
 from lmexp.data.chat.messages import final_answer
 from lmexp.data.store.prompts import PromptRow
-from lmexp.evaluation.scorers import exact_match, final_number, rouge_l
+from lmexp.evaluation.scorers import exact_match, final_number, json_fields, rouge_l
 
 # These compare an answer with the row's own.
 BUILT_IN: dict[str, Callable[[str, str], float]] = {
     "final_number": final_number,
     "exact_match": exact_match,
     "rouge_l": rouge_l,
+    "json_fields": json_fields,
 }
 NOT_COLUMNS = ("prompt", "completion", "completion_ids")  # TRL keeps these from its rewards too
 

@@ -1,5 +1,6 @@
 """Measures of one answer."""
 
+import json
 import pkgutil
 import re
 import unicodedata
@@ -9,6 +10,7 @@ from typing import Any
 
 from lmexp.checks import UserError
 from lmexp.data.chat.messages import final_answer
+from lmexp.tracking.keys import flatten
 
 Scorer = Callable[[str, str, str], float]  # prediction, reference, prompt
 MEASURES = ("exact_match", "rouge_l", "mean_length", "stop_rate", "repetition")
@@ -82,7 +84,40 @@ def _final_number(text: str) -> Fraction | None:
     return Fraction(numbers[0].replace(",", "")[:LONGEST_NUMBER]) if numbers else None
 
 
-BUILT_IN: dict[str, Scorer] = {"final_number": final_number}
+def json_fields(prediction: str, reference: str, prompt: str = "") -> float:
+    """The share of the reference's fields that the answer has right. A reference without any is one field."""
+    matches = field_matches(prediction, reference)
+    if not matches:
+        return exact_match(final_answer(prediction), final_answer(reference))
+    return sum(matches.values()) / len(matches)
+
+
+def field_matches(prediction: str, reference: str) -> dict[str, bool]:
+    """For each field of the reference's JSON object, whether the answer has it. A nested one is named as a.b."""
+    said, expected = _json_fields(prediction), _json_fields(reference)
+    return {name: name in said and _same_value(said[name], value) for name, value in expected.items()}
+
+
+def _json_fields(text: str) -> dict[str, Any]:
+    """Of the object that starts at the first brace, so that a code fence or a sentence around it does no harm."""
+    _, brace, rest = final_answer(text).partition("{")
+    try:
+        return dict(flatten(json.JSONDecoder().raw_decode(brace + rest)[0]))
+    except (ValueError, RecursionError):
+        return {}
+
+
+def _same_value(said: Any, expected: Any) -> bool:
+    if isinstance(said, str) and isinstance(expected, str):
+        return bool(exact_match(said, expected))
+    if isinstance(said, list) and isinstance(expected, list):
+        return len(said) == len(expected) and all(map(_same_value, said, expected))
+    if isinstance(said, dict) and isinstance(expected, dict):
+        return said.keys() == expected.keys() and all(_same_value(said[key], expected[key]) for key in said)
+    return said == expected and isinstance(said, bool) == isinstance(expected, bool)  # Python has True == 1
+
+
+BUILT_IN: dict[str, Scorer] = {"final_number": final_number, "json_fields": json_fields}
 
 
 def load_scorers(names: Sequence[str], key: str = "scorers") -> dict[str, Scorer]:

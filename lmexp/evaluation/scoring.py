@@ -1,15 +1,20 @@
 """Generated answers to held-out prompts, measured against the references."""
 
+import json
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from statistics import fmean
-from typing import Any, NamedTuple
+from typing import Any
 
 from lmexp.data.chat.messages import final_answer
 from lmexp.data.examples import Example
 from lmexp.data.tokenizer import Tokenizer
+from lmexp.evaluation import wrong_answers
+from lmexp.evaluation.baseline import Baseline
+from lmexp.evaluation.held_out_rows import HeldOutRow, reference_of
 from lmexp.evaluation.intervals import paired_difference, score_interval, with_interval
-from lmexp.evaluation.scorers import MEASURES, Scorer, exact_match, repetition, rouge_l, scored
+from lmexp.evaluation.scorers import BUILT_IN, MEASURES, Scorer, exact_match, repetition, rouge_l, scored
+from lmexp.evaluation.wrong_answers import Case
 from lmexp.inference.engine import InferenceEngine
 from lmexp.inference.grammars import Schema
 from lmexp.inference.requests import Generation, Request
@@ -20,12 +25,8 @@ from lmexp.tracking import console
 from lmexp.tracking.run import Run
 
 Row = dict[str, Any]  # of predictions.jsonl
-
-
-class Baseline(NamedTuple):
-    engine: InferenceEngine
-    prompts: list[list[int]]  # the same conversations, in its own tokens
-    stop: Sequence[str] = ()
+OWN_KEYS = ("domain", "prompt", "reference", "prediction", "finish_reason", "scores", "baseline")
+SHOWN_DOMAINS = 10
 
 
 @dataclass(frozen=True)
@@ -37,7 +38,12 @@ class Scoring:
     schema: Schema | None = None
 
     def run(
-        self, engine: InferenceEngine, examples: list[Example], run: Run, baseline: Baseline | None = None
+        self,
+        engine: InferenceEngine,
+        examples: list[Example],
+        sources: list[HeldOutRow | None],
+        run: Run,
+        baseline: Baseline | None = None,
     ) -> dict[str, Any]:
         """Answer, measure, show the tables, save predictions.jsonl, and give the keys for result.json."""
         rows = [_question_row(example, engine.tokenizer) for example in examples]
@@ -47,13 +53,35 @@ class Scoring:
         try:
             self._add_scorers(rows, rows)
             if baseline:
-                for row, answer in zip(rows, self._answer(*baseline, "baseline"), strict=True):
-                    row["baseline"] = _answer_row(answer, row["reference"])
+                theirs = self._answer(baseline.engine, baseline.prompts, baseline.stop, "baseline")
+                for row, answer in zip(rows, theirs, strict=True):
+                    row["baseline"] = {"model": baseline.name} | _answer_row(answer, row["reference"])
                 self._add_scorers(rows, [row["baseline"] for row in rows])
         finally:  # a faulty scorer must not cost the answers
-            write_text(run.folder / "predictions.jsonl", "".join(to_json(row) + "\n" for row in rows))
+            _save(rows, sources, run)
         result = self._result(rows)
+        result |= self._wrong_answers(rows, examples, sources, engine.tokenizer)
         _show(result, [*MEASURES, *self.scorers], run)
+        return result
+
+    def _wrong_answers(
+        self, rows: list[Row], examples: list[Example], sources: list[HeldOutRow | None], tokenizer: Tokenizer
+    ) -> dict[str, Any]:
+        """Shows them, and gives their keys for result.json."""
+        measure = next((name for name in self.scorers if name in BUILT_IN), "rouge_l")
+        cases = []
+        for row, example, source in zip(rows, examples, sources, strict=True):
+            question = source.messages[-1]["content"] if source else tokenizer.decode(example.prompt)
+            texts = final_answer(row["reference"]), final_answer(row["prediction"])
+            cases.append(Case(question or "", *texts, row["scores"][measure]))
+        wrong_answers.show_worst(cases, measure)
+        result: dict[str, Any] = {}
+        if "json_fields" in self.scorers and (fields := wrong_answers.field_scores(cases)):
+            result["field_scores"] = fields
+            wrong_answers.show_fields(fields)
+        if confusion := wrong_answers.confusion(cases):
+            result["confusion"] = confusion
+            wrong_answers.show_confusion(confusion)
         return result
 
     def _answer(
@@ -95,13 +123,26 @@ class Scoring:
         differences = {
             name: paired_difference(scores[name], values) for name, values in _columns(theirs).items()
         }
-        return result | {"baseline": _means(theirs), "difference": differences}
+        return result | {
+            "baseline": _means(theirs),
+            "baseline_model": theirs[0]["model"],
+            "difference": differences,
+        }
 
 
 def _question_row(example: Example, tokenizer: Tokenizer) -> Row:
-    reference = tokenizer.decode([token for token in example.answer if token not in tokenizer.stop_ids])
     prompt = tokenizer.decode(example.prompt, skip_special_tokens=False)
-    return {"domain": example.domain, "prompt": prompt, "reference": reference}
+    return {"domain": example.domain, "prompt": prompt, "reference": reference_of(example, tokenizer)}
+
+
+def _save(rows: list[Row], sources: list[HeldOutRow | None], run: Run) -> None:
+    lines = []
+    for row, source in zip(rows, sources, strict=True):
+        # Tables also hold dates and decimals, which become text.
+        columns = json.loads(json.dumps(source.columns, default=str)) if source else {}
+        others = {name: value for name, value in columns.items() if name not in OWN_KEYS}
+        lines.append(to_json(row | others) + "\n")
+    write_text(run.folder / "predictions.jsonl", "".join(lines))
 
 
 def _answer_row(answer: Generation, reference: str) -> Row:
@@ -128,7 +169,11 @@ def _means(rows: list[Row]) -> dict[str, Any]:
 def _show(result: dict[str, Any], names: list[str], run: Run) -> None:
     groups = [*result["domain_scores"].items(), ("overall", result)]
     lines = [[domain, *(scores[name] for name in names)] for domain, scores in groups]
-    console.table(f"Answers to {result['scored']} held-out prompts", ["domain", *names], lines)
+    if len(result["domain_scores"]) > SHOWN_DOMAINS:
+        worst = sorted(lines[:-1], key=lambda line: line[1 + names.index("rouge_l")])[:SHOWN_DOMAINS]
+        console.table(f"The {SHOWN_DOMAINS} worst domains; result.json has all", ["domain", *names], worst)
+    elif len(result["domain_scores"]) > 1:
+        console.table("By domain", ["domain", *names], lines[:-1])
     run.wandb.table("previews/scores", ["domain", *names], lines, step=None)
 
     columns = {
@@ -136,6 +181,9 @@ def _show(result: dict[str, Any], names: list[str], run: Run) -> None:
         "overall": [with_interval(result[name], result["intervals"][name]) for name in names],
     }
     if "baseline" in result:
-        columns["baseline"] = [f"{result['baseline'][name]:.3f}" for name in names]
+        columns[f"baseline: {result['baseline_model']}"] = [
+            f"{result['baseline'][name]:.3f}" for name in names
+        ]
         columns["difference"] = [with_interval(**result["difference"][name], sign="+") for name in names]
-    console.table("With 95% intervals", list(columns), zip(*columns.values(), strict=True))
+    title = f"Answers to {result['scored']} held-out prompts, with 95% intervals"
+    console.table(title, list(columns), zip(*columns.values(), strict=True))

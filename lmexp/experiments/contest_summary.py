@@ -8,7 +8,12 @@ from pathlib import Path
 from lmexp.comparison import charts, findings
 from lmexp.comparison.comparison import Comparison, compare_runs
 from lmexp.comparison.contest import outcome
-from lmexp.comparison.contest.findings import contest_sentences, contest_tables
+from lmexp.comparison.contest.findings import (
+    contest_sentences,
+    contest_summary,
+    contest_tables,
+    settling_overrides,
+)
 from lmexp.comparison.contest.outcome import Stage
 from lmexp.comparison.metric import comparability_warnings
 from lmexp.comparison.report import Headlines, write_report
@@ -29,7 +34,9 @@ def summarize_contest(stages: list[Stage], sweep: Sweep, keys: list[str], is_bud
     warnings = _warnings(stages, keys, crashed)
     sentences, still_open = contest_sentences(stages), outcome.open_points(stages)
     write_json(sweep.folder / "verdict.json", outcome.verdict_file(stages, warnings))
-    headlines = Headlines(sentences + still_open, warnings, contest_tables(stages), {})
+    headlines = Headlines(
+        sentences + still_open, warnings, contest_tables(stages), {}, contest_summary(stages)
+    )
     report = _write_report(stages, sweep, keys, headlines)
 
     findings.show_table(headlines.tables["entrants"])
@@ -55,6 +62,10 @@ def summarize_contest(stages: list[Stage], sweep: Sweep, keys: list[str], is_bud
         places["continue without a budget"] = repeated(sweep, [*others, "search.max_runs=null"])
     elif crashed or wants_runs:
         places["retry what failed" if crashed else "continue"] = repeated(sweep, sweep.overrides)
+    elif words := settling_overrides(stages):
+        kept = [word for word in sweep.overrides if override_key(word) not in map(override_key, words)]
+        longer = replace(sweep, folder=sweep.folder.with_name(f"{sweep.folder.name}-longer"))
+        places["settle what is undecided"] = repeated(longer, [*kept, *words])
     console.facts(f"The contest {ending}, after {len(everything)} runs", places)
     if model and not still_open:
         push_winner(model, sweep)
@@ -65,12 +76,18 @@ def _write_report(stages: list[Stage], sweep: Sweep, keys: list[str], headlines:
     tuning = _compare(stages, keys, [run for stage in stages for run in stage.tuning_runs()])
     if confirmed.by and confirmed.by.target is not None:
         headlines.tables["time_to_target"] = findings.time_to_target(confirmed, confirmed.by)
+    starts = [values for stage in stages for values in stage.standing.rules.starts.values()]
+    tuned_keys = {key for values in starts for key, _ in values}
     headlines.charts.update(
-        heat_map=lambda: None, leads=partial(charts.leads, stages), keys=partial(charts.against_keys, tuning)
+        heat_map=lambda: None,
+        leads=partial(charts.leads, stages),
+        keys=partial(charts.against_keys, tuning, tuned_keys),
     )
     shown = replace(confirmed, left_out=tuning.left_out + confirmed.left_out)
     is_comparable = not any(stage.obstacle for stage in stages)
-    return write_report(shown, sweep.folder.name, sweep.folder, headlines, for_paper=is_comparable)
+    return write_report(
+        shown, sweep.folder.name, sweep.folder, headlines, for_paper=is_comparable, keys_are_tuned=True
+    )
 
 
 def _compare(stages: list[Stage], keys: list[str], found: list[SavedRun]) -> Comparison:

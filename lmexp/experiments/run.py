@@ -58,11 +58,15 @@ def run(config: dict[str, Any], folder: Path, launch: Launch | None = None) -> d
         publishes = hub.repo_id and not launch.sweep and not task.pushes_model  # a sweep pushes its winner
         # A signal that would kill the process ends the job as Ctrl-C does, so that its result says so.
         deadly = [number for number in STOP_SIGNALS if signal.getsignal(number) == signal.SIG_DFL]
-        with handled_by(interrupt, deadly), job.run:
+        is_quiet = bool(launch.sweep) and task.is_quiet_in_sweeps
+        with handled_by(interrupt, deadly), job.run, console.quiet(is_quiet):
             task.check(job)
             if publishes:
                 processes.on_main(lambda: check_publishing(hub, task))
             result = _run_task(task, job)
+        if is_quiet and (headline := job.run.headline):
+            value = console.cell(dict(flatten(result))[headline.name])
+            console.say(f"{headline.name} {value}  {job.run.path}")
         if publishes:
             processes.on_main(lambda: push_result(folder, hub))
         return result | {"folder": str(folder)}
@@ -165,7 +169,7 @@ def _run_task(task: Task, job: Job) -> dict[str, Any]:
             )
         result = run.finish(result)
     except AlreadyFinished:
-        console.say(f"{run.path} has finished this experiment already.")
+        console.note(f"{run.path} has finished this experiment already.")
         result = runs.read_result(run.folder)
         run.headline = runs.headline_of(result)
         result = run.headline_entry() | result

@@ -61,7 +61,7 @@ def revive_markers(model: LanguageModel, old: Tokenizer, new: Tokenizer, seed: i
         revived.update(untrained)
     if revived:
         names = ", ".join(str(new.backend.id_to_token(index)) for index in sorted(revived))
-        console.say(f"The model was never trained on {names}. Each starts as a new token does.")
+        console.note(f"The model was never trained on {names}. Each starts as a new token does.")
     return model
 
 

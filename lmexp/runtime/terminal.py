@@ -3,12 +3,9 @@
 import io
 import os
 import sys
-import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager, redirect_stderr, redirect_stdout
 from typing import Any, TextIO
-
-_warnings: set[str] = set()
 
 
 @contextmanager
@@ -53,36 +50,14 @@ class _Closable:
 
 
 class LabelledLines(io.StringIO):
-    """Passes on the whole lines that it `keeps`, each behind a label. It is no terminal, so progress comes as lines."""
+    """Passes on whole lines, each behind a label. It is no terminal, so progress comes as lines."""
 
-    def __init__(self, stream: TextIO, label: str, keeps: Callable[[str], bool] | None = None) -> None:
+    def __init__(self, stream: TextIO, label: str) -> None:
         super().__init__()
         self.stream, self.label, self.begun = stream, label, ""
-        self.keeps = keeps or (lambda line: True)
 
     def write(self, text: str) -> int:
         *lines, self.begun = (self.begun + text).split("\n")
-        self.stream.write("".join(f"{self.label}{line}\n" for line in lines if self.keeps(line)))
+        self.stream.write("".join(f"{self.label}{line}\n" for line in lines))
         self.stream.flush()
         return len(text)
-
-
-def one_line_in(seconds: float) -> Callable[[str], bool]:
-    last = time.monotonic()
-
-    def is_due(line: str) -> bool:
-        nonlocal last
-        if time.monotonic() - last < seconds:
-            return False
-        last = time.monotonic()
-        return True
-
-    return is_due
-
-
-def is_no_repeated_warning(line: str) -> bool:
-    """Within this process."""
-    is_repeated = line in _warnings
-    if line.startswith("Warning: "):
-        _warnings.add(line)
-    return not is_repeated

@@ -19,6 +19,7 @@ class Task:
     pushes_model: ClassVar[bool] = False  # to hub.repo_id, as its own work
     is_ranked: ClassVar[bool] = True  # false for a task that is no experiment, such as an upload
     keeps_record: ClassVar[bool] = True  # false for one that needs no folder, such as a list of runs
+    is_quiet_in_sweeps: ClassVar[bool] = False  # a sweep's job then prints one line, with its headline
 
     @property
     def reads_data(self) -> Literal["any", "chat"] | None:

@@ -20,6 +20,7 @@ T = TypeVar("T")
 CONTROL = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
 LOG_WIDTH = 160  # of tables that go to a file
 PLAIN_INTERVAL = 30  # seconds between progress lines that go to a file
+LARGEST_IN_FULL = 1e10  # a float from here on gets an exponent
 
 _console = Console(
     markup=False,
@@ -28,6 +29,38 @@ _console = Console(
     force_jupyter=False,
     width=None if sys.stdout.isatty() else LOG_WIDTH,
 )
+_is_quiet = False
+_said: set[str] | None = None  # within `without_repeats`, the warnings and notes so far
+
+
+@contextmanager
+def quiet(is_quiet: bool = True) -> Iterator[None]:
+    """Within the block only warnings, notes and progress are shown."""
+    global _is_quiet
+    before, _is_quiet = _is_quiet, _is_quiet or is_quiet
+    try:
+        yield
+    finally:
+        _is_quiet = before
+
+
+@contextmanager
+def without_repeats(said: set[str]) -> Iterator[None]:
+    """For the jobs of a sweep, which would each give the same warnings and notes. They are added to `said`."""
+    global _said
+    before, _said = _said, said
+    try:
+        yield
+    finally:
+        _said = before
+
+
+def _is_new(text: str) -> bool:
+    if _said is None:
+        return True
+    is_new = text not in _said
+    _said.add(text)
+    return is_new
 
 
 def printable(text: object) -> str:
@@ -40,13 +73,24 @@ def say(text: str = "", style: str = "", end: str = "\n") -> None:
 
 def say_parts(parts: Iterable[tuple[str, str]], end: str = "\n") -> None:
     """Print (text, style) pairs. Of the processes of a torchrun job, only the first speaks."""
+    if not _is_quiet:
+        _print(parts, end)
+
+
+def note(text: str) -> None:
+    """Something that changes the result, so that even a quiet job says it."""
+    if _is_new(text):
+        _print([(text, "")])
+
+
+def _print(parts: Iterable[tuple[str, str]], end: str = "\n") -> None:
     if processes.is_main():
         styled = [(printable(text), style) for text, style in parts]
         _console.print(Text.assemble(*styled), end=end, soft_wrap=True)
 
 
 def warn(text: str, from_any_process: bool = False) -> None:
-    if from_any_process or processes.is_main():
+    if (from_any_process or processes.is_main()) and _is_new(text):
         print(f"Warning: {printable(text)}", file=sys.stderr, flush=True)
 
 
@@ -67,7 +111,7 @@ def facts(title: str, values: dict[str, Any]) -> None:
 
 
 def table(title: str, columns: Sequence[str], rows: Iterable[Sequence[Any]]) -> None:
-    if not processes.is_main():
+    if _is_quiet or not processes.is_main():
         return
     grid = Table(box=box.SIMPLE_HEAD, show_edge=False)
     for column in columns:
@@ -80,7 +124,7 @@ def table(title: str, columns: Sequence[str], rows: Iterable[Sequence[Any]]) -> 
 
 def cell(value: Any) -> str:
     if isinstance(value, float) and abs(value) >= 1000:
-        return f"{value:,.0f}"
+        return f"{value:,.0f}" if abs(value) < LARGEST_IN_FULL else f"{value:.3g}"
     if isinstance(value, float):
         return f"{value:.4f}" if abs(value) >= 0.01 else f"{value:.3g}"
     if isinstance(value, int) and not isinstance(value, bool):
@@ -97,7 +141,7 @@ class Bar:
 
     def __init__(self, label: str, total: int, done: int, live: Progress | None) -> None:
         self.label, self.total, self.live = label, total, live
-        self.first = done
+        self.first, self.note = done, ""
         self.started = self.printed = time.monotonic()
         self.task = live.add_task(label, total=total, completed=done, note="") if live else None
 
@@ -106,15 +150,17 @@ class Bar:
         self.started = time.monotonic()
 
     def update(self, done: int, note: str | None = None) -> None:
-        """A new `note` is always shown."""
+        """Without a terminal, the first `note` is shown at once, and then a line now and then."""
         now = time.monotonic()
+        is_first_note = note and not (self.note or _is_quiet)
+        self.note = note or self.note
         if self.live and self.task is not None:
-            fields: dict[str, Any] = {"note": note} if note else {}
-            self.live.update(self.task, completed=done, **fields)
-        elif note or now - self.printed > PLAIN_INTERVAL:
+            self.live.update(self.task, completed=done, note=self.note)
+        elif is_first_note or now - self.printed > PLAIN_INTERVAL:
             seconds_each = (now - self.started) / max(done - self.first, 1)
             left = timedelta(seconds=round(seconds_each * max(self.total - done, 0)))
-            say("  ".join(filter(None, [f"{self.label} {done}/{self.total}", note, f"{left} left"])))
+            parts = f"{self.label} {done}/{self.total}", self.note, f"{left} left"
+            _print([("  ".join(filter(None, parts)), "")])
             self.printed = now
 
 

@@ -104,7 +104,7 @@ class Checkpoints:
             trainer.scaler.load_state_dict(state["scaler"])
         if state["micro_batch_tokens"]["planned"] == trainer.planned_micro_batch_tokens:
             trainer.micro_batch_tokens = state["micro_batch_tokens"]["used"]
-        console.say(f"Continuing from step {state['progress']['step']}.")
+        console.note(f"Continuing from step {state['progress']['step']}.")
         return Progress(**state["progress"])
 
     def prune(self, keep: int) -> None:

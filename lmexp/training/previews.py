@@ -55,24 +55,34 @@ def show_previews(
 def report_previews(rows: list[Row], run: Run, is_chat: bool) -> None:
     """In the terminal, wandb and the run's folder."""
     step = rows[0][0]
-    for _, label, prompt, text in rows:
-        asked = shortened(" ".join(prompt.split()), 120) + (" → " if is_chat else "")
-        console.say_parts([(f"  {label}: ", "bold"), (asked, "dim"), (text.replace("\n", "↵"), "")])
+    _print(rows, is_chat)
     run.wandb.table("previews/samples", COLUMNS, rows, step)
     for name in [LATEST] if step else [LATEST, FIRST]:
         write_json(run.folder / name, [dict(zip(COLUMNS, row, strict=True)) for row in rows])
 
 
-def show_before_and_after(run: Path) -> None:
-    """The same prompts and random numbers, with the source model and with the last step's."""
-    if not ((run / FIRST).exists() and (run / LATEST).exists()):
+def _print(rows: list[Row], is_chat: bool) -> None:
+    for _, label, prompt, text in rows:
+        asked = shortened(" ".join(prompt.split()), 120) + (" → " if is_chat else "")
+        console.say_parts([(f"  {label}: ", "bold"), (asked, "dim"), (text.replace("\n", "↵"), "")])
+
+
+def show_last_previews(run: Path, is_chat: bool) -> None:
+    """A chat model's stand beside the source model's, which had the same prompts and random numbers."""
+    if not (run / LATEST).exists():
         return
-    before, after = (json.loads((run / name).read_bytes()) for name in (FIRST, LATEST))
-    first_answers = {row["prompt"]: row["text"] for row in before}
-    for row in [row for row in after if row["prompt"] in first_answers][:FEWEST]:
-        answers = {"before": first_answers[row["prompt"]], "after": row["text"]}
+    latest = json.loads((run / LATEST).read_bytes())
+    if not (is_chat and (run / FIRST).exists()):
+        console.say("\nPreviews", "bold")
+        _print([tuple(row[column] for column in COLUMNS) for row in latest], is_chat)
+        return
+    first_answers = {row["prompt"]: row["text"] for row in json.loads((run / FIRST).read_bytes())}
+    for row in latest:
+        answers = {"before": first_answers.get(row["prompt"], ""), "after": row["text"]}
         asked = shortened(" ".join(row["prompt"].split()), 200)
-        console.facts(asked, {when: text.replace("\n", "↵") for when, text in answers.items()})
+        console.facts(
+            f"{row['label']}: {asked}", {when: text.replace("\n", "↵") for when, text in answers.items()}
+        )
 
 
 def _generate(

@@ -14,7 +14,6 @@ RECENT_STEPS = 50  # that a loss is compared with
 SPIKE_DEVIATIONS, SPIKE_SHARE, SPIKE_NATS = 6, 0.2, 0.5
 FEWEST_STEPS, EARLY_SPIKE_SHARE = 10, 2  # so few steps say little of the noise, so a spike must be larger
 MAD_TO_DEVIATION = 1.4826
-SHOWN_SPIKES = 3
 STEPS_TO_GET_A_GRADIENT = 20  # an expert of a mixture may be chosen by no token for a while
 SHOWN_NAMES = 4
 
@@ -35,7 +34,7 @@ def check_for_spike(progress: Progress, loss: float) -> None:
     progress.is_in_spike = is_high and (was_high or loss > 2 * abs(median))
     if progress.is_in_spike and not was_in_spike:
         progress.loss_spikes += 1
-        if progress.loss_spikes <= SHOWN_SPIKES:
+        if progress.loss_spikes == 1:  # the summary gives their number
             console.warn(
                 f"The loss spiked at step {progress.step}, to {loss:.4g} from about {median:.4g}. "
                 "If that recurs, lower lr. diagnostics=true shows which layers grow."
@@ -47,8 +46,8 @@ def check_for_gain(progress: Progress, metric: Metric) -> None:
     first, last = progress.first_loss, metric.cost(progress.validation[metric.name])
     if first is not None and math.isfinite(first) and last > first:
         console.warn(
-            f"The run ended worse than it began: {metric.name} went from {metric.value_of(first):.4f} to "
-            f"{metric.value_of(last):.4f}. Lower lr, or train for fewer epochs."
+            f"The run ended worse than it began: {metric.name} went from {console.cell(metric.value_of(first))} to "
+            f"{console.cell(metric.value_of(last))}. Lower lr, or train for fewer epochs."
         )
 
 

@@ -1,5 +1,7 @@
 import json
+import os
 import shutil
+from datetime import datetime
 from pathlib import Path
 
 import pytest
@@ -44,6 +46,20 @@ def test_runs_lists_state_headline_and_size(outputs, script):
     assert "outputs/[b]stopped" in shown and f"best_val_loss {outputs.result['best_val_loss']:.4f}" in shown
     assert files() == before and len(list(Path("outputs").iterdir())) == 6
     assert script("evaluate", "task=runs", "task.path=gone", folder=False).refused("task.path", "gone")
+
+
+def test_runs_shows_dates_the_settings_that_differ_and_a_sweep_as_one_line(script, quick):
+    script("train", *quick, "seed=7", folder="outputs/first")
+    sweep = script("train", "-m", *quick, "lr=1e-3,1e-2", folder="outputs/sweep")
+    moment = datetime(2020, 5, 17, 9, 30).timestamp()
+    os.utime("outputs/first/config.yaml", (moment, moment))
+    shown = script("evaluate", "task=runs", folder=False).out
+    first, second = (" ".join(line.split()) for line in shown.splitlines() if line.startswith(" outputs/"))
+    assert first.startswith("outputs/first 2020-05-17 09:30 pretrain seed=7 finished best_val_loss")
+    best = min(json.loads(file.read_text())["best_val_loss"] for file in sweep.folder.glob("*/result.json"))
+    assert f"pretrain lr=0.001,0.01 2 finished best_val_loss {best:.4f} at best" in second
+    assert "optimizer=adamw" in shown.partition("All have")[2]
+    assert script("evaluate", "task=runs", "task.path=outputs/sweep", folder=False).out.count("finished") == 2
 
 
 def test_clean_shows_first_and_takes_only_finished_runs_checkpoints(outputs, script):

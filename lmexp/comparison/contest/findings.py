@@ -17,6 +17,8 @@ def contest_sentences(stages: Sequence[Stage]) -> list[str]:
             f"{cell(lead)} at {stage.name}" for lead, stage in zip(trend.leads, stages, strict=True)
         )
         said.append(f"The lead of {trend.ahead} over {trend.behind} {verb}: {leads}.")
+    if words := settling_overrides(stages):
+        said.append(f"To settle what is undecided, hold a new contest with {' '.join(words)}.")
     return said
 
 
@@ -37,6 +39,33 @@ def _sentence(stage: Stage, verdict: Verdict) -> str:
     return f"It is undecided between {ahead} and {behind}: the first leads by {evidence}."
 
 
+def settling_overrides(stages: Sequence[Stage]) -> list[str]:
+    """For a new contest, if a pair is still undecided after its last look.
+
+    More seeds in the same contest would raise the chance of a false winner, so these seeds are all new.
+    """
+    if any(stage.obstacle or stage.needed for stage in stages):
+        return []
+    if not any(stage.standing.open_pairs for stage in stages):
+        return []
+    rules = stages[0].standing.rules
+    return [f"seed={rules.tuning_seed + rules.max_seeds + 1}", f"search.max_seeds={3 * rules.max_seeds}"]
+
+
+def contest_summary(stages: Sequence[Stage]) -> str:
+    total = sum(len(stage.runs) for stage in stages)
+    tuning = sum(len(stage.tuning_runs()) for stage in stages)
+    return (
+        f"{total} runs: {tuning} tuned the entrants, and {total - tuning} on fresh seeds judge them, by "
+        f"{_metrics(stages)}. All intervals hold together with {1 - LEVEL:.0%} confidence."
+    )
+
+
+def _metrics(stages: Sequence[Stage]) -> str:
+    names = dict.fromkeys(str(stage.metric) for stage in stages if stage.metric)
+    return " and ".join(names) or "their headline"
+
+
 def contest_tables(stages: Sequence[Stage]) -> dict[str, Table]:
     """By a name for its file."""
     entrants, verdicts = [], []
@@ -53,9 +82,6 @@ def contest_tables(stages: Sequence[Stage]) -> dict[str, Table]:
             pair = verdict.ahead, verdict.behind
             verdicts.append([*lead, *pair, verdict.lead, low, high, verdict.seeds, verdict.outcome])
     across = ["at"] if stages[0].name else []
-    metrics = (
-        " and ".join(dict.fromkeys(str(stage.metric) for stage in stages if stage.metric)) or "their headline"
-    )
     columns = [
         "entrant",
         "tuned",
@@ -68,7 +94,7 @@ def contest_tables(stages: Sequence[Stage]) -> dict[str, Table]:
         "their interval",
     ]
     return {
-        "entrants": Table(f"Entrants on fresh seeds, by {metrics}", [*across, *columns], entrants),
+        "entrants": Table(f"Entrants on fresh seeds, by {_metrics(stages)}", [*across, *columns], entrants),
         "verdicts": Table(
             f"Each pair's lead; the intervals hold together at {1 - LEVEL:.0%}",
             [*across, "ahead", "behind", "lead", "from", "to", "seeds", "outcome"],

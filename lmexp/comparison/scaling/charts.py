@@ -66,7 +66,7 @@ def multipliers(outcome: Outcome) -> Figure | None:
     # A band can span a factor of a thousand, which would flatten the lines.
     low, high = ax.get_ylim()
     ax.set_ylim(max(low, min(shown) / 4), min(high, max(shown) * 4))
-    ax.set_xticks(flops, [f"{each:.1e}" for each in flops])
+    ax.set_xticks(flops, [f"{each:.1e}" for each in flops], rotation=30)
     ax.yaxis.set_major_formatter("{x:g}")
     ax.minorticks_off()
     legend_below(figure, lines)

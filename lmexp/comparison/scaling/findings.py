@@ -66,7 +66,8 @@ def _verdict(pair: Pair) -> str:
         return f"{pair.first} and {pair.second} are equal, to within {MARGIN - 1:.0%} in compute."
     return (
         f"It is undecided between {middle.ahead} and {middle.behind}: the second needs "
-        f"{_ranged(middle.multiplier, middle.interval)} times the compute of the first, at {middle.flops:.1e} FLOPs."
+        f"{_ranged(middle.multiplier, middle.interval)} times the compute of the first, at {middle.flops:.1e} FLOPs. "
+        "To settle it, add a larger size, or hold a contest at one size."
     )
 
 

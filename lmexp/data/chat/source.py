@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from lmexp.data.chat.messages import REASONING_FIELDS
-from lmexp.data.chat.turns import ROLES, TRUTH, TURN_PARTS, is_turn, read_turns
+from lmexp.data.chat.turns import ROLES, TRUTH, TURN_PARTS, is_turn, read_turns, role_of
 from lmexp.data.readers.fields import Fields, field_name, found_fields, is_filled
 from lmexp.data.readers.file_source import FileSource, Unusable
 from lmexp.data.readers.tables.cells import Row, cell_text, parse_cell
@@ -115,8 +115,10 @@ class ChatData(FileSource):
             answer = row.get("reference")
         if isinstance(answer, list) and answer and isinstance(answer[-1], dict) and is_turn(list(answer[-1])):
             return self._turns(answer)[-1].content
+        if isinstance(answer, dict) and self._is_answer_turn(answer):
+            return self._turns([answer])[-1].content
         if isinstance(answer, list | dict):
-            return json.dumps(answer, ensure_ascii=False, default=str)
+            return _as_json(answer)
         return cell_text(answer, "completion")
 
     def _with_system(self, turns: list[Turn], row: dict[str, Any]) -> list[Turn]:
@@ -173,12 +175,22 @@ class ChatData(FileSource):
         completion = self._one(row, "completion")
         if isinstance(completion, list):
             return asked + self._turns(completion)
-        answer = cell_text(completion, "completion")
+        if isinstance(completion, dict) and self._is_answer_turn(completion):
+            return asked + self._turns([completion])
+        answer = _as_json(completion) if isinstance(completion, dict) else cell_text(completion, "completion")
         turn = Turn("assistant", answer, bool(answer.strip()))
         for name in REASONING_FIELDS:
             if row.get(name) and isinstance(row[name], str) and name not in self.fields.values():
                 return [*asked, DetailedTurn(*turn, {"reasoning_content": row[name]})]
         return [*asked, turn]
+
+    def _is_answer_turn(self, completion: dict[str, Any]) -> bool:
+        """Any other object is an answer in JSON, even one with fields such as `role` or `from`."""
+        fields = {field_name(name): value for name, value in completion.items()}
+        speakers = [fields.get(name) for name in TURN_PARTS["role"]]
+        return is_turn(list(fields)) and any(
+            role_of(str(each), self.fields) == "assistant" for each in speakers
+        )
 
     def _turns(self, messages: Any) -> list[Turn]:
         return read_turns(messages, self.fields)
@@ -215,6 +227,11 @@ class ChatData(FileSource):
         if row.get("documents") and not isinstance(row["documents"], list):
             self.notes.setdefault("'documents' is not a list, so the chat template does not get it", where)
         return template_args_of(row)
+
+
+def _as_json(value: Any) -> str:
+    """Tables also hold dates and decimals, which become text."""
+    return json.dumps(value, ensure_ascii=False, default=str)
 
 
 def template_args_of(row: dict[str, Any]) -> dict[str, Any] | None:

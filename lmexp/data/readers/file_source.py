@@ -150,6 +150,8 @@ class FileSource(DataSource):
                 if problem := self.check_fields(list(row)):
                     raise BadRow(problem)
                 record = self.record_of(row, self._domain_of(row) or name, where)
+                if self.kind == "chat":
+                    record.source_row = raw
                 self._note_unread(row, where)
                 yield record
             except (BadRow, Unusable) as error:

@@ -78,6 +78,8 @@ class Benchmark(Task):
 
     def report(self, job: Job, result: dict[str, Any]) -> None:
         show_benchmarks(result)
+        if self.baseline:
+            console.say(f"\nThe baseline is {short_path(Path(self.baseline))}.")
         if job.tokenizer.chat_template and not self.chat:
             console.say(
                 "\nThis chat model was asked in plain text. task.chat=true asks through its template."

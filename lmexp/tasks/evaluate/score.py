@@ -2,11 +2,13 @@
 
 import itertools
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 from lmexp.checks import Count
 from lmexp.data.examples import held_out_examples
 from lmexp.evaluation.baseline import as_baseline
+from lmexp.evaluation.held_out_rows import rows_of
 from lmexp.evaluation.scorers import load_scorers
 from lmexp.evaluation.scoring import Scoring
 from lmexp.inference.grammars import read_schema
@@ -14,6 +16,7 @@ from lmexp.inference.sampling import Sampling
 from lmexp.models.sources import Pretrained
 from lmexp.tasks.job import Job, check_context
 from lmexp.tasks.task import Task
+from lmexp.tracking.commands import short_path
 from lmexp.tracking.metric import Metric
 
 
@@ -46,11 +49,14 @@ class Score(Task):
         corpus, engine = job.corpus(), job.engine()
         check_context(engine.model, job.seq_len)
         examples = list(itertools.islice(held_out_examples(corpus), self.samples))
+        rows = rows_of(examples, job.data, job.tokenizer)
         baseline, fingerprints = None, job.fingerprints(corpus)
         if self.baseline:
             other = Pretrained(self.baseline)
-            baseline = as_baseline(job.engine_of(other), examples, job.data, job.tokenizer)
+            baseline = as_baseline(
+                short_path(Path(self.baseline)), job.engine_of(other), examples, rows, job.tokenizer
+            )
             fingerprints["baseline"] = other.fingerprint
         job.run.start(fingerprints)
         scoring = Scoring(self.max_new_tokens, sampling, job.settings.seed, scorers, schema)
-        return scoring.run(engine, examples, job.run, baseline)
+        return scoring.run(engine, examples, rows, job.run, baseline)

@@ -49,6 +49,7 @@ class TrainingTask(Task):
     script = "train"
     needs_model = False
     saves_model = True
+    is_quiet_in_sweeps = True
 
     def objective(self, job: Job, data: TrainingData) -> Objective:
         """The one that `objective=` names, or else the next-token loss."""

@@ -53,7 +53,7 @@ def starting_model(job: Job, data: TrainingData, transforms: Sequence[Transform]
         return train_token_rows(model, start_rows, data.base_tokenizer, data.tokenizer)
 
     if model.adapter_base:
-        console.say(
+        console.note(
             "The adapter is merged into its base, and all weights train. With adapter=lora, it alone would."
         )
         model = merge(model)

@@ -7,6 +7,7 @@ from typing import Any
 from lmexp.checks import Count
 from lmexp.data.examples import held_out_examples
 from lmexp.data.sampler import Sampler
+from lmexp.evaluation.held_out_rows import rows_of
 from lmexp.evaluation.scorers import load_scorers
 from lmexp.evaluation.scoring import Scoring
 from lmexp.inference.grammars import Schema
@@ -35,7 +36,7 @@ class FineTune(TrainingTask):
     def run(self, job: Job) -> dict[str, Any]:
         data = prepare_data(job)
         if job.source.path is None:
-            console.say(
+            console.note(
                 "Fine-tuning from random weights. To start from a model, add model=pretrained model.path=…"
             )
         result = self.train(job, data)
@@ -54,4 +55,4 @@ def score_best(
     scoring = Scoring(
         max_new_tokens, Sampling(temperature=0), settings.seed, load_scorers(settings.scorers), schema
     )
-    return scoring.run(best, examples, job.run)
+    return scoring.run(best, examples, rows_of(examples, job.data, best.tokenizer), job.run)

@@ -18,7 +18,7 @@ from lmexp.tracking.commands import command
 from lmexp.tracking.keys import EXTENSIBLE, flatten
 from lmexp.tracking.run import Run
 from lmexp.training.memory import Estimate, trained_parameters
-from lmexp.training.previews import show_before_and_after
+from lmexp.training.previews import show_last_previews
 from lmexp.training.trainer import Trainer
 
 
@@ -86,8 +86,7 @@ def show_result(run: Run, result: dict[str, Any], is_chat: bool) -> None:
         and not runs.read_config(run.folder).get("diagnostics")
     ):
         console.warn("This run finished without diagnostics. To get them, repeat it in another folder.")
-    if is_chat:
-        show_before_and_after(run.folder)
+    show_last_previews(run.folder, is_chat)
     if len(result.get("domain_loss", ())) > 1:
         show_by_domain("Validation loss by domain", "loss", result["domain_loss"])
     if "benchmarks" in result:
@@ -95,7 +94,7 @@ def show_result(run: Run, result: dict[str, Any], is_chat: bool) -> None:
     facts = {}
     if {"val_loss", "val_bits_per_byte"} <= result.keys():
         facts["validation loss"] = (
-            f"{result['val_loss']:.4f} ({result['val_bits_per_byte']:.4f} bits per byte)"
+            f"{console.cell(result['val_loss'])} ({console.cell(result['val_bits_per_byte'])} bits per byte)"
         )
     if "val_reward_before" in result:
         facts["val_reward_before"] = console.cell(result["val_reward_before"])

@@ -65,8 +65,18 @@ class WandbRun:
                 self._run = self._online(options, is_asked_for=mode == "online")
             if self._run is None:
                 self._run = self._offline(options)
+            if group:
+                self._say_where_the_sweep_is(folder)
             # wandb's own step cannot go back, as a continued run's does.
             self._run.define_metric("*", step_metric="step")
+
+    def _say_where_the_sweep_is(self, folder: Path) -> None:
+        """Once for all its jobs, which are quiet."""
+        if not self._run.offline:
+            console.note(f"wandb: {self._run.project_url}")
+        elif Path(self._run.dir).is_relative_to(folder):
+            sweep = quoted([short_path(folder.parent)])
+            console.note(f"wandb is offline. To upload the sweep: wandb sync {sweep}/*/wandb/offline-run-*")
 
     def _options(
         self, folder: Path, run_id: str, config: dict[str, Any], name: str, group: str | None
