@@ -58,8 +58,9 @@ bench: dev $(LLMCOMPRESSOR) $(CALIBRATION) $(TEST_TEXT)
 	$(BIN)/python benchmarks/decode.py
 	$(BIN)/python benchmarks/decode_gguf.py
 	$(BIN)/python benchmarks/decode_many.py
+	$(BIN)/python benchmarks/attention.py
 	$(BIN)/python benchmarks/pretrain.py
-	$(BIN)/python benchmarks/pretrain.py --lengths 1024 --precision bf16
+	$(BIN)/python benchmarks/pretrain.py --precision bf16
 	$(BIN)/python $(SFT)
 	$(BIN)/python $(SFT) --lora
 	$(if $(PAIRS),$(BIN)/python benchmarks/dpo.py $(PAIRS) --lora)
@@ -69,14 +70,11 @@ bench: dev $(LLMCOMPRESSOR) $(CALIBRATION) $(TEST_TEXT)
 	$(BIN)/python benchmarks/serve.py
 	$(BIN)/python benchmarks/quantize.py $(CALIBRATION) $(TEST_TEXT) --types int4_gptq --peer $(LLMCOMPRESSOR)
 
-check-gpu: dev  ## every GPU path against the CPU; paste what it prints
-	$(BIN)/python evaluate.py task=doctor task.network=false
-	@$(BIN)/python -c "import sys, torch; torch.cuda.is_available() or sys.exit('torch finds no CUDA device.')"
-	$(BIN)/pytest -n 2 -m "gpu and not slow" -rA --tb=short --show-capture=no --no-header
+check-gpu: dev  ## every GPU path against the CPU, in ten minutes, into outputs/check-gpu.txt
+	$(BIN)/python benchmarks/gpu.py check $(ARGS)
 
-bench-gpu: dev
-	for script in benchmarks/optimizer.py benchmarks/pretrain.py "$(SFT)" benchmarks/decode.py \
-		benchmarks/decode_many.py benchmarks/grpo.py benchmarks/quantize_speed.py benchmarks/draft.py; do $(BIN)/python $$script --device cuda || exit; done
+bench-gpu: dev  ## the same for the benchmarks, into outputs/bench-gpu.txt
+	$(BIN)/python benchmarks/gpu.py bench $(ARGS)
 
 # llm-compressor pins its own transformers, so it has its own environment.
 $(PEERS)/%/bin/python: | $(BIN)/pip

@@ -1,5 +1,5 @@
-"""Pretraining steps at size=base with fused AdamW: Llama beside the matmul rate and transformers,
-and XoneLM beside Llama. A step is random tokens, in documents of each length asked for.
+"""Pretraining steps at size=base with fused AdamW: Llama beside transformers and the matmul rate, and XoneLM
+beside Llama. A step is random tokens, in documents of each length asked for.
 """
 
 import itertools
@@ -15,7 +15,7 @@ from transformers import LlamaConfig, LlamaForCausalLM
 from lmexp import AdamW, Llama, XoneLM
 from lmexp.data.sampler import Sampler
 from lmexp.data.store.corpus import Split
-from lmexp.kernels.matmul import linear
+from lmexp.kernels.matmul import ONEDNN, linear
 from lmexp.runtime.hardware import Hardware
 from lmexp.training.objectives.base import NextToken
 from lmexp.training.settings import Settings
@@ -33,20 +33,21 @@ def ours(model: torch.nn.Module, rows: np.ndarray, hardware: Hardware) -> Callab
     return lambda: trainer.step(next(steps), LR)
 
 
-def theirs(rows: np.ndarray, hardware: Hardware) -> Callable[[], None]:
+def theirs(rows: np.ndarray, hardware: Hardware, compiles: bool) -> Callable[[], None]:
     config = LlamaConfig(
         vocab_size=VOCABULARY, hidden_size=DIM, intermediate_size=3 * DIM, num_hidden_layers=LAYERS,
         num_attention_heads=HEADS, num_key_value_heads=KV_HEADS, tie_word_embeddings=True, use_cache=False,
     )  # fmt: skip
     model = LlamaForCausalLM(config).to(hardware.device).train()
     optimizer = torch.optim.AdamW(model.parameters(), LR, fused=True)
+    forward = torch.compile(model) if compiles else model
     at_once = max(hardware.micro_batch_tokens(DIM, LAYERS) // (rows.shape[1] - 1), 1)
     micro_batches = torch.from_numpy(rows[:, :-1]).to(hardware.device).split(at_once)
 
     def step() -> None:
         for ids in micro_batches:
             with hardware.autocast():
-                loss = model(ids, labels=ids).loss / len(micro_batches)
+                loss = forward(ids, labels=ids).loss / len(micro_batches)
             loss.backward()
         torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
         optimizer.step()
@@ -55,9 +56,9 @@ def theirs(rows: np.ndarray, hardware: Hardware) -> Callable[[], None]:
     return step
 
 
-def matmuls(multiply: Callable, square: torch.Tensor) -> None:
+def matmuls(square: torch.Tensor) -> None:
     for _ in range(MATMULS):
-        multiply(square, square)
+        linear(square, square)
 
 
 def llama_flops(model: Llama, length: int) -> int:
@@ -67,12 +68,21 @@ def llama_flops(model: Llama, length: int) -> int:
 
 def main() -> None:
     arguments = parser(__doc__, rounds=3)
-    arguments.add_argument("--lengths", type=int, nargs="+", default=[1024, 8192])
+    arguments.add_argument("--lengths", type=int, nargs="+", default=[1024, 2048])
     arguments.add_argument(
         "--tokens", type=int, default=4096, help="in a step, or one document if that is more"
     )
     arguments.add_argument("--precision", default="auto", help="on a CPU, auto is fp32")
+    arguments.add_argument(
+        "--compile", action="store_true", help="also time transformers under torch.compile"
+    )
+    arguments.add_argument(
+        "--onednn",
+        action="store_true",
+        help="let lmexp call oneDNN in fp32 on AMD, where transformers has MKL",
+    )
     args = arguments.parse_args()
+    ONEDNN.is_avoided = not args.onednn
     hardware = Hardware("cpu" if args.device.type == "cpu" else "auto", args.precision)
     square = torch.randn(SQUARE, SQUARE, device=hardware.device, dtype=hardware.inference_dtype)
 
@@ -83,21 +93,16 @@ def main() -> None:
             len(rows) * length,
         )
         contenders = {"Llama": ours(llama, rows, hardware), "XoneLM": ours(XoneLM(), rows, hardware)}
-        rates = {}
-        if length == args.lengths[0]:
-            contenders["transformers"] = theirs(rows, hardware)
-            rates = {"torch.matmul": torch.matmul, "lmexp's own matmul": linear}
-        timed = {name: partial(matmuls, multiply, square) for name, multiply in rates.items()}
-        seconds = alternate(contenders | timed, args.rounds)
+        contenders["transformers"] = theirs(rows, hardware, compiles=False)
+        if args.compile:
+            contenders["transformers, compiled"] = theirs(rows, hardware, compiles=True)
+        seconds = alternate(contenders | {"matmul": partial(matmuls, square)}, args.rounds)
 
         print(f"Documents of {length:,} tokens, {hardware.name}, {hardware.precision}")
         report({name: seconds[name] for name in contenders}, "Llama", tokens)
         reached = llama_flops(llama, length) * tokens / statistics.median(seconds["Llama"])
-        for name in rates:
-            rate = 2 * MATMULS * SQUARE**3 / statistics.median(seconds[name])
-            print(
-                f"Llama's {reached / 1e9:,.0f} GFLOP/s are {reached / rate:.0%} of {name}'s {rate / 1e9:,.0f}"
-            )
+        rate = 2 * MATMULS * SQUARE**3 / statistics.median(seconds["matmul"])
+        print(f"Llama's {reached / 1e9:,.0f} GFLOP/s are {reached / rate:.0%} of a large matmul's")
 
 
 if __name__ == "__main__":

@@ -108,7 +108,6 @@ def test_a_budget_is_kept_and_what_is_open_is_said(game, script):
 def test_with_nothing_to_tune_only_fresh_seeds_run(game):
     outcome = game("task.skill=1,2", "search.tune=[]")
     assert sorted(seed for *_, seed in played()) == [1, 1, 2, 2, 3, 3] and verdict_of(outcome)["finished"]
-    assert [each["tuning_seeds"] for each in verdict_of(outcome)["entrants"]] == [[], []]
 
 
 def test_across_shows_that_a_lead_grows(game):

@@ -39,6 +39,8 @@ QUANTIZE = ["calibration.samples=2", "calibration.seq_len=32", "eval_max_tokens=
 JOBS = {
     "xonelm": ("train", [*TEXT, "previews=null"], "val_loss"),
     "llama": ("train", [*TEXT, "model=llama", "optimizer=adamw", "hardware.activation_checkpointing=true"], "val_loss"),
+    "nanochat": ("train", [*TEXT, "model=nanochat", "optimizer=muon", "model.windows=[8]", "diagnostics=true"],
+                 "val_loss"),
     "sft": ("train", [*CHAT, *FROM_LLAMA, NO_NOISE, "score_samples=2", "task.max_new_tokens=4"], "val_loss"),
     "dpo": ("train", [*TRAIN, *FROM_LLAMA, "task=dpo", "data.path=pairs.jsonl", "adapter=lora", "lr=0.01"], "val_loss"),
     "distill": ("train", [*TEXT, "task=distill", "task.target=llama"], "val_kl"),

@@ -5,10 +5,14 @@ import sys
 from pathlib import Path
 
 import pytest
+import torch
 
 from lmexp.cli.app import CONF
+from lmexp.data.batch import Batch
+from lmexp.kernels.attention import PACKED_ATTENTION
+from lmexp.training.neftune import neftune
 from tests.devices.jobs import CHAT, JOBS, TEXT, ragged_log_probs, run_jobs
-from tests.samples import ROOT
+from tests.samples import ROOT, small_model
 
 WITHOUT_A_MODEL = {"clean", "compare", "dashboard", "doctor", "push", "runs", "scaling"}
 WITHOUT_AN_END = {"serve"}  # it has the decoding loop of task=generate
@@ -112,8 +116,47 @@ def test_a_rounds_launches_and_waits_do_not_grow_from_2_sequences_to_64():
 @pytest.mark.parametrize(("precision", "tolerance"), [("fp32", 2e-3), ("auto", 5e-2)])
 def test_every_task_gives_the_cpus_result_on_a_gpu(precision, tolerance, monkeypatch, tmp_path, capsys):
     found = run_jobs("hardware=auto", f"hardware.precision={precision}")
-    assert "failed its check" not in capsys.readouterr().err
+    warnings = capsys.readouterr().err
+    assert "failed its check" not in warnings
+    if precision == "auto" and torch.cuda.get_device_capability() >= (8, 0):
+        assert "Flash attention" not in warnings  # under QLoRA too
     in_folder("cpu", monkeypatch, tmp_path)
     expected = run_jobs("hardware=cpu")
     del found["generate"], expected["generate"]  # rounding can turn a sample
     assert found == pytest.approx(expected, rel=tolerance)
+
+
+@pytest.mark.gpu
+def test_sequences_of_unequal_lengths_decode_on_a_gpu_as_on_the_cpu():
+    found = ragged_log_probs("cuda")
+    for name, expected in ragged_log_probs("cpu").items():
+        assert found[name] == pytest.approx(expected, abs=1e-2), name
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize("has_flash", [True, False])
+@pytest.mark.parametrize("options", [{"windows": [100, None], "max_positions": 2048}, {"chunk_size": 600}])
+def test_long_windows_in_bf16_give_the_gradients_of_fp32(device, has_flash, options, monkeypatch):
+    monkeypatch.setattr(PACKED_ATTENTION, "is_avoided", not has_flash)
+    model = small_model("llama" if "windows" in options else "xonelm", **options)
+    batch = Batch.from_documents([torch.randint(64, (length,)).tolist() for length in (1300, 700, 1)])
+    probe, gradients = torch.randn(2001, model.embedding.embedding_dim), []
+    for place, is_mixed in ("cpu", False), (device, True):
+        with torch.autocast(place, torch.bfloat16, enabled=is_mixed):
+            hidden = model.to(place).hidden_states(batch.to(torch.device(place)))
+        [gradient] = torch.autograd.grad(hidden, model.embedding.weight, probe.to(hidden))
+        gradients.append(gradient.cpu())
+    assert (gradients[1] - gradients[0]).norm() < 0.15 * gradients[0].norm()
+
+
+@pytest.mark.gpu
+def test_neftunes_noise_on_a_gpu_does_not_depend_on_the_micro_batch():
+    model = small_model("llama").cuda()
+
+    def embedded(lengths, origins):
+        batch = Batch(torch.zeros(sum(lengths), dtype=torch.long), lengths, origins=origins)
+        with neftune(model, batch, alpha=5, seed=0, step=1):
+            return model.embedding(batch.tokens.cuda())
+
+    both = embedded((4, 5), (0, 5))
+    assert torch.equal(both[4:], embedded((5,), (5,))) and not torch.equal(both[0], both[1])

@@ -94,7 +94,7 @@ class Stage:
         return {
             "name": name,
             "tuned": dict(tuning.values),
-            "tuning_seeds": [tuning.seed] if tuning.values else [],
+            "tuning_seeds": [tuning.seed],
             "settings_tried": max(len(tuning.tried), 1),
             "seeds": [run.seed for run in runs],
             "diverged_seeds": self.standing.diverged.get(name, []),
