@@ -13,7 +13,7 @@ repetition_penalty: null # above 1, tokens that are in the prompt or the answer 
 stop: [] # strings that end a generation
 n: null # samples of each prompt; null is one
 schema: null # a JSON Schema's file, which every answer then follows
-keep: null # a scorer: final_number, exact_match or module.function; answers that score under 1 are dropped
+keep: null # a scorer: final_number, exact_match, json_fields or module.function; answers that score under 1 are dropped
 output: null # a .jsonl file for the prompts' rows with their answers; the same command continues it
 draft: null # a smaller model with the same tokenizer, for speculative decoding; see docs/drafts.md
 draft_length: 3 # tokens that it proposes at a time; task=draft finds the best number

@@ -10,7 +10,7 @@ weight_decay: 0.0
 log_interval: 1
 task:
   _target_: lmexp.tasks.Grpo
-  rewards: null # summed, as in [final_number,my_rewards.brief]; exact_match and rouge_l are built in too
+  rewards: null # summed, as in [final_number,my_rewards.brief]; exact_match, rouge_l and json_fields are built in too
   group_size: 8 # answers to each prompt
   max_new_tokens: 128 # of each answer
   temperature: 1.0 # of sampling, and of the distribution that is trained

@@ -5,8 +5,6 @@ import atexit
 import copy
 import inspect
 import math
-import pkgutil
-import re
 import traceback
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
@@ -17,15 +15,8 @@ from typing import Any, NamedTuple
 from lmexp.checks import RewardFailed, UserError, first_line
 from lmexp.data.chat.messages import final_answer
 from lmexp.data.store.prompts import PromptRow
-from lmexp.evaluation.scorers import exact_match, final_number, json_fields, rouge_l
+from lmexp.evaluation.scorers import BUILT_IN, find_function
 
-# These compare an answer with the row's own.
-BUILT_IN: dict[str, Callable[[str, str], float]] = {
-    "final_number": final_number,
-    "exact_match": exact_match,
-    "rouge_l": rouge_l,
-    "json_fields": json_fields,
-}
 NOT_COLUMNS = ("prompt", "completion", "completion_ids")  # TRL keeps these from its rewards too
 
 
@@ -66,16 +57,10 @@ class Reward:
 
     @classmethod
     def load(cls, name: str) -> "Reward":
-        try:
-            function = BUILT_IN.get(name) or pkgutil.resolve_name(name)
-        except (ImportError, AttributeError, ValueError) as error:
-            raise UserError(
-                f"task.rewards: {name} cannot be imported ({error}). "
-                f"Write module.function, or one of {', '.join(BUILT_IN)}."
-            ) from None
-        if not callable(function) or inspect.isclass(function):
+        short, function = find_function(name, "task.rewards")
+        if inspect.isclass(function):
             raise UserError(f"task.rewards: {name} should be a function.")
-        return cls(re.split("[.:]", name)[-1], function)
+        return cls(short, function)
 
     @property
     def reads_columns(self) -> bool:

@@ -36,7 +36,7 @@ def exact_match(prediction: str, reference: str, prompt: str = "") -> float:
     return float(prediction.casefold().split() == reference.casefold().split())
 
 
-def rouge_l(prediction: str, reference: str) -> float:
+def rouge_l(prediction: str, reference: str, prompt: str = "") -> float:
     """F1 of the longest common subsequence of words, without stemming."""
     ours, theirs = words(prediction), words(reference)
     lengths = [0] * (len(theirs) + 1)
@@ -117,30 +117,36 @@ def _same_value(said: Any, expected: Any) -> bool:
     return said == expected and isinstance(said, bool) == isinstance(expected, bool)  # Python has True == 1
 
 
-BUILT_IN: dict[str, Scorer] = {"final_number": final_number, "json_fields": json_fields}
+# Each compares an answer with the row's own. They serve as scorers, as rewards and for `task.keep`.
+BUILT_IN: dict[str, Scorer] = {
+    "final_number": final_number,
+    "json_fields": json_fields,
+    "exact_match": exact_match,
+    "rouge_l": rouge_l,
+}
 
 
-def load_scorers(names: Sequence[str], key: str = "scorers") -> dict[str, Scorer]:
-    """A built-in one by its name, and the user's functions from names such as `my_module.my_scorer`."""
+def find_function(name: str, key: str) -> tuple[str, Callable[..., Any]]:
+    """Its short name, and a built-in scorer or the user's function from a name such as `my_module.my_scorer`."""
+    try:
+        function = BUILT_IN.get(name) or pkgutil.resolve_name(name)
+    except (ImportError, AttributeError, ValueError) as error:
+        raise UserError(
+            f"{key}: {name} cannot be imported ({error}). Write module.function, or one of {', '.join(BUILT_IN)}."
+        ) from None
+    if not callable(function):
+        raise UserError(f"{key}: {name} should be a function.")
+    return re.split("[.:]", name)[-1], function
+
+
+def load_scorers(names: Sequence[str]) -> dict[str, Scorer]:
     scorers: dict[str, Scorer] = {}
     for name in names:
-        try:
-            scorer = BUILT_IN.get(name) or pkgutil.resolve_name(name)
-        except (ImportError, AttributeError, ValueError) as error:
-            raise UserError(f"{key}: {name} cannot be imported ({error}). Write module.function.") from None
-        short = re.split("[.:]", name)[-1]
-        if not callable(scorer) or short in (*MEASURES, *scorers):
-            raise UserError(f"{key}: {name} should be a function whose name no other measure has.")
+        short, scorer = find_function(name, "scorers")
+        if short in (*MEASURES, *scorers):
+            raise UserError(f"scorers: {name} should be a function whose name no other measure has.")
         scorers[short] = scorer
     return scorers
-
-
-def load_keeping_scorer(name: str) -> tuple[Scorer, bool]:
-    """The scorer, and whether it is known to need a reference."""
-    if built_in := (BUILT_IN | {"exact_match": exact_match}).get(name):
-        return built_in, True
-    [scorer] = load_scorers([name], "task.keep").values()
-    return scorer, False
 
 
 def scored(name: str, scorer: Scorer, prediction: str, reference: str, prompt: str) -> float:

@@ -1,6 +1,5 @@
 """Generated answers to held-out prompts, measured against the references."""
 
-import json
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from statistics import fmean
@@ -19,7 +18,7 @@ from lmexp.inference.engine import InferenceEngine
 from lmexp.inference.grammars import Schema
 from lmexp.inference.requests import Generation, Request
 from lmexp.inference.sampling import Sampling
-from lmexp.runtime.files import to_json, write_text
+from lmexp.runtime.files import as_json_values, to_json, write_text
 from lmexp.runtime.seeds import derive_seed
 from lmexp.tracking import console
 from lmexp.tracking.run import Run
@@ -68,7 +67,7 @@ class Scoring:
         self, rows: list[Row], examples: list[Example], sources: list[HeldOutRow | None], tokenizer: Tokenizer
     ) -> dict[str, Any]:
         """Shows them, and gives their keys for result.json."""
-        measure = next((name for name in self.scorers if name in BUILT_IN), "rouge_l")
+        measure = next((name for name in self.scorers if self.scorers[name] in BUILT_IN.values()), "rouge_l")
         cases = []
         for row, example, source in zip(rows, examples, sources, strict=True):
             question = source.messages[-1]["content"] if source else tokenizer.decode(example.prompt)
@@ -138,8 +137,7 @@ def _question_row(example: Example, tokenizer: Tokenizer) -> Row:
 def _save(rows: list[Row], sources: list[HeldOutRow | None], run: Run) -> None:
     lines = []
     for row, source in zip(rows, sources, strict=True):
-        # Tables also hold dates and decimals, which become text.
-        columns = json.loads(json.dumps(source.columns, default=str)) if source else {}
+        columns = as_json_values(source.columns) if source else {}
         others = {name: value for name, value in columns.items() if name not in OWN_KEYS}
         lines.append(to_json(row | others) + "\n")
     write_text(run.folder / "predictions.jsonl", "".join(lines))

@@ -68,6 +68,11 @@ def to_json(value: Any, indent: int | None = None) -> str:
     return json.dumps(finite(value), indent=indent, ensure_ascii=False)
 
 
+def as_json_values(row: dict[str, Any]) -> dict[str, Any]:
+    """A table's row as JSON would give it back. Its dates and decimals become text."""
+    return json.loads(to_json(json.loads(json.dumps(row, default=str))))
+
+
 def write_json(path: Path, value: Any) -> None:
     write_text(path, to_json(value, indent=2) + "\n")
 

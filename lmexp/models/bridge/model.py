@@ -18,7 +18,7 @@ from lmexp.kernels.attention import avoid_cudnn_attention
 from lmexp.kernels.matmul import Linear
 from lmexp.models.adapters.layers import LoraLinear, linear_layers
 from lmexp.models.auxiliary import add_loss
-from lmexp.models.base import LanguageModel
+from lmexp.models.base import LanguageModel, soft_capped
 from lmexp.models.bridge.architecture import TransformersArchitecture
 from lmexp.models.bridge.balance import balance_losses, balance_weight
 from lmexp.models.bridge.cache import TransformersCache, extend_all
@@ -211,7 +211,7 @@ class TransformersModel(LanguageModel):
         logits = self.head(hidden)
         if self.logit_scale != 1:
             logits = logits * self.logit_scale
-        return torch.tanh(logits / self.soft_cap) * self.soft_cap if self.soft_cap else logits
+        return soft_capped(logits, self.soft_cap)
 
     def head_parameters(self) -> Iterator[nn.Parameter]:
         return self.head.parameters()

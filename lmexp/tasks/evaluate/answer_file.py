@@ -13,7 +13,7 @@ from lmexp.data.chat.messages import REASONING_FIELDS
 from lmexp.data.chat.source import PARTS
 from lmexp.data.readers.fields import field_name, is_filled
 from lmexp.data.readers.prompts import ANSWER_FIELDS, Prompt
-from lmexp.runtime.files import check_format, read_json, to_json, write_json
+from lmexp.runtime.files import as_json_values, check_format, read_json, to_json, write_json
 
 FORMAT_VERSION = 1  # of the record beside the file
 ANSWER_KEYS = ("completion", "reasoning_content", "sample", "finish_reason")
@@ -49,8 +49,7 @@ def prompt_columns(prompt: Prompt, system: str | None) -> Row:
         }
     if prompt.reference is not None:
         row["reference"] = prompt.reference
-    # Tables also hold dates and decimals.
-    return json.loads(to_json(json.loads(json.dumps(row, default=str))))
+    return as_json_values(row)
 
 
 class AnswerFile:

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from lmexp.checks import Count, UserError, check_limit, listed
 from lmexp.data.readers.prompts import ANSWER_FIELDS, Prompt, check_system, read_prompts
-from lmexp.evaluation.scorers import Scorer, load_keeping_scorer, scored
+from lmexp.evaluation.scorers import BUILT_IN, Scorer, find_function, scored
 from lmexp.inference.engine import InferenceEngine, warm_up
 from lmexp.inference.grammars import read_schema
 from lmexp.inference.reasoning import split_reasoning
@@ -155,7 +155,8 @@ class Generate(Task):
     def _keeping_scorer(self, prompts: list[Prompt]) -> Scorer | None:
         if not self.keep:
             return None
-        scorer, needs_reference = load_keeping_scorer(self.keep)
+        _, scorer = find_function(self.keep, "task.keep")
+        needs_reference = self.keep in BUILT_IN
         for prompt in prompts if needs_reference else ():
             if prompt.reference is None:
                 raise UserError(

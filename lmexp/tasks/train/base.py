@@ -26,7 +26,7 @@ from lmexp.tasks.train import summaries
 from lmexp.tasks.train.data import TrainingData, prepare_data
 from lmexp.tasks.train.length import scaled_steps
 from lmexp.tasks.train.model import check_source, starting_model
-from lmexp.tracking import runs
+from lmexp.tracking import console, runs
 from lmexp.tracking.comparability import LOSS_UNIT, OWN_ANSWERS
 from lmexp.tracking.metric import Metric
 from lmexp.training.checkpoints import Checkpoints
@@ -186,10 +186,21 @@ def check_on_policy(job: Job, what: str) -> None:
     if job.hardware.sharded:
         raise UserError(f"{what} samples from a whole model in each process. Use hardware.parallel=ddp.")
     job.run.inputs.measured_on[OWN_ANSWERS] = "yes"
-    for key in "objective", "z_loss_weight", "max_tokens", "max_bytes":
+    refuse_keys(job, what, "objective", "z_loss_weight")
+    refuse_keys(job, what, "max_tokens", "max_bytes", fix="Give the length as max_steps or epochs")
+
+
+def refuse_keys(job: Job, what: str, *keys: str, fix: str = "Drop it") -> None:
+    for key in keys:
         if job.config.get(key):
-            fix = "Give the length as max_steps or epochs" if key.startswith("max_") else "Drop it"
             raise UserError(f"{what} does not use {key}. {fix}.")
+
+
+def warn_of_random_weights(job: Job, method: str) -> None:
+    if job.source.path is None:
+        console.warn(
+            f"{method} starts from random weights. To start from a model, add model=pretrained model.path=…"
+        )
 
 
 def _check_optimizer(job: Job) -> None:

@@ -16,7 +16,7 @@ from lmexp.models.formats.folder import is_quantized, load_model, load_tokenizer
 from lmexp.models.sources import Pretrained, model_factory
 from lmexp.models.transforms import Transform, chosen_layers, keep_layers
 from lmexp.tasks.job import Job, check_context
-from lmexp.tasks.train.base import TrainingTask, check_on_policy
+from lmexp.tasks.train.base import TrainingTask, check_on_policy, refuse_keys
 from lmexp.tasks.train.data import TrainingData, prepare_data
 from lmexp.tracking import console
 from lmexp.tracking.commands import command
@@ -61,12 +61,8 @@ class Distill(TrainingTask):
         tokenizer = job.tokenizer_of(self.teacher)
         if job.tokenizer_settings.path:
             raise UserError("A draft takes its target's tokenizer. Drop tokenizer.path.")
-        if job.config.get("objective"):
-            raise UserError("task=distill has its own objective. Drop objective=.")
-        if job.settings.score_samples:
-            raise UserError(
-                "score_samples works with task=sft and task=grpo only. For a draft, use evaluate.py task=score."
-            )
+        refuse_keys(job, "task=distill", "objective")
+        refuse_keys(job, "task=distill", "score_samples", fix="For a draft, use evaluate.py task=score")
         if job.data.kind == "chat" and not tokenizer.chat_template:
             raise UserError(
                 f"{job.data} is chat data, but the target has no chat template. "

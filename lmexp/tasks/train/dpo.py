@@ -2,12 +2,11 @@
 
 from dataclasses import dataclass
 
-from lmexp.checks import Count, Positive, UserError
+from lmexp.checks import Count, Positive
 from lmexp.data.sampler import Sampler
 from lmexp.tasks.job import Job
-from lmexp.tasks.train.base import TrainingTask
+from lmexp.tasks.train.base import TrainingTask, refuse_keys, warn_of_random_weights
 from lmexp.tasks.train.data import TrainingData
-from lmexp.tracking import console
 from lmexp.training.objectives.base import Objective
 from lmexp.training.objectives.dpo import DirectPreference
 
@@ -22,15 +21,8 @@ class Dpo(TrainingTask):
     def check(self, job: Job) -> None:
         super().check(job)
         job.data.use_pairs()
-        if job.config.get("objective"):
-            raise UserError("task=dpo has its own objective. Drop objective=.")
-        if job.source.path is None:
-            console.warn(
-                "DPO starts from random weights. To start from a model, add model=pretrained model.path=…"
-            )
-        for key in "score_samples", "z_loss_weight":
-            if getattr(job.settings, key):
-                raise UserError(f"task=dpo does not use {key}. Drop it.")
+        refuse_keys(job, "task=dpo", "objective", "score_samples", "z_loss_weight")
+        warn_of_random_weights(job, "DPO")
 
     def objective(self, job: Job, data: TrainingData) -> Objective:
         return DirectPreference(self.beta)

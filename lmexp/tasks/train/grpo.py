@@ -20,10 +20,9 @@ from lmexp.runtime import processes
 from lmexp.runtime.files import digest
 from lmexp.tasks.job import Job
 from lmexp.tasks.train import summaries
-from lmexp.tasks.train.base import TrainingTask, check_on_policy
+from lmexp.tasks.train.base import TrainingTask, check_on_policy, warn_of_random_weights
 from lmexp.tasks.train.data import TrainingData, prepare_data
 from lmexp.tasks.train.sft import score_best
-from lmexp.tracking import console
 from lmexp.tracking.commands import command
 from lmexp.tracking.comparability import REWARD
 from lmexp.tracking.run import MENDABLE_CODE, Run
@@ -61,10 +60,7 @@ class Grpo(TrainingTask):
         check_on_policy(job, "task=grpo")
         read_schema(self.schema)
         load_scorers(job.settings.scorers)
-        if job.source.path is None:
-            console.warn(
-                "GRPO starts from random weights. To start from a model, add model=pretrained model.path=…"
-            )
+        warn_of_random_weights(job, "GRPO")
 
     def training_data(self, job: Job) -> TrainingData:
         return prepare_data(job, adds_template=False)  # nothing here could teach a model new chat tokens

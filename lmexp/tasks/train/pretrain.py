@@ -2,10 +2,10 @@
 
 from dataclasses import dataclass
 
-from lmexp.checks import Count, UserError
+from lmexp.checks import Count
 from lmexp.data.sampler import Sampler
 from lmexp.tasks.job import Job
-from lmexp.tasks.train.base import TrainingTask
+from lmexp.tasks.train.base import TrainingTask, refuse_keys
 
 
 @dataclass(frozen=True)
@@ -15,8 +15,9 @@ class Pretrain(TrainingTask):
     def check(self, job: Job) -> None:
         super().check(job)
         job.data.expect("text")
-        if job.settings.score_samples:
-            raise UserError("score_samples needs answers to score, so it works with task=sft only.")
+        refuse_keys(
+            job, "task=pretrain", "score_samples", fix="It needs answers, as task=sft and task=grpo have"
+        )
 
     def default_steps(self, sampler: Sampler) -> int:
         return sampler.steps_for(self.default_tokens or sampler.tokens_per_epoch)
