@@ -139,7 +139,8 @@ def _try_tiles(device: torch.device) -> Pairs:
             mask = torch.where(is_seen, bias[:, distance.clamp(0, reach - 1)], -math.inf)
             mask[:, :, :hub_size] = -1.0
             k, v = (x.repeat_interleave(2, dim=1) for x in (k, v))
-            outputs.append(plain_attention(*(x.transpose(0, 1) for x in (q, k, v)), mask, scale=0.2))
+            q, k, v = (x.transpose(0, 1) for x in (q, k, v))
+            outputs.append(plain_attention(q, k, v, mask, scale=0.2))
         return torch.cat(outputs, dim=1).transpose(0, 1)
 
     def fast(query: Tensor, key: Tensor, value: Tensor) -> Tensor:
