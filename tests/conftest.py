@@ -1,5 +1,6 @@
 """Every test runs offline, in a folder of its own, with a cache that only the tests use."""
 
+import gc
 import json
 import os
 import sys
@@ -44,6 +45,9 @@ def own_folder(tmp_path, monkeypatch):
     torch.manual_seed(0)
     yield
     forget_plugins()
+    # Or each full collection would scan all that the earlier tests have imported, for half a second.
+    gc.collect()
+    gc.freeze()
 
 
 @dataclass

@@ -14,6 +14,7 @@ from lmexp.components import bind, build, target_of
 from lmexp.data.cleaning.settings import Cleaning, cleaning_keys
 from lmexp.data.readers.detect import FILE_SOURCES, detect_kind
 from lmexp.data.readers.files import name_of
+from lmexp.data.records import Record, Turn
 from lmexp.data.source import DataSource, Kind
 from lmexp.data.store.cache import CACHE_VERSION, cached
 from lmexp.data.store.corpus import Corpus, why_empty
@@ -90,6 +91,10 @@ class Mixture(DataSource):
     def tokenizer_sample(self, share: float = 1.0) -> Iterator[str]:
         samples = (source.tokenizer_sample(share / len(self.sources)) for source in self.sources.values())
         return itertools.chain.from_iterable(samples)
+
+    def _held_out(self) -> Iterator[tuple[list[Turn], Record]]:
+        for source in self.sources.values():
+            yield from source._held_out()
 
     def check_unchanged(self) -> None:
         for source in self.sources.values():

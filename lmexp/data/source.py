@@ -10,7 +10,7 @@ from typing import Any, Literal, Protocol, Self
 import numpy as np
 
 from lmexp.checks import Count, Share, UserError
-from lmexp.data.records import Record, Rejected
+from lmexp.data.records import Record, Rejected, Turn, with_system
 from lmexp.data.store.cache import CACHE_VERSION, cached
 from lmexp.data.store.corpus import Corpus
 from lmexp.data.store.encode import ChatEncoder, Encoder, TextEncoder
@@ -243,8 +243,14 @@ class DataSource:
         for item in self._checked(self.validation_records(), None):
             yield "val", item
 
-    def held_out_records(self) -> Iterator[Record]:
-        return (item for split, item in self._split() if split == "val" and isinstance(item, Record))
+    def held_out_conversations(self) -> Iterator[tuple[list[Turn], dict[str, Any] | None]]:
+        """Each with its template's arguments."""
+        return ((turns, record.template_args) for turns, record in self._held_out())
+
+    def _held_out(self) -> Iterator[tuple[list[Turn], Record]]:
+        for split, item in self._split():
+            if split == "val" and isinstance(item, Record) and isinstance(item.content, list):
+                yield with_system(item.content, self.system), item
 
     def tokenizer_sample(self, share: float = 1.0) -> Iterator[str]:
         """Training text, thinned evenly to a `share` of what the trainer can count in memory."""

@@ -1,6 +1,7 @@
 """`data=tokens`: a token store that already exists, checked before it is used."""
 
 import hashlib
+from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -9,6 +10,7 @@ import numpy as np
 
 from lmexp.checks import Count, UserError
 from lmexp.data.readers.find import fetch
+from lmexp.data.records import Record, Turn
 from lmexp.data.source import DataSource, Kind
 from lmexp.data.store.cache import CACHE_VERSION, cached
 from lmexp.data.store.corpus import SPLITS, Corpus, Split, is_supervised
@@ -49,6 +51,9 @@ class TokenData(DataSource):
         raise UserError(
             f"This task reads prompts from their files, and {self} is a token store. Use data=chat."
         )
+
+    def _held_out(self) -> Iterator[tuple[list[Turn], Record]]:
+        return iter(())  # a store has tokens, and no turns
 
     def tokenizer(self, vocab_size: int) -> Tokenizer:
         if not (self.folder / "tokenizer.json").exists():

@@ -9,8 +9,7 @@ from lmexp.checks import UserError
 from lmexp.data.chat.messages import Message
 from lmexp.data.chat.template import shared_start
 from lmexp.data.examples import Example
-from lmexp.data.mixture import text_sources
-from lmexp.data.records import message_of, with_system
+from lmexp.data.records import message_of
 from lmexp.data.source import DataSource
 from lmexp.data.tokenizer import Tokenizer
 
@@ -54,12 +53,9 @@ def _take_closest(rows: list[HeldOutRow], reference: str) -> HeldOutRow | None:
 
 
 def _held_out_rows(data: DataSource) -> Iterator[HeldOutRow]:
-    for source in text_sources(data):
-        for record in source.held_out_records():
-            assert isinstance(record.content, list), "a source of kind chat yields lists of turns"
-            turns = with_system(record.content, source.system)
-            messages = [message_of(turn) for turn in turns]
-            for index in reversed(range(1, len(turns))):
-                if turns[index].role == "assistant":
-                    answer = turns[index].content.strip()
-                    yield HeldOutRow(messages[:index], record.template_args, answer, record.source_row or {})
+    for turns, record in data._held_out():
+        messages = [message_of(turn) for turn in turns]
+        for index in reversed(range(1, len(turns))):
+            if turns[index].role == "assistant":
+                answer = turns[index].content.strip()
+                yield HeldOutRow(messages[:index], record.template_args, answer, record.source_row or {})

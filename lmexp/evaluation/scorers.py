@@ -1,16 +1,17 @@
 """Measures of one answer."""
 
 import json
-import pkgutil
 import re
 import unicodedata
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from fractions import Fraction
 from typing import Any
 
 from lmexp.checks import UserError
 from lmexp.data.chat.messages import final_answer
 from lmexp.tracking.keys import flatten
+from lmexp.tracking.user_code import import_function
 
 Scorer = Callable[[str, str, str], float]  # prediction, reference, prompt
 MEASURES = ("exact_match", "rouge_l", "mean_length", "stop_rate", "repetition")
@@ -22,6 +23,7 @@ NUMBER = re.compile(
     r"(?:(?<![\w)])-)?(?:(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+)(?:\.\d+|/[1-9]\d*)?|(?<![\w.])\.\d+)"
 )
 RESULT_MARK = re.compile(r"####(?= *-?[\d.,/]+ *$)|\\boxed\{", re.MULTILINE)  # not a Markdown heading
+JSON_STRING = re.compile(r'\s*".*"\s*')
 LONGEST_NUMBER = 1000  # characters
 
 
@@ -31,9 +33,16 @@ def words(text: str) -> list[str]:
     return UNSPACED.sub(r" \g<0> ", kept).split()
 
 
+def normalized(text: str) -> str:
+    """Without letter case, extra white space, or the quotes in which a schema's enum gives a label."""
+    if JSON_STRING.fullmatch(text):
+        with suppress(ValueError):
+            text = json.loads(text)
+    return " ".join(text.casefold().split())
+
+
 def exact_match(prediction: str, reference: str, prompt: str = "") -> float:
-    """Equal but for letter case and the amount of white space."""
-    return float(prediction.casefold().split() == reference.casefold().split())
+    return float(normalized(prediction) == normalized(reference))
 
 
 def rouge_l(prediction: str, reference: str, prompt: str = "") -> float:
@@ -128,14 +137,7 @@ BUILT_IN: dict[str, Scorer] = {
 
 def find_function(name: str, key: str) -> tuple[str, Callable[..., Any]]:
     """Its short name, and a built-in scorer or the user's function from a name such as `my_module.my_scorer`."""
-    try:
-        function = BUILT_IN.get(name) or pkgutil.resolve_name(name)
-    except (ImportError, AttributeError, ValueError) as error:
-        raise UserError(
-            f"{key}: {name} cannot be imported ({error}). Write module.function, or one of {', '.join(BUILT_IN)}."
-        ) from None
-    if not callable(function):
-        raise UserError(f"{key}: {name} should be a function.")
+    function = BUILT_IN.get(name) or import_function(name, key, BUILT_IN)
     return re.split("[.:]", name)[-1], function
 
 

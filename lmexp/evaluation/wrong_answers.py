@@ -6,7 +6,7 @@ from statistics import fmean
 from typing import Any, NamedTuple
 
 from lmexp.data.examples import shortened
-from lmexp.evaluation.scorers import exact_match, field_matches
+from lmexp.evaluation.scorers import exact_match, field_matches, normalized
 from lmexp.tracking import console
 
 SHOWN_CASES = 5
@@ -26,12 +26,12 @@ class Case(NamedTuple):
 
 def confusion(cases: Sequence[Case]) -> list[dict[str, Any]] | None:
     """How often each label got each answer, most often first. None unless the references are short and recur."""
-    labels = {_plain(case.reference): case.reference.strip() for case in cases}
+    labels = {normalized(case.reference): case.reference.strip() for case in cases}
     are_short = all(0 < len(label) <= LONGEST_LABEL and "\n" not in label for label in labels.values())
     if not are_short or not 2 <= len(labels) <= len(cases) / 2:
         return None
     counts = Counter(
-        (labels[_plain(case.reference)], labels.get(_plain(case.prediction), case.prediction.strip()))
+        (labels[normalized(case.reference)], labels.get(normalized(case.prediction), case.prediction.strip()))
         for case in cases
     )
     return [
@@ -85,11 +85,6 @@ def show_confusion(pairs: list[dict[str, Any]]) -> None:
 def show_fields(scores: dict[str, float]) -> None:
     worst = sorted(scores.items(), key=lambda pair: pair[1])[:SHOWN_ROWS]
     console.table("JSON fields, the worst first", ["field", "share right"], worst)
-
-
-def _plain(text: str) -> str:
-    """Texts that `exact_match` takes for equal become equal."""
-    return " ".join(text.casefold().split())
 
 
 def _one_line(text: str) -> str:

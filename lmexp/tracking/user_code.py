@@ -10,7 +10,7 @@ import pickle
 import pkgutil
 import secrets
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from importlib.machinery import ModuleSpec, PathFinder
 from pathlib import Path
@@ -170,3 +170,16 @@ def _definition(item: Any) -> list[str]:
         with suppress(OSError):  # typed at Python's own prompt
             sources.append(inspect.getsource(member))
     return sources
+
+
+def import_function(name: str, key: str, built_in: Iterable[str]) -> Callable[..., Any]:
+    """The user's function, from a name such as `my_module.my_scorer`. `built_in` are the key's other values."""
+    try:
+        function = pkgutil.resolve_name(name)
+    except (ImportError, AttributeError, ValueError) as error:
+        raise UserError(
+            f"{key}: {name} cannot be imported ({error}). Write module.function, or one of {', '.join(built_in)}."
+        ) from None
+    if not callable(function):
+        raise UserError(f"{key}: {name} should be a function.")
+    return function

@@ -47,7 +47,7 @@ def test_each_job_has_a_folder_and_a_wandb_run(script, text_args, with_wandb):
     sweep = script(
         "train", "-m", *text_args, "lr=1e-3,3e-3", "optimizer=luminav,adamw", "max_steps=20", "previews=null"
     )
-    assert sweep.code == 0 and sweep.out.count("wandb sync") == 4
+    assert sweep.code == 0 and sweep.out.count("wandb sync") == 1 and "/*/wandb/offline-run-*" in sweep.out
     seen = set()
     for folder in (path for path in sweep.folder.iterdir() if path.is_dir()):
         run, config, history, exits = wandb_run(folder)

@@ -125,7 +125,7 @@ def test_an_entrant_that_diverges_on_a_fresh_seed_loses_and_has_no_mean(seeds):
 
 @pytest.mark.parametrize(("seeds", "tuned"), [({0}, (("lr", 1e-3),)), ({2}, ()), ({1, 2, 3}, ())])
 def test_an_entrant_that_crashed_is_neither_first_nor_better(seeds, tuned):
-    def score(trial):
+    def score(trial, **_):
         is_first = trial.entrant == "a"
         return Score(None if is_first and trial.seed in seeds else 1e-3 * trial.seed**2 - is_first)
 

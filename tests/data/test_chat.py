@@ -196,7 +196,7 @@ BROKEN = [
     ("a.jsonl", GOOD + '\n{"question": "q", \n', "a.jsonl, line 3: not valid JSON"),
     ("a.jsonl", GOOD + '{"frage": "q", "antwort": "a"}', "line 2.*'frage', 'antwort'.*data.fields"),
     ("a.jsonl", GOOD + '{"question": "q", "answer": "a", "output": "b"}', "line 2: output and answer"),
-    ("a.jsonl", GOOD + '{"question": "q", "answer": {"text": "a"}}', "line 2.*should be text"),
+    ("a.jsonl", GOOD + '{"question": {"text": "q"}, "answer": "a"}', "line 2.*should be text"),
     ("a.jsonl", GOOD + '{"messages": [{"role": "elf", "content": "a"}]}', "line 2: unknown role 'elf'"),
     (
         "a.jsonl",

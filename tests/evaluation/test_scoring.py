@@ -12,6 +12,7 @@ def test_known_values():
     assert rouge_l("", "a") == rouge_l("", "") == 0
     assert rouge_l("東京です", "京都です") == 0.75
     assert exact_match(" Paris\n", "paris") == 1 and exact_match("-1", "1") == 0
+    assert exact_match(' "caf\\u00e9"', "Café") == 1 and exact_match('"a" or "b"', 'a" or "b') == 0
     assert repetition([1, 2, 3, 4] * 2) == pytest.approx(1 / 5) and repetition([1]) == 0
 
 

@@ -248,7 +248,7 @@ def test_other_training_data_is_comparable_on_one_held_out_file_only(train, scri
 
     contest = train(*sweep, "search=contest", "search.tune=[]", folder="contest")
     verdict = json.loads(Path("contest/verdict.json").read_text())
-    assert "after 2 runs" in contest.out and "different data" in verdict["open"][0]
+    assert "after 6 runs" in contest.out and "different data" in verdict["open"][0]
     assert not verdict["verdicts"] and not verdict["finished"] and not Path("contest/paper").exists()
 
 

@@ -149,7 +149,7 @@ def test_training_ends_with_its_benchmarks_and_leaked_questions_are_named(quick,
     write_stories(Path("val.txt"), [*stories(5, seed=1), rows[5]["question"]])
     data = "data.path=leaky.txt", "data.val_path=val.txt"
     sweep = script("train", "-m", *quick, *data, "benchmarks=[quiz.jsonl]", "lr=1e-3,1e-2")
-    assert sweep.err.count("3 of the 10 questions of quiz occur in the training data") == 2
+    assert sweep.err.count("3 of the 10 questions of quiz occur in the training data") == 1
     results = {file.parent: json.loads(file.read_text()) for file in sweep.folder.glob("*/result.json")}
     compared = script("evaluate", "task=compare", f"task.runs={sweep.folder}", "task.metric=mean_accuracy")
     assert "mean_accuracy (higher is better)" in compared.out

@@ -9,6 +9,7 @@ import pytest
 
 from lmexp.tasks.evaluate.scaling import _keys_of_ladder
 from lmexp.tracking import runs
+from lmexp.training.trainer import Trainer
 from tests.made_up_laws import exact, size, truth
 from tests.samples import ROOT, write_stories
 
@@ -92,11 +93,13 @@ def test_a_ladder_refuses_what_it_sets_itself(word, message, script, scaled):
     assert script("train", "-m", "search=ladder", *scaled, word).refused(message)
 
 
-def test_a_shorter_run_branches_off_a_longer_one_and_equals_a_straight_one(script, scaled):
+def test_a_shorter_run_branches_off_a_longer_one_and_equals_a_straight_one(script, scaled, monkeypatch):
+    steps, step = [], Trainer.step
+    monkeypatch.setattr(Trainer, "step", lambda *given: steps.append(given[1]) or step(*given))
     words = [*scaled, "size=scaled", "size.depth=1", "warmup_ratio=0", "min_warmup_steps=2", "previews=[]"]
     words += ["eval_interval=20", "save_interval=4", "keep_checkpoints=5"]
     sweep = script("train", "-m", *words, "max_steps=20,10", "lr=0.01,0.02")
-    assert sweep.out.count("Continuing from step 8") == 2
+    assert len(steps) == 2 * 20 + 2 * (10 - 8)
     straight = script("train", *words, "max_steps=10", "lr=0.02")
     [branch] = sweep.folder.glob("*lr=0.02*max_steps=10*")
     for name in "best", "final":

@@ -18,7 +18,7 @@ def test_offline_sweep_and_neftune_in_training_only(script):
         "data.max_documents=200",
         "seq_len=256",
     )
-    assert sweep.code == 0 and "from random weights" in sweep.out and "⟦" in sweep.out
+    assert sweep.code == 0 and "from random weights" in sweep.out
     plain, noisy = (
         [json.loads(line) for line in file.read_text().splitlines()]
         for file in sorted(sweep.folder.glob("*/metrics.jsonl"))

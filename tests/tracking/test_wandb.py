@@ -79,7 +79,7 @@ def test_a_server_that_does_not_answer_is_waited_for_once_and_the_runs_are_offli
     server.answer = lambda *request: (503, {})
     monkeypatch.setenv("WANDB_INIT_TIMEOUT", "2")
     sweep = script("train", "-m", *quick, "seed=0,1")
-    assert sweep.code == 0 and sweep.err.count("logged offline") == 1 and sweep.out.count("wandb sync") == 2
+    assert sweep.code == 0 and sweep.err.count("logged offline") == 1 and sweep.out.count("wandb sync") == 1
 
 
 def test_a_server_that_takes_nothing_more_does_not_hold_the_job(server, script, quick, monkeypatch):

@@ -137,7 +137,7 @@ def test_planted_spikes_are_found_and_noise_is_not(seed, capsys):
         curve = 2 + 5 * math.exp(-progress.step / 30)
         check_for_spike(progress, curve + pick.gauss(0, 0.1) + planted.get(progress.step, 0))
     warnings = capsys.readouterr().err
-    assert progress.loss_spikes == 2 and "at step 120," in warnings and "at step 600," in warnings
+    assert progress.loss_spikes == 2 and "at step 120," in warnings and warnings.count("spiked") == 1
 
 
 def test_a_parameter_without_a_gradient_is_named(script, quick):

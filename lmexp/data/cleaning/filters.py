@@ -1,6 +1,5 @@
 """`data.filters`: functions from a document's text to whether it stays, or to new text."""
 
-import pkgutil
 import re
 from collections.abc import Callable
 from typing import Any
@@ -9,6 +8,7 @@ import numpy as np
 
 from lmexp.checks import UserError, first_line, suggestion
 from lmexp.data.records import Record
+from lmexp.tracking.user_code import import_function
 
 Filter = Callable[[str], Any]
 BUILT_IN = ("length", "repetition", "prose")
@@ -24,13 +24,7 @@ def load_filter(name: str, key: str) -> Filter:
             f"{key}: there is no filter {name}.{suggestion(name, list(BUILT_IN))} "
             f"Choose from {', '.join(BUILT_IN)}, or name your own as module.function."
         )
-    try:
-        function = pkgutil.resolve_name(name)
-    except (ImportError, AttributeError, ValueError) as error:
-        raise UserError(f"{key}: {name} cannot be imported ({error}). Write module.function.") from None
-    if not callable(function):
-        raise UserError(f"{key}: {name} should be a function from a text to True, False or new text.")
-    return function
+    return import_function(name, key, BUILT_IN)
 
 
 def apply_filter(name: str, function: Filter, record: Record) -> Record | None:
