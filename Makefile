@@ -52,6 +52,7 @@ bench: dev $(LLMCOMPRESSOR) $(CALIBRATION) $(TEST_TEXT)
 	$(BIN)/python benchmarks/optimizer.py
 	$(BIN)/python benchmarks/tiny_step.py
 	$(BIN)/python benchmarks/own_part.py
+	$(BIN)/python benchmarks/one_run.py
 	$(BIN)/python benchmarks/small_runs.py
 	$(BIN)/python benchmarks/busy.py
 	$(BIN)/python benchmarks/launches.py

@@ -1,7 +1,6 @@
-"""The default run and a sweep of such runs, from start to end, beside an earlier commit."""
+"""A sweep of default runs, from start to end, beside an earlier commit."""
 
 import argparse
-import statistics
 import tempfile
 from pathlib import Path
 
@@ -20,17 +19,9 @@ if __name__ == "__main__":
         earlier = unpack(args.commit, scratch)
         for index, checkout in enumerate([earlier, ROOT]):  # which fills the caches of data and kernels
             train(checkout, scratch / f"warm-{index}", *args.settings, "max_steps=1", "eval_max_tokens=256")
-        _, [alone] = train(ROOT, scratch / "alone", *args.settings)
-        their_seconds, theirs = train(
-            earlier, scratch / "theirs", *sweep
-        )  # one after the other, each as if alone
+        their_seconds, theirs = train(earlier, scratch / "theirs", *sweep)
         our_seconds, ours = train(ROOT, scratch / "ours", *sweep)
 
-    rate, their_rate = (
-        alone["tokens_per_second"],
-        statistics.median(each["tokens_per_second"] for each in theirs),
-    )
-    print(f"one run: {rate:,.0f} tokens/s, and {their_rate:,.0f} at {args.commit}: {rate / their_rate:.2f}×")
     print(
         f"{args.jobs} runs: {our_seconds:.0f} s, and {their_seconds:.0f} s: {our_seconds / their_seconds:.2f}×"
     )
