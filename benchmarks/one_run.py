@@ -47,12 +47,20 @@ def main(args: argparse.Namespace) -> None:
         checkouts = {"lmexp": ROOT, args.commit: unpack(args.commit, Path(scratch))}
         folders = {name: Path(scratch, f"run of {name}") for name in checkouts}
         commands = {
-            name: [sys.executable, __file__, f"--worker={root}", *settings, f"hydra.run.dir='{folders[name]}'"]
+            name: [
+                sys.executable,
+                __file__,
+                f"--worker={root}",
+                *settings,
+                f"hydra.run.dir='{folders[name]}'",
+            ]
             for name, root in checkouts.items()
         }
         race(commands, args.steps, args.steps, "steps")
         for name, folder in folders.items():
-            print(f"validation loss, {name}: {json.loads((folder / 'result.json').read_bytes())['val_loss']:.4f}")
+            print(
+                f"validation loss, {name}: {json.loads((folder / 'result.json').read_bytes())['val_loss']:.4f}"
+            )
 
 
 if __name__ == "__main__":

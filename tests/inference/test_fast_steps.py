@@ -53,8 +53,7 @@ def test_the_cpu_step_gives_the_logits_of_a_full_pass(options):
     torch.testing.assert_close(found, expected, atol=1e-4, rtol=1e-4)
 
 
-def test_the_cpu_step_takes_a_tile_of_tokens_with_avx512(monkeypatch):
-    monkeypatch.setattr("lmexp.inference.fast_steps.cpu_step.has_avx512", lambda: True)
+def test_the_cpu_step_takes_a_tile_of_tokens():
     model = small_model("llama", 67, mlp_bias=True, mlp_dim=50)
     found, expected = stepwise(model, CpuStep(model), torch.randint(67, (8, 14)).tolist(), 4, [4, 1, 3])
     torch.testing.assert_close(found, expected, atol=1e-4, rtol=1e-4)

@@ -16,7 +16,7 @@ from lmexp.data.batch import Batch
 from lmexp.kernels.cpu import decode
 from lmexp.kernels.cpu.matmul import FEW_TOKENS, TILE_TOKENS
 from lmexp.kernels.cpu.simd import LANES
-from lmexp.kernels.matmul import Linear, has_avx512
+from lmexp.kernels.matmul import Linear
 from lmexp.kernels.packed import CpuTiles
 from lmexp.models.adapters.layers import LoraLinear, linear_layers, unwrapped
 from lmexp.models.base import soft_capped
@@ -219,10 +219,10 @@ def _has_kernel(layer: Any) -> bool:
 
 
 def _most_tokens(layer: Any) -> float:
-    """Beyond this many, torch's matmul is faster. Only AVX-512 has the registers for a tile of fp32 sums."""
+    """Beyond this many, torch's matmul is faster."""
     if isinstance(layer, Int4Linear):
         return math.inf
-    return TILE_TOKENS if isinstance(layer, Linear) and has_avx512() else FEW_TOKENS
+    return TILE_TOKENS if isinstance(layer, Linear) else FEW_TOKENS
 
 
 def _table(operations: Iterable[Operation]) -> np.ndarray:

@@ -24,11 +24,13 @@ from lmexp.kernels.cpu.simd import (
     store,
     to_floats,
 )
+from lmexp.kernels.cpu.small_matmul import small_matmul
 
 STRIP = 2 * LANES  # rows of an int4 layer that are summed together
 AHEAD = 2048  # bytes between what is read and what is prefetched
 LINE = 64
 TILE_TOKENS = 2 * LANES  # that are multiplied with a weight at once
+TILE_ROWS = 6  # of fp32 weights, whose sums stay in registers
 FEW_TOKENS = 16  # up to here, fp32 weights take one token at a time
 RESULT_BYTES = 4 * STRIP * TILE_TOKENS
 
@@ -112,7 +114,7 @@ def float_matmul(layer: Any, weight: Any, x: Any, out: Any, part: int, parts: in
 
 @numba.njit(inline="always", **HELPER)
 def _transposed(own: int, tokens: int, width: int) -> Any:
-    """(tiles, width, TILE_TOKENS), from the start of a cache line. Four rows' results come before it."""
+    """(tiles, width, TILE_TOKENS), from the start of a cache line. A tile's results come before it."""
     start = (own + RESULT_BYTES + LINE - 1) // LINE * LINE
     return floats(start, (-(-tokens // TILE_TOKENS), width, TILE_TOKENS))
 
@@ -131,28 +133,16 @@ def transpose_inputs(x: Any, own: int) -> None:
 @numba.njit(**HELPER)
 def tiled_matmul(layer: Any, weight: Any, own: int, out: Any, part: int, parts: int) -> None:
     """In fp32, for many tokens. They lie in the lanes, so that no sum has to be gathered from a vector."""
-    tiles, sums = _transposed(own, len(out), layer.width), floats(own, (4, TILE_TOKENS))
-    quarter = (layer.rows + 3) // 4
-    for row in range(quarter * part // parts, quarter * (part + 1) // parts):
+    tiles, sums = _transposed(own, len(out), layer.width), floats(own, (TILE_ROWS, TILE_TOKENS))
+    gap = -(-layer.rows // TILE_ROWS)  # between a tile's rows, so that each is a long stream for the memory
+    for first in range(gap * part // parts, gap * (part + 1) // parts):
+        rows, start = range(first, layer.rows, gap), weight[first].ctypes.data
         for tile in range(len(tiles)):
-            _float_tile(weight, _four_rows(row, layer.rows), tiles[tile].ctypes.data, own)
+            inputs = tiles[tile].ctypes.data
+            small_matmul(own, start, gap * layer.width, 1, inputs, len(rows), layer.width, TILE_TOKENS, False)
             for token in range(tile * TILE_TOKENS, min((tile + 1) * TILE_TOKENS, len(out))):
-                _put_four(layer, out, token, row, sums[:, token % TILE_TOKENS], float32(1))
-
-
-@numba.njit(inline="always", **HELPER)
-def _float_tile(weight: Any, rows: Any, inputs: int, sums: int) -> None:
-    """Four rows by a tile of tokens, whose two halves are `low` and `high`."""
-    a, b, c, d = weight[rows[0]], weight[rows[1]], weight[rows[2]], weight[rows[3]]
-    low_a = high_a = low_b = high_b = low_c = high_c = low_d = high_d = spread(0.0)
-    for i in range(len(a)):
-        low, high = load_floats(inputs + 2 * LINE * i), load_floats(inputs + 2 * LINE * i + LINE)
-        low_a, high_a = multiply_add(spread(a[i]), low, low_a), multiply_add(spread(a[i]), high, high_a)
-        low_b, high_b = multiply_add(spread(b[i]), low, low_b), multiply_add(spread(b[i]), high, high_b)
-        low_c, high_c = multiply_add(spread(c[i]), low, low_c), multiply_add(spread(c[i]), high, high_c)
-        low_d, high_d = multiply_add(spread(d[i]), low, low_d), multiply_add(spread(d[i]), high, high_d)
-    for index, vector in enumerate((low_a, high_a, low_b, high_b, low_c, high_c, low_d, high_d)):
-        store(sums + LINE * index, vector)
+                for index, row in enumerate(rows):
+                    _put(layer, out, token, row, sums[index, token % TILE_TOKENS])
 
 
 @numba.njit(**HELPER)
