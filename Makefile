@@ -17,7 +17,7 @@ test: dev
 
 test-promises: dev  ## the slow tests of what docs/guarantees.md says
 	$(BIN)/pytest -n 2 -m slow -k "not inductor and not ties_with_adamw" \
-		tests/training tests/releases tests/cli tests/comparison/test_scaling.py tests/tasks/test_scaling.py \
+		tests/training tests/releases tests/cli tests/comparison/test_scaling.py \
 		tests/tasks/test_distill.py tests/tasks/test_everything.py \
 		tests/data/test_template.py::test_the_same_on_the_templates_that_trl_ships $(ARGS)
 

@@ -9,6 +9,10 @@ import torch
 from lmexp import Llama, NanoChat, XoneLM
 
 ROOT = Path(__file__).parents[1]
+SCALED = [
+    "hardware=cpu", "hardware.threads=1", "data=text", "size.aspect=8", "tokenizer.vocab_size=270", "seq_len=32",
+    "eval_max_tokens=1000",
+]  # fmt: skip
 SMALL = [
     "hardware=cpu", "size.dim=32", "size.num_layers=2", "size.kv_latent_dim=8", "size.hub_size=8",
     "size.chunk_size=16", "tokenizer.vocab_size=320", "seq_len=64", "batch_size=4", "previews=[]",

@@ -49,6 +49,11 @@ def check_for_gain(progress: Progress, metric: Metric) -> None:
             f"The run ended worse than it began: {metric.name} went from {console.cell(metric.value_of(first))} to "
             f"{console.cell(metric.value_of(last))}. Lower lr, or train for fewer epochs."
         )
+    elif first is not None and progress.best_loss == first:
+        console.warn(
+            f"best/ is the model from before training, since no later {metric.name} was better. final/ has the last "
+            "step. If few rows are held out, raise data.val_fraction."
+        )
 
 
 class UnusedParameters:

@@ -5,6 +5,7 @@ import os
 import signal
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 import psutil
@@ -54,12 +55,16 @@ def start(*words):
     )
 
 
+def logged_steps():
+    """A sweep's jobs are quiet, so their files tell how far they are. A row is one step."""
+    return {file: file.read_bytes().count(b"train_loss") for file in Path("sweep").glob("*/metrics.jsonl")}
+
+
 def until_both_train(sweep):
-    waiting = {"[1]", "[2]"}
-    while waiting:
-        line = sweep.stdout.readline()
-        assert line, "the sweep ended"
-        waiting -= {line[:3]} if " step " in line and "loss" in line and "val_loss" not in line else set()
+    before = logged_steps()
+    while sum(count > before.get(file, 1) for file, count in logged_steps().items()) < 2:
+        assert sweep.poll() is None, sweep.communicate()[0]
+        time.sleep(0.02)
 
 
 @pytest.mark.slow
@@ -107,8 +112,9 @@ def test_a_contests_runs_print_a_line_each(quick):
     leaky = f"data.val_path={write_stories(Path('val.txt'), stories(10))}"
     printed = start(*quick, *contest, leaky, "lr=1e-3,1e-2").communicate(timeout=300)[0]
     results = {file.parent.name: json.loads(file.read_text()) for file in Path("sweep").glob("*/result.json")}
-    assert (
-        len(results) >= 6 and "is better than" in printed and printed.count("Finished at step") < len(results)
+    assert len(results) >= 6 and "is better than" in printed and "Finished at step" not in printed
+    assert all(
+        f"] best_val_loss {result['best_val_loss']:.4f}  sweep/{name}" in printed
+        for name, result in results.items()
     )
-    assert all(f"] {result['best_val_loss']:.4f}  {name}" in printed for name, result in results.items())
     assert 1 <= printed.count("also occurs in training, so") <= 2  # once in each worker

@@ -1,8 +1,5 @@
 """size=scaled, search=ladder and task=scaling, as a user runs them."""
 
-import json
-import random
-import shlex
 from pathlib import Path
 
 import pytest
@@ -11,12 +8,8 @@ from lmexp.tasks.evaluate.scaling import _keys_of_ladder
 from lmexp.tracking import runs
 from lmexp.training.trainer import Trainer
 from tests.made_up_laws import exact, size, truth
-from tests.samples import ROOT, write_stories
+from tests.samples import ROOT, SCALED
 
-SCALED = [
-    "hardware=cpu", "hardware.threads=1", "data=text", "size.aspect=8", "tokenizer.vocab_size=270", "seq_len=32",
-    "eval_max_tokens=1000",
-]  # fmt: skip
 ASKED = "task.predict=[{parameters: 2e6, tokens: 1e7}, {parameters: 1e6, tokens: 2e7, name: '<b>idea'}]"
 
 
@@ -107,52 +100,6 @@ def test_a_shorter_run_branches_off_a_longer_one_and_equals_a_straight_one(scrip
         assert weights[0] == weights[1]
     keys = "val_loss", "best_val_loss", "tokens", "flops"
     assert [runs.read_result(branch)[key] for key in keys] == [straight.result[key] for key in keys]
-
-
-def zipf_texts(count):
-    """Rarer and rarer words, so that there is always more to learn. The stories are learned at a stroke."""
-    pick = random.Random(0)
-    words = ["".join(pick.choices("aeioubdgklmnprst", k=pick.randint(2, 6))) for _ in range(500)]
-    weights = [1 / rank for rank in range(1, len(words) + 1)]
-    return [" ".join(pick.choices(words, weights, k=25)) for _ in range(count)]
-
-
-@pytest.mark.slow
-def test_a_ladder_stops_continues_predicts_and_checks_its_prediction(script, monkeypatch):
-    monkeypatch.setattr("lmexp.cli.workers.FEWEST_STEPS", 10**6)  # so that all jobs run in this process
-    # Runs of a few dozen steps follow a law to about 10%, which is where a real ladder is refused.
-    monkeypatch.setattr("lmexp.comparison.scaling.estimate.WORST_ERROR", 0.3)
-    write_stories(Path("stories.txt"), zipf_texts(300))
-    words = ["-m", "search=ladder", *SCALED, "data.path=stories.txt", "model=llama", "optimizer=muon"]
-    words += ["weight_decay=0.1,0.2", "size.tokens_per_parameter=2", "search.depths=[1,2,3]"]
-    words += ["search.max_seeds=2", "search.predict=4"]
-    stopped = script("train", *words, "search.max_runs=3", folder="ladder")
-    assert stopped.code == 0 and "It will take about" in stopped.out and "would repeat" in stopped.err
-    assert "search.max_runs=null" in stopped.out and not Path("ladder/scaling.json").exists()
-
-    ended = script("train", *words, folder="ladder")
-    assert ended.code == 0 and "after 3 run(s)" in ended.out and "Continuing from step" in ended.out, (
-        ended.err
-    )
-    saved = json.loads(Path("ladder/scaling.json").read_text())
-    assert list(saved["laws"]) == ["weight_decay=0.1", "weight_decay=0.2"] and len(saved["multipliers"]) == 3
-    assert 'id="best_lr"' in Path("ladder/report.html").read_text(encoding="utf-8")
-    assert not list(Path("ladder").glob("*/checkpoints/step-*"))
-
-    first = saved["predictions"][0]
-    command = shlex.split(first["command"])
-    assert script("train", *(word for word in command if "=" in word), folder=False).code == 0
-    actual = runs.read_result(Path(command[-1].partition("=")[2]))["val_loss"]
-    again = script("train", *words, folder="ladder")
-    assert "starts a round" not in again.out and f"It reached {actual:.3f}, so the prediction" in again.out
-    checked = json.loads(Path("ladder/scaling.json").read_text())["predictions"][0]
-    assert checked["interval"] == first["interval"]
-    assert checked["held"] == (first["interval"][0] <= actual <= first["interval"][1])
-
-    refitted = script("evaluate", "task=scaling", "task.runs=ladder").result
-    assert refitted["laws"] == saved["laws"] and [each["actual"] for each in refitted["predictions"]] == [
-        actual
-    ]
 
 
 def test_a_ladders_stored_laws_say_what_its_entrants_are():

@@ -116,6 +116,8 @@ def test_a_run_that_blows_up_says_so_and_a_sound_one_says_nothing(script, text_a
     assert "The loss spiked at step 2," in wild.err
     sound = script("train", *words)
     assert "worse" not in sound.err and "gradient" not in sound.err and sound.result["loss_spikes"] == 0
+    assert "from before training" not in sound.err
+    assert "from before training" in script("train", *words, "lr=1e-30", "max_steps=1").err
     assert sound.result["non_embedding_parameters"] == sound.result["parameters"] - 32 * 320
     assert sound.result["flops"] / sound.result["tokens"] == pytest.approx(
         6 * sound.result["parameters"], rel=0.1

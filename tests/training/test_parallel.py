@@ -28,6 +28,11 @@ def test_ddp_and_fsdp_equal_one_process_for_both_models_and_optimizers(script, c
                 assert_same(folder, alone)
 
 
+@pytest.fixture
+def job(text_args):
+    return [*text_args, "max_steps=20", "eval_interval=5"]
+
+
 @pytest.mark.slow
 def test_two_nodes_share_a_folder_and_one_recovers_from_out_of_memory(script, job):
     codes, log = torchrun(*job, nodes=2, fault="memory")

@@ -81,6 +81,12 @@ def _put(layer: Any, out: Any, token: int, row: int, value: Any) -> None:
 
 
 @numba.njit(inline="always", **HELPER)
+def _scale(layer: Any, row: int) -> Any:
+    """Of an int8 layer's row, or of an adapter."""
+    return floats(layer.scales, layer.rows)[row] if layer.scales else float32(1)
+
+
+@numba.njit(inline="always", **HELPER)
 def _four_rows(row: int, rows: int) -> Any:
     """From the four quarters of the matrix, which are four long streams for the memory."""
     quarter, last = (rows + 3) // 4, rows - 1
@@ -92,8 +98,7 @@ def _put_four(layer: Any, out: Any, token: int, row: int, sums: Any, step: Any) 
     for index in range(4):
         own = row + index * ((layer.rows + 3) // 4)
         if own < layer.rows:
-            scale = step * floats(layer.scales, layer.rows)[own] if layer.scales else step
-            _put(layer, out, token, own, float32(sums[index]) * scale)
+            _put(layer, out, token, own, float32(sums[index]) * (step * _scale(layer, own)))
 
 
 @numba.njit(**HELPER)
@@ -142,7 +147,7 @@ def tiled_matmul(layer: Any, weight: Any, own: int, out: Any, part: int, parts: 
             small_matmul(own, start, gap * layer.width, 1, inputs, len(rows), layer.width, TILE_TOKENS, False)
             for token in range(tile * TILE_TOKENS, min((tile + 1) * TILE_TOKENS, len(out))):
                 for index, row in enumerate(rows):
-                    _put(layer, out, token, row, sums[index, token % TILE_TOKENS])
+                    _put(layer, out, token, row, sums[index, token % TILE_TOKENS] * _scale(layer, row))
 
 
 @numba.njit(**HELPER)
