@@ -30,6 +30,10 @@ def pytest_runtest_setup(item):
         pytest.skip("needs a CUDA device")
 
 
+def pytest_sessionfinish():
+    gc.unfreeze()  # or Triton reports what is frozen as leaked
+
+
 @pytest.fixture(scope="session", autouse=True)
 def private_cache(tmp_path_factory):
     home = tmp_path_factory.mktemp("home")

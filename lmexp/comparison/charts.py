@@ -169,7 +169,7 @@ def layers(groups: Sequence[Group]) -> Figure | None:
     if not logged:
         return None
     names = list(next(iter(logged.values()))[0]["layers"][0])
-    figure, panels = new_figure(len(logged) * len(names), 2.1, columns=_by_width(len(names), 2))
+    figure, panels = new_figure(len(logged) * len(names), 2.1, columns=_by_width(len(names), 1))
     grid = np.reshape(np.array(panels), (len(logged), len(names)))
     for axes, (label, rows) in zip(grid, logged.items(), strict=True):
         for ax, first, name in zip(axes, grid[0], names, strict=True):
