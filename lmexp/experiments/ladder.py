@@ -10,7 +10,7 @@ from lmexp.comparison.contest.rules import Score, Trial
 from lmexp.comparison.metric import choose_metric, why_not_comparable
 from lmexp.comparison.scaling.climb import FULLY_TUNED_RUNGS, Climb, seeds_of
 from lmexp.comparison.scaling.estimate import FEWEST_SIZES
-from lmexp.data.readers.run_table import UNNAMED
+from lmexp.comparison.scaling.points import UNNAMED
 from lmexp.experiments.entrants import combinations, score_of, starting_values
 from lmexp.experiments.ladder_summary import Entrant, summarize_ladder
 from lmexp.experiments.rungs import SHORTER, Rung

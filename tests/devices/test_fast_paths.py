@@ -1,6 +1,6 @@
 """Each fast path is made to raise, and to be wrong. The job then gives the plain twin's result, and says so."""
 
-import gc
+import sys
 
 import pytest
 import torch
@@ -16,7 +16,14 @@ from lmexp.kernels.fast_path import FastPath
 from tests.samples import small_model
 
 FAULTS = ("raises", "is wrong")
-PATHS = [each for each in gc.get_objects() if type(each) is FastPath]
+
+
+def fast_paths():
+    modules = [module for name, module in sys.modules.items() if name.startswith("lmexp.")]
+    return {each for module in modules for each in vars(module).values() if type(each) is FastPath}
+
+
+PATHS = fast_paths()
 
 
 def broken(function, fault):
@@ -32,7 +39,7 @@ def broken(function, fault):
 @pytest.fixture(autouse=True)
 def forget_verdicts():
     def forget():
-        for path in (each for each in gc.get_objects() if type(each) is FastPath):
+        for path in fast_paths():
             path.obstacles.clear()
 
     forget()

@@ -11,9 +11,9 @@ from lmexp.comparison.groups import spelled
 from lmexp.comparison.metric import choose_metric, why_not_comparable
 from lmexp.comparison.saved_runs import SavedRun, is_number
 from lmexp.comparison.scaling.estimate import Point
-from lmexp.data.readers.run_table import UNNAMED
 from lmexp.tracking.keys import EXTENSIBLE, LENGTH_KEYS
 
+UNNAMED = "all"
 SAME_LENGTH = 0.02  # seeds may see slightly different numbers of tokens
 
 
