@@ -58,9 +58,8 @@ def main(args: argparse.Namespace) -> None:
         }
         race(commands, args.steps, args.steps, "steps")
         for name, folder in folders.items():
-            print(
-                f"validation loss, {name}: {json.loads((folder / 'result.json').read_bytes())['val_loss']:.4f}"
-            )
+            result = json.loads((folder / "result.json").read_bytes())
+            print(f"validation loss, {name}: {result['val_loss']:.4f}")
 
 
 if __name__ == "__main__":

@@ -65,6 +65,7 @@ def test_the_ideas_ladder_stops_continues_predicts_and_checks_its_prediction(scr
 
     ended = script("train", *words, folder="ladder")
     assert ended.code == 0 and "after 3 run(s)" in ended.out, ended.err
+    assert "Continuing from step" in ended.out
     saved = json.loads(Path("ladder/scaling.json").read_text())
     assert (
         set(saved["laws"]) == {"model.attention=null", "model.attention=my_attention.Normed"}
@@ -111,7 +112,7 @@ def test_a_model_learns_the_teams_and_is_scored_rewarded_quantized_and_called(sc
     # Only an open model knows the test's other words, so the stand-in is asked about those of training.
     Path("test.csv").write_text(Path("train.csv").read_text())
 
-    run(tune, "lr=3e-3", "epochs=20")
+    assert "⟦" in run(tune, "lr=3e-3", "epochs=20").out
     assert "Confusion" in run(score).out and result_of("wrong")["exact_match"] > 0.5
     run(reward, "max_steps=2")
     run(score_gain)
@@ -119,6 +120,7 @@ def test_a_model_learns_the_teams_and_is_scored_rewarded_quantized_and_called(sc
     run(quantize)
     run(score_int4)
     assert result_of("kept")["scored"] == 100
+    assert run(score_int4, "task.schema=null", folder=None).result["exact_match"] > 0.5
     run(call)
     assert json.loads(result_of("answer")["generations"][0]["text"]) in TEAMS
 

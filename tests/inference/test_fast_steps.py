@@ -66,10 +66,8 @@ def test_the_cpu_step_follows_an_adapter_as_it_trains(quant_type, tolerance):
     model = Lora(rank=3).attach(model, AdapterBase("base", False, ""), seed=0).eval()
     train_rows(model, {"embedding": ([5], torch.randn(1, 64))})
     assert CpuStep.suits(model)
-    step, documents = (
-        CpuStep(model),
-        torch.randint(67, (6, 12)).tolist(),
-    )  # 6 tokens in a step, and then a tile of 30
+    step = CpuStep(model)
+    documents = torch.randint(67, (6, 12)).tolist()  # 6 tokens in a step, and then a tile of 30
     _, untrained = stepwise(model, step, documents, 4, [1, 5])
     for layer in lora_layers(model).values():
         layer.lora_B.data.normal_(std=0.05)

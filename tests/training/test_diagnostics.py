@@ -135,9 +135,12 @@ def test_a_run_that_blows_up_says_so_and_a_sound_one_says_nothing(script, text_a
 @pytest.mark.parametrize("seed", range(5))
 def test_planted_spikes_are_found_and_noise_is_not(seed, capsys):
     pick, progress, planted = random.Random(seed), Progress(), {120: 4, 121: 3, 300: 1.5, 599: 1.5, 600: 1.5}
+    counts = []
     for progress.step in range(1, 2001):
         curve = 2 + 5 * math.exp(-progress.step / 30)
         check_for_spike(progress, curve + pick.gauss(0, 0.1) + planted.get(progress.step, 0))
+        counts.append(progress.loss_spikes)
+    assert [counts.index(count) + 1 for count in (1, 2)] == [120, 600]
     warnings = capsys.readouterr().err
     assert progress.loss_spikes == 2 and "at step 120," in warnings and warnings.count("spiked") == 1
 

@@ -279,7 +279,7 @@ def test_previews_change_nothing_and_cannot_end_the_run(script, job, monkeypatch
     job = [*job, "dropout=0.1"]
     expected = weights(script("train", *job).folder)
     shown = script("train", *job, "previews=[{label: mine, prompt: 'The fox', length: 5}]")
-    assert "mine: The fox" in shown.out and weights(shown.folder) == expected
+    assert shown.out.count("mine: The fox") == 1 and weights(shown.folder) == expected
     monkeypatch.setattr("lmexp.training.previews.InferenceEngine", None)
     failing = script("train", *job, "previews=null")
     assert "previews failed" in failing.err and weights(failing.folder) == expected
