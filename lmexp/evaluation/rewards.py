@@ -13,9 +13,8 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from lmexp.checks import RewardFailed, UserError, first_line
-from lmexp.data.chat.messages import final_answer
 from lmexp.data.store.prompts import PromptRow
-from lmexp.evaluation.scorers import BUILT_IN, find_function
+from lmexp.evaluation.scorers import BUILT_IN, find_function, scored
 
 NOT_COLUMNS = ("prompt", "completion", "completion_ids")  # TRL keeps these from its rewards too
 
@@ -24,6 +23,7 @@ class Answer(NamedTuple):
     row: PromptRow
     text: str
     token_ids: list[int]  # with the end token, if it has one
+    under_schema: bool = False
 
 
 class TrainerState(NamedTuple):
@@ -93,9 +93,10 @@ class Reward:
 
     def _score(self, answer: Answer) -> Any:
         reference = answer.row.reference
+        texts = answer.text, reference, answer.row.question
         if self.function in BUILT_IN.values():
-            return self.function(final_answer(answer.text), final_answer(reference)) if reference else None
-        return self.function(answer.text, reference, answer.row.question)
+            return scored(self.name, self.function, *texts, answer.under_schema) if reference else None
+        return self.function(*texts)
 
     def _failing_row(self, answers: Sequence[Answer], context: dict[str, Any]) -> PromptRow:
         """A reward gets many rows at once, so they are tried one by one. If none fails alone, the first stands in."""

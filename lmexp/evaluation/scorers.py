@@ -33,11 +33,17 @@ def words(text: str) -> list[str]:
     return UNSPACED.sub(r" \g<0> ", kept).split()
 
 
-def normalized(text: str) -> str:
-    """Without letter case, extra white space, or the quotes in which a schema's enum gives a label."""
-    if JSON_STRING.fullmatch(text):
+def as_compared(text: str, under_schema: bool) -> str:
+    """What the built-in scorers see of an answer or its reference. A schema's enum puts a label in quotes."""
+    answer = final_answer(text)
+    if under_schema and JSON_STRING.fullmatch(answer):
         with suppress(ValueError):
-            text = json.loads(text)
+            return json.loads(answer)
+    return answer
+
+
+def normalized(text: str) -> str:
+    """Without letter case or extra white space."""
     return " ".join(text.casefold().split())
 
 
@@ -151,7 +157,11 @@ def load_scorers(names: Sequence[str]) -> dict[str, Scorer]:
     return scorers
 
 
-def scored(name: str, scorer: Scorer, prediction: str, reference: str, prompt: str) -> float:
+def scored(
+    name: str, scorer: Scorer, prediction: str, reference: str, prompt: str, under_schema: bool = False
+) -> float:
+    if scorer in BUILT_IN.values():
+        return scorer(as_compared(prediction, under_schema), as_compared(reference, under_schema), prompt)
     try:
         return float(scorer(prediction, reference, prompt))
     except Exception as error:

@@ -5,14 +5,22 @@ from dataclasses import dataclass, replace
 from statistics import fmean
 from typing import Any
 
-from lmexp.data.chat.messages import final_answer
 from lmexp.data.examples import Example
 from lmexp.data.tokenizer import Tokenizer
 from lmexp.evaluation import wrong_answers
 from lmexp.evaluation.baseline import Baseline
 from lmexp.evaluation.held_out_rows import HeldOutRow, reference_of
 from lmexp.evaluation.intervals import paired_difference, score_interval, with_interval
-from lmexp.evaluation.scorers import BUILT_IN, MEASURES, Scorer, exact_match, repetition, rouge_l, scored
+from lmexp.evaluation.scorers import (
+    BUILT_IN,
+    MEASURES,
+    Scorer,
+    as_compared,
+    exact_match,
+    repetition,
+    rouge_l,
+    scored,
+)
 from lmexp.evaluation.wrong_answers import Case
 from lmexp.inference.engine import InferenceEngine
 from lmexp.inference.grammars import Schema
@@ -48,13 +56,13 @@ class Scoring:
         rows = [_question_row(example, engine.tokenizer) for example in examples]
         answers = self._answer(engine, [example.prompt for example in examples], (), "model")
         for row, answer in zip(rows, answers, strict=True):
-            row |= _answer_row(answer, row["reference"])
+            row |= self._answer_row(answer, row["reference"])
         try:
             self._add_scorers(rows, rows)
             if baseline:
                 theirs = self._answer(baseline.engine, baseline.prompts, baseline.stop, "baseline")
                 for row, answer in zip(rows, theirs, strict=True):
-                    row["baseline"] = {"model": baseline.name} | _answer_row(answer, row["reference"])
+                    row["baseline"] = {"model": baseline.name} | self._answer_row(answer, row["reference"])
                 self._add_scorers(rows, [row["baseline"] for row in rows])
         finally:  # a faulty scorer must not cost the answers
             _save(rows, sources, run)
@@ -71,7 +79,7 @@ class Scoring:
         cases = []
         for row, example, source in zip(rows, examples, sources, strict=True):
             question = source.messages[-1]["content"] if source else tokenizer.decode(example.prompt)
-            texts = final_answer(row["reference"]), final_answer(row["prediction"])
+            texts = self._compared(row["reference"]), self._compared(row["prediction"])
             cases.append(Case(question or "", *texts, row["scores"][measure]))
         wrong_answers.show_worst(cases, measure)
         result: dict[str, Any] = {}
@@ -102,11 +110,26 @@ class Scoring:
                 console.warn(f"{cut} of the {role}'s {len(answers)} answers were cut off {ending}.")
         return answers
 
+    def _answer_row(self, answer: Generation, reference: str) -> Row:
+        said, expected = self._compared(answer.text), self._compared(reference)
+        stopped = answer.finish_reason == "stop"
+        scores = {
+            "exact_match": exact_match(said, expected),
+            "rouge_l": rouge_l(said, expected),
+            "mean_length": len(answer.token_ids) - stopped,
+            "stop_rate": float(stopped),
+            "repetition": repetition(answer.token_ids),
+        }
+        return {"prediction": answer.text, "finish_reason": answer.finish_reason, "scores": scores}
+
+    def _compared(self, text: str) -> str:
+        return as_compared(text, self.schema is not None)
+
     def _add_scorers(self, questions: list[Row], answers: list[Row]) -> None:
         for question, answer in zip(questions, answers, strict=True):
             texts = answer["prediction"], question["reference"], question["prompt"]
             for name, scorer in self.scorers.items():
-                answer["scores"][name] = scored(name, scorer, *texts)
+                answer["scores"][name] = scored(name, scorer, *texts, self.schema is not None)
 
     def _result(self, rows: list[Row]) -> dict[str, Any]:
         scores = _columns(rows)
@@ -141,19 +164,6 @@ def _save(rows: list[Row], sources: list[HeldOutRow | None], run: Run) -> None:
         others = {name: value for name, value in columns.items() if name not in OWN_KEYS}
         lines.append(to_json(row | others) + "\n")
     write_text(run.folder / "predictions.jsonl", "".join(lines))
-
-
-def _answer_row(answer: Generation, reference: str) -> Row:
-    said, expected = final_answer(answer.text), final_answer(reference)
-    stopped = answer.finish_reason == "stop"
-    scores = {
-        "exact_match": exact_match(said, expected),
-        "rouge_l": rouge_l(said, expected),
-        "mean_length": len(answer.token_ids) - stopped,
-        "stop_rate": float(stopped),
-        "repetition": repetition(answer.token_ids),
-    }
-    return {"prediction": answer.text, "finish_reason": answer.finish_reason, "scores": scores}
 
 
 def _columns(rows: list[Row]) -> dict[str, list[float]]:

@@ -30,12 +30,14 @@ class Judge:
     """Only the first process calls the rewards, so they may keep state or call a service."""
 
     rewards: Sequence[Reward]
+    under_schema: bool = False
     steps: int = 0  # of the whole run
     steps_per_epoch: int = 1
 
     def __call__(self, rollouts: Sequence[Rollout], rows: PromptRows, steps_done: int) -> Judgement:
         answers = [
-            Answer(rows.at(each.prompt.origin), each.generation.text, each.answer) for each in rollouts
+            Answer(rows.at(each.prompt.origin), each.generation.text, each.answer, self.under_schema)
+            for each in rollouts
         ]
         state = TrainerState(steps_done, self.steps, steps_done / self.steps_per_epoch)
         return processes.on_main(lambda: judge(self.rewards, answers, state))

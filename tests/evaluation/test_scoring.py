@@ -3,7 +3,7 @@ import random
 
 import pytest
 
-from lmexp.evaluation.scorers import exact_match, final_number, repetition, rouge_l
+from lmexp.evaluation.scorers import as_compared, exact_match, final_number, repetition, rouge_l
 
 
 def test_known_values():
@@ -12,7 +12,9 @@ def test_known_values():
     assert rouge_l("", "a") == rouge_l("", "") == 0
     assert rouge_l("東京です", "京都です") == 0.75
     assert exact_match(" Paris\n", "paris") == 1 and exact_match("-1", "1") == 0
-    assert exact_match(' "caf\\u00e9"', "Café") == 1 and exact_match('"a" or "b"', 'a" or "b') == 0
+    assert exact_match('"Paris"', "Paris") == 0
+    assert as_compared(' "caf\\u00e9"', under_schema=True) == "café"
+    assert as_compared('"a" or "b"', under_schema=True) == '"a" or "b"'
     assert repetition([1, 2, 3, 4] * 2) == pytest.approx(1 / 5) and repetition([1]) == 0
 
 

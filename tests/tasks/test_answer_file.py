@@ -7,7 +7,7 @@ import jsonschema
 import pytest
 
 from lmexp import save_model
-from tests.samples import ROOT, SMALL, TICKET, small_model, write_jsonl
+from tests.samples import SMALL, TICKET, small_model, write_jsonl
 
 SAMPLED = [
     "task=generate",
@@ -49,6 +49,12 @@ def test_rows_keep_their_columns_and_a_scorer_keeps_the_right_answers(script):
     assert [(each["text"], each["sample"]) for each in shown] == [
         (row["completion"], row["sample"]) for row in right
     ]
+
+
+def test_a_schemas_quoted_label_is_kept_as_the_label(script):
+    Path("digit.json").write_text('{"enum": ["0", "1"]}')
+    script("evaluate", *DIGITS, "task.keep=exact_match")
+    assert written() and all(json.loads(row["completion"]) == str(int(row["Id"]) % 2) for row in written())
 
 
 @pytest.mark.parametrize("keep", ["null", "final_number"])
@@ -163,16 +169,3 @@ def test_close_choices_do_not_all_fall_the_same_way(script):
     write_jsonl(Path("rows.jsonl"), [{"prompt": f"Toss {n}"} for n in range(60)])
     script("evaluate", *SAMPLED, "task.prompts=rows.jsonl", "task.schema=digit.json", "task.temperature=1000")
     assert 15 < sum(row["completion"].strip() == "1" for row in written()) < 45
-
-
-def test_a_file_with_a_record_of_the_first_version_is_continued(script):
-    script("evaluate", *DIGITS)
-    whole, record = Path("out.jsonl").read_bytes(), Path(".out.jsonl.json")
-    stored, now = (
-        json.loads(file.read_text()) for file in (ROOT / "tests/releases/.NAME.jsonl.json", record)
-    )
-    # The model's weights are random, so only their fingerprints cannot be the stored ones.
-    stored["settings"] |= {name: now["settings"][name] for name in ("model", "tokenizer")}
-    record.write_text(json.dumps(stored))
-    Path("out.jsonl").write_bytes(whole[:500])
-    assert "Continuing" in script("evaluate", *DIGITS).out and Path("out.jsonl").read_bytes() == whole

@@ -147,6 +147,16 @@ def test_sampled_and_trained_log_probabilities_agree(settings, job, script):
             jsonschema.validate(json.loads(answer), schema)
 
 
+def test_a_built_in_reward_takes_a_schemas_quoted_label_for_the_label(job, script):
+    for name, numbers in ("train", range(3)), ("val", range(5, 9)):
+        write_jsonl(Path(f"{name}.jsonl"), [row | {"answer": "one"} for row in rows(numbers)])
+    Path("schema.json").write_text('{"enum": ["one"]}')
+    run = script(
+        "train", *job, "task.rewards=[exact_match]", "task.schema=schema.json", "task.max_new_tokens=20"
+    )
+    assert run.result["val_reward_before"] == 1
+
+
 def test_the_reward_rises_and_picks_the_best_model(job, script):
     rewards = "task.rewards=[my_rewards.vowels,my_rewards.brief]"
     run = script(

@@ -106,6 +106,17 @@ def test_labels_get_a_confusion_table_and_the_rows_keep_their_columns(score):
     assert f"baseline: {score.model.name}" in outcome.out
 
 
+def test_a_labels_quotes_are_dropped_only_under_a_schema(score):
+    Path("labels.json").write_text(json.dumps({"enum": LABELS}))
+    write_jsonl(Path("t.jsonl"), [{"prompt": f"c{n}.", "answer": LABELS[n % 2]} for n in range(4)])
+    words = "data.path=t.jsonl", "scorers=[json_fields]"
+    free = score({"c": '"Amber"'}, *words).result
+    assert free["exact_match"] == free["json_fields"] == 0
+    bound = score({"c": '"Amber"'}, *words, "task.schema=labels.json").result
+    assert bound["exact_match"] == bound["json_fields"] == 0.5
+    assert {each["prediction"] for each in bound["confusion"]} == {"Amber"}
+
+
 def test_many_labels_show_their_commonest_confusions_and_free_text_shows_none(score):
     write_jsonl(Path("t.jsonl"), [{"prompt": f"case {n}.", "answer": f"kind {n % 12}"} for n in range(36)])
     outcome = score({"case": "kind 3"}, "data.path=t.jsonl")

@@ -252,4 +252,5 @@ def _is_kept(scorer: Scorer | None, engine: InferenceEngine, asked: Asked, gener
     answer = split_reasoning(engine.tokenizer, asked.request.prompt, generation.text)[1]
     own = asked.prompt.reference
     reference = to_json(own) if isinstance(own, list | dict | bool) else "" if own is None else str(own)
-    return scored("task.keep", scorer, answer, reference, asked.prompt.text) >= 1
+    under_schema = asked.request.grammar is not None
+    return scored("task.keep", scorer, answer, reference, asked.prompt.text, under_schema) >= 1

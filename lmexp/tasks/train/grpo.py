@@ -52,7 +52,7 @@ class Grpo(TrainingTask):
 
     @cached_property
     def judge(self) -> Judge:
-        return Judge(load_rewards(listed(self.rewards)))
+        return Judge(load_rewards(listed(self.rewards)), under_schema=bool(self.schema))
 
     def check(self, job: Job) -> None:
         super().check(job)
