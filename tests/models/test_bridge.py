@@ -77,6 +77,18 @@ def test_loss_gradient_cache_and_files_are_those_of_transformers(family, tokeniz
     torch.testing.assert_close(load_model("ours")(TOKENS).logits, ours(TOKENS).logits)
 
 
+def test_rwkv_leaves_its_weights_as_they_are_and_quantizes(tokenizer):
+    theirs = checkpoint("rwkv", tokenizer, rescale_every=1, attention_hidden_size=64)
+    stored = {name: weight.clone() for name, weight in theirs.state_dict().items()}
+    expected = theirs(TOKENS, labels=TOKENS).loss.item()
+    ours = load_model("theirs")
+    assert ours(TOKENS, labels=TOKENS).loss.item() == pytest.approx(expected, rel=1e-3)
+    save_model(ours, tokenizer, "ours")
+    torch.testing.assert_close(AutoModelForCausalLM.from_pretrained("ours").state_dict(), stored)
+    save_model(quantize_model(ours, "int4_gptq", calibration_data=TOKENS), tokenizer, "int4")
+    assert load_model("int4")(TOKENS, labels=TOKENS).loss.item() == pytest.approx(expected, rel=0.05)
+
+
 def test_a_text_model_from_a_multimodal_checkpoint_is_saved_as_a_text_model(tokenizer):
     checkpoint("qwen3_5", tokenizer)
     save_model(load_model("theirs"), tokenizer, "ours")

@@ -42,9 +42,13 @@ def causal_config(stored: dict[str, Any]) -> dict[str, Any]:
 def build_config(stored: dict[str, Any]) -> Any:
     try:
         values = json.loads(json.dumps(stored), object_hook=_untagged)
-        return transformers.CONFIG_MAPPING[stored["model_type"]].from_dict(values)
+        config = transformers.CONFIG_MAPPING[stored["model_type"]].from_dict(values)
     except Exception as error:  # transformers raises many kinds
         raise UserError(f"transformers refuses it ({' '.join(str(error).split())[:300]}).") from None
+    # RWKV would divide some of its weights in place when it runs, and they would then be saved that way.
+    if hasattr(config, "rescale_every"):
+        config.rescale_every = 0
+    return config
 
 
 def with_vocab_size(stored: dict[str, Any], size: int) -> dict[str, Any]:
