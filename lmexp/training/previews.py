@@ -89,13 +89,19 @@ def _generate(
     engine: InferenceEngine, previews: list[Preview] | None, corpus: Corpus, run: Run, step: int
 ) -> list[Row]:
     system, seed = run.config["data"].get("system"), run.config["seed"]
+    is_chat = corpus.kind == "chat" and bool(engine.tokenizer.chat_template)
     if previews is None:
         count = min(max(len(set(corpus.val.domains.tolist())), FEWEST), MOST)
         examples = list(itertools.islice(held_out_examples(corpus), count))
-        previews = [Preview(engine.tokenizer.decode(example.prompt), example.domain) for example in examples]
+        before, after = _around_a_question(engine, system) if is_chat else ("", "")
+        previews = [
+            Preview(
+                engine.tokenizer.decode(each.prompt).removeprefix(before).removesuffix(after), each.domain
+            )
+            for each in examples
+        ]
         prompts = [example.prompt for example in examples]
     else:
-        is_chat = corpus.kind == "chat" and bool(engine.tokenizer.chat_template)
         prompts = [engine.encode(preview.prompt, is_chat, system) for preview in previews]
     requests = [
         Request(prompt, preview.length, SAMPLING, derive_seed(seed, "preview", index))
@@ -106,3 +112,10 @@ def _generate(
         (step, preview.label or "preview", preview.prompt, generation.text)
         for preview, generation in generations
     ]
+
+
+def _around_a_question(engine: InferenceEngine, system: str | None) -> tuple[str, str]:
+    """What the template writes before and after every question, which would crowd the question out of a line."""
+    mark = "the question"
+    before, _, after = engine.tokenizer.decode(engine.encode(mark, True, system)).rpartition(mark)
+    return before, after

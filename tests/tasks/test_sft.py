@@ -51,7 +51,9 @@ def test_a_model_pretrained_here_learns_to_answer_and_stop(model, script, traine
     assert result["step"] == 8 * 14 and "random weights" not in tuned.out
     assert all(result["domain_loss"][domain] < first[domain] / 3 for domain in ("what", "where"))
     assert result["stop_rate"] == result["at"] == 1 and result["rouge_l"] > 0.3
-    assert {row["label"] for row in json.loads(Path("tuned/previews.json").read_text())} == {"what", "where"}
+    previews = json.loads(Path("tuned/previews.json").read_text())
+    assert {row["label"] for row in previews} == {"what", "where"}
+    assert all(json.dumps(row["prompt"]) in Path(chat_file).read_text() for row in previews)
 
     scored = script("evaluate", "task=score", "model.path=tuned")
     assert all(
