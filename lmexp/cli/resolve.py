@@ -23,7 +23,7 @@ from lmexp.experiments.run import build_task
 from lmexp.tasks import Task
 from lmexp.tasks.settings import TaskSettings
 from lmexp.tracking import console
-from lmexp.tracking.keys import LENGTH_KEYS, KeyRoles, override_key
+from lmexp.tracking.keys import LENGTH_KEYS, KeyRoles, flatten, override_key
 from lmexp.tracking.launch import Launch
 
 EVAL_MAX_TOKENS = {"quantize": 32768}  # for eval_max_tokens=auto, where the data is not a run's
@@ -101,11 +101,12 @@ def _warn_of_unused_keys(config: dict[str, Any], composed: DictConfig, launch: L
     known = {each.name for each in fields(TaskSettings)} | {*launch.choices, "resume", "plugins"}
     unused = {} if config.get("resume") else task.unused_keys(config)
     written = str(OmegaConf.to_container(composed, resolve=False))
+    values = dict(flatten(config))
     for word in launch.overrides:
         key = override_key(word)
         if word.startswith("+") and "." not in key and key not in known:
             console.warn(f"lmexp itself does not read {key}.")
-        elif key in unused and config.get(key) and f"${{{key}}}" not in written:
+        elif key in unused and values.get(key) and f"${{{key}}}" not in written:
             console.warn(f"{key} is not used, since {unused[key]}.")
     lengths = [key for key in LENGTH_KEYS if config.get(key)]
     for key in lengths[1:]:

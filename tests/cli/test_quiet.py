@@ -1,6 +1,7 @@
 """What a run, a sweep and a contest print, and what their report opens with."""
 
 import base64
+import re
 from pathlib import Path
 from xml.etree import ElementTree
 
@@ -60,3 +61,14 @@ def test_a_contests_report_counts_all_runs_and_says_how_to_settle_a_pair(script,
 
 def test_a_huge_number_gets_an_exponent():
     assert [cell(3.1745e22), cell(12345.6), cell(float("inf"))] == ["3.17e+22", "12,346", "inf"]
+
+
+def test_a_size_that_the_model_ignores_is_named(script, text_args, trained):
+    def ignored(*words):
+        outcome = script("train", *text_args, "max_steps=1", *words)
+        assert outcome.code == 0
+        return set(re.findall(r"Warning: size\.(\w+) is not used", outcome.err))
+
+    assert ignored("model=xonelm") == set()
+    assert ignored("model=llama") == {"kv_latent_dim", "hub_size", "chunk_size"}
+    assert {"dim", "num_layers"} < ignored("model=pretrained", f"model.path={trained('llama')}")

@@ -100,6 +100,8 @@ def break_packed_attention(monkeypatch, fault):
     ],
 )
 def test_training_takes_the_twin(name, spoil, settings, fault, script, quick, monkeypatch, forget_verdicts):
+    if "model=xonelm" not in settings:  # Llama would warn of XoneLM's sizes
+        quick = [word for word in quick if not word.startswith(("size.kv_latent", "size.hub", "size.chunk"))]
     sound = script("train", *quick, *(word for word in settings if word != "compile=true"))
     forget_verdicts()
     spoil(monkeypatch, fault)

@@ -17,7 +17,10 @@ def test_ddp_and_fsdp_equal_one_process_for_both_models_and_optimizers(script, c
     job = [*chat_args, "data.max_documents=14", "max_steps=20", "eval_interval=10", "previews=null"]
     grid = ["hardware.parallel=ddp,fsdp", "model=xonelm,llama", "optimizer=luminav,adamw"]
     codes, log = torchrun("-m", *job, *grid, "hardware.micro_batch_tokens=50")
-    assert codes == [0] and "Warning" not in log, log
+    warned_of = {line.split()[1] for line in log.splitlines() if "Warning" in line}
+    assert codes == [0] and warned_of == {"size.kv_latent_dim", "size.hub_size", "size.chunk_size"}, (
+        log
+    )  # by Llama
     [sweep] = Path("outputs").iterdir()
     for model in ("xonelm", "llama"):
         for optimizer in ("luminav", "adamw"):

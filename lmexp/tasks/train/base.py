@@ -95,6 +95,8 @@ class TrainingTask(Task):
             unused["dropout"] = "the model's settings do not refer to ${dropout}"
         if "_roles_" not in section(config, "optimizer"):
             unused["weight_decay"] = "the optimizer's settings do not refer to ${weight_decay}"
+        for name in (config.get("size") or {}).keys() - {"tokens_per_parameter"}:  # that one is read directly
+            unused[f"size.{name}"] = f"this model and task do not refer to ${{size.{name}}}"
         return unused
 
     def all_fingerprints(self, job: Job) -> dict[str, str]:
