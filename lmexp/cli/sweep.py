@@ -21,7 +21,7 @@ from lmexp.cli.values import spell
 from lmexp.cli.workers import Job, Workers, workers_for
 from lmexp.experiments.sweep import Ending, Sweep
 from lmexp.runtime.signals import handled_by, interrupt
-from lmexp.tracking import console, sweeps
+from lmexp.tracking import sweeps
 from lmexp.tracking.keys import override_key
 
 VISIBLE_GPUS = "LMEXP_VISIBLE_GPUS"
@@ -50,7 +50,6 @@ def _launch(app: Hydra, line: CommandLine, config: DictConfig, job: Job, folder:
     try:
         with (
             handled_by(interrupt),
-            console.without_repeats(set()),
             workers_for(job, config, _count_jobs(parsed)) as workers,
         ):
             if is_search:

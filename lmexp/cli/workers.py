@@ -10,6 +10,7 @@ import multiprocessing.connection
 import os
 import signal
 import sys
+import tempfile
 import threading
 from collections.abc import Callable, Iterator
 from concurrent.futures import FIRST_COMPLETED, Future, ProcessPoolExecutor, wait
@@ -42,6 +43,7 @@ class Workers:
 
     job: Job
     jobs_at_once: int  # that the sweep has, at most
+    said: Path  # see console.without_repeats
     _pool: ProcessPoolExecutor | None = None
     _stop: Any = None  # closing it asks the workers to save and stop
     _started: dict[int, Future[str | None]] = field(default_factory=dict)  # by the job's number
@@ -55,7 +57,7 @@ class Workers:
         with open_dict(config):
             config.hardware.threads = config.hardware.get("threads") or _saved_threads() or threads
         hydra: Any = HydraConfig.instance().cfg
-        started = self._pool_of(count).submit(_run, self.job, config, hydra)
+        started = self._pool_of(count).submit(_run, self.job, config, hydra, self.said)
         self._started[hydra.hydra.job.num] = started
         return None
 
@@ -100,9 +102,13 @@ def workers_for(job: Job, sweep: DictConfig, jobs_at_once: int) -> Iterator[Work
     is_plain = launcher.endswith(".BasicLauncher") and sweeper.endswith(".BasicSweeper")
     is_alone = int(os.environ.get("WORLD_SIZE", 1)) == 1
     prepares_process = hydra.callbacks or hydra.job.chdir or hydra.job.env_set
-    workers = Workers(job, jobs_at_once if is_plain and is_alone and not prepares_process else 1)
+    said = tempfile.TemporaryDirectory(prefix="lmexp-")
+    workers = Workers(
+        job, jobs_at_once if is_plain and is_alone and not prepares_process else 1, Path(said.name)
+    )
     try:
-        yield workers
+        with console.without_repeats(workers.said):
+            yield workers
     except LostWorker:
         raise UserError(
             "A job's process was killed, perhaps for lack of memory. Repeat the sweep with its hydra.sweep.dir; "
@@ -110,6 +116,7 @@ def workers_for(job: Job, sweep: DictConfig, jobs_at_once: int) -> Iterator[Work
         ) from None
     finally:
         workers.close()
+        said.cleanup()
 
 
 def _share(config: DictConfig, jobs: int) -> tuple[int, int]:
@@ -154,7 +161,6 @@ def _start_worker(stop: Any, gc_threshold: tuple[int, ...]) -> None:
 
 
 _stopping, _busy = threading.Event(), threading.Lock()  # in a worker
-_said: set[str] = set()
 
 
 def _watch_sweep(stop: Any) -> None:
@@ -170,7 +176,7 @@ def _watch_sweep(stop: Any) -> None:
     os._exit(1)
 
 
-def _run(job: Job, config: DictConfig, hydra: Any) -> str | None:
+def _run(job: Job, config: DictConfig, hydra: Any, said: Path) -> str | None:
     """In a worker. Gives the reason if the job fails."""
     HydraConfig.instance().cfg = hydra
     label = f"[{hydra.hydra.job.num + 1}] "
@@ -179,7 +185,7 @@ def _run(job: Job, config: DictConfig, hydra: Any) -> str | None:
             _busy,
             handled_by(interrupt, [signal.SIGTERM]),
             harmless_output(),
-            console.without_repeats(_said),
+            console.without_repeats(said),
             redirect_stdout(LabelledLines(sys.stdout, label)),
             redirect_stderr(LabelledLines(sys.stderr, label)),
         ):

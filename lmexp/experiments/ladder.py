@@ -82,7 +82,9 @@ class Ladder(Search):
             latest = max(timed, key=lambda numbers: numbers["parameters"] * numbers["tokens"])
             rate = 6 * latest["parameters"] * latest["tokens"] / latest["seconds"]
             minutes = sum(self._cost(entrant)[1] for entrant in self._entrants) / rate / 60
-            facts["the whole ladder"] = f"about {minutes:,.0f} minutes of training for one worker, or less"
+            facts["the whole ladder"] = (
+                f"about {max(minutes, 1):,.0f} minute(s) of training for one worker, or less"
+            )
         return facts
 
     def conclude(self, sweep: SearchSweep, results: Results) -> bool:

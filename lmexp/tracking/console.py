@@ -6,6 +6,7 @@ import time
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from datetime import timedelta
+from pathlib import Path
 from typing import Any, TypeVar
 
 from rich import box
@@ -15,6 +16,7 @@ from rich.table import Table
 from rich.text import Text
 
 from lmexp.runtime import processes
+from lmexp.runtime.files import digest
 
 T = TypeVar("T")
 CONTROL = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
@@ -30,7 +32,7 @@ _console = Console(
     width=None if sys.stdout.isatty() else LOG_WIDTH,
 )
 _is_quiet = False
-_said: set[str] | None = None  # within `without_repeats`, the warnings and notes so far
+_said: Path | None = None  # within `without_repeats`
 
 
 @contextmanager
@@ -45,8 +47,11 @@ def quiet(is_quiet: bool = True) -> Iterator[None]:
 
 
 @contextmanager
-def without_repeats(said: set[str]) -> Iterator[None]:
-    """For the jobs of a sweep, which would each give the same warnings and notes. They are added to `said`."""
+def without_repeats(said: Path) -> Iterator[None]:
+    """For the jobs of a sweep, which would each give the same warnings and notes.
+
+    Each text leaves an empty file in the folder `said`, where the sweep's other processes see it too.
+    """
     global _said
     before, _said = _said, said
     try:
@@ -58,9 +63,11 @@ def without_repeats(said: set[str]) -> Iterator[None]:
 def _is_new(text: str) -> bool:
     if _said is None:
         return True
-    is_new = text not in _said
-    _said.add(text)
-    return is_new
+    try:
+        (_said / digest(text)).touch(exist_ok=False)
+    except OSError as error:  # a full disk must not hide a warning
+        return not isinstance(error, FileExistsError)
+    return True
 
 
 def printable(text: object) -> str:

@@ -117,4 +117,4 @@ def test_a_contests_runs_print_a_line_each(quick):
         f"] best_val_loss {result['best_val_loss']:.4f}  sweep/{name}" in printed
         for name, result in results.items()
     )
-    assert 1 <= printed.count("also occurs in training, so") <= 2  # once in each worker
+    assert printed.count("also occurs in training, so") == 1  # for all workers
