@@ -72,6 +72,14 @@ def length_reward(prediction, reference, prompt):
     return len(prediction)
 
 
+def zipf_texts(count):
+    """Rarer and rarer words, so that there is always more to learn. The stories are learned at a stroke."""
+    pick = random.Random(0)
+    words = ["".join(pick.choices("aeioubdgklmnprst", k=pick.randint(2, 6))) for _ in range(500)]
+    weights = [1 / rank for rank in range(1, len(words) + 1)]
+    return [" ".join(pick.choices(words, weights, k=25)) for _ in range(count)]
+
+
 def write_stories(path, documents):
     path.write_text("".join(f"{text}\n<|endoftext|>\n" for text in documents), encoding="utf-8")
     return path

@@ -2,7 +2,6 @@
 
 import csv
 import json
-import random
 import shlex
 import subprocess
 import sys
@@ -12,7 +11,7 @@ import pytest
 
 from lmexp.tracking import runs
 from tests.pages import commands_of, write_files_of
-from tests.samples import ROOT, SCALED, SMALL, write_jsonl, write_stories
+from tests.samples import ROOT, SCALED, SMALL, write_jsonl, write_stories, zipf_texts
 from tests.servers import ask_the_next_server
 
 IDEA, PRODUCT = ROOT / "docs/tutorial-idea.md", ROOT / "docs/tutorial-product.md"
@@ -36,14 +35,6 @@ def test_the_diagnostics_show_that_the_idea_bounds_the_attention_logits(script, 
     assert 'id="layers"' in Path("outputs/look/report.html").read_text(encoding="utf-8")
 
 
-def zipf_texts(count):
-    """Rarer and rarer words, so that there is always more to learn. The stories are learned at a stroke."""
-    pick = random.Random(0)
-    words = ["".join(pick.choices("aeioubdgklmnprst", k=pick.randint(2, 6))) for _ in range(500)]
-    weights = [1 / rank for rank in range(1, len(words) + 1)]
-    return [" ".join(pick.choices(words, weights, k=25)) for _ in range(count)]
-
-
 @pytest.mark.slow
 def test_the_ideas_ladder_stops_continues_predicts_and_checks_its_prediction(script, monkeypatch):
     monkeypatch.setattr("lmexp.cli.workers.FEWEST_STEPS", 10**6)  # so that all jobs run in this process
@@ -55,7 +46,6 @@ def test_the_ideas_ladder_stops_continues_predicts_and_checks_its_prediction(scr
     words += [
         *SCALED,
         "data.path=stories.txt",
-        "optimizer=muon",
         "size.tokens_per_parameter=2",
         "search.max_seeds=2",
     ]
