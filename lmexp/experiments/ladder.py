@@ -52,8 +52,8 @@ class Ladder(Search):
                 f"search.predict should be above the largest of search.depths, {self.depths[-1]}."
             )
         self._entrants: list[Entrant] = []
-        # The tuning runs that were asked for, each with its entrant and its depth.
-        self._trials: dict[Overrides, tuple[str, int, Trial]] = {}
+        # The tuning runs that were asked for, by entrant, depth and trial. Two warm-ups may give the same run.
+        self._trials: dict[tuple[str, int, Trial], Overrides] = {}
 
     def next_runs(self, sweep: SearchSweep, results: Results) -> Iterator[Overrides]:
         self._entrants = self._entrants or self._plan(sweep)
@@ -67,7 +67,7 @@ class Ladder(Search):
             climb = entrant.climb = self._climb(entrant, results)
             for depth, values in climb.needed:
                 overrides = entrant.rungs[depth].run(values, climb.seed)
-                self._trials[overrides] = entrant.name, depth, Trial("", values, climb.seed)
+                self._trials[entrant.name, depth, Trial("", values, climb.seed)] = overrides
                 yield overrides
             yield from self._measurements(entrant, results)
 
@@ -146,7 +146,7 @@ class Ladder(Search):
 
     def _climb(self, entrant: Entrant, results: Results) -> Climb:
         scores: dict[int, dict[Trial, Score]] = defaultdict(dict)
-        for overrides, (name, depth, trial) in self._trials.items():
+        for (name, depth, trial), overrides in self._trials.items():
             if name == entrant.name and (run := results.get(overrides)):
                 scores[depth][trial] = score_of(run, run.headline)
         return Climb(entrant.climb.defaults, entrant.climb.seed, scores).run()

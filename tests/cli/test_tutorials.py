@@ -48,6 +48,7 @@ def test_the_ideas_ladder_stops_continues_predicts_and_checks_its_prediction(scr
         "data.path=stories.txt",
         "size.tokens_per_parameter=2",
         "search.max_seeds=2",
+        "search.tune=[lr,warmup_ratio]",
     ]
     stopped = script("train", *words, "search.max_runs=3", folder="ladder")
     assert stopped.code == 0 and "It will take about" in stopped.out and "would repeat" in stopped.err
