@@ -5,7 +5,7 @@ from typing import Any
 
 from lmexp.checks import UserError, listed
 from lmexp.components import section
-from lmexp.data.readers.detect import FILE_SOURCES, detected_source
+from lmexp.data.readers.detect import FILE_SOURCES, detected_source, has_columns
 from lmexp.tasks import Task
 from lmexp.tasks.history import run_of, saved_data, trained_on_prompts_alone
 from lmexp.tracking import console, runs
@@ -45,7 +45,7 @@ def resolve_saved_model(config: dict[str, Any], launch: Launch, task: Task) -> N
             console.say(f"{short_path(origin)} was trained on prompts alone, so the default text is used.")
             inherits = False
         if given.get("path"):
-            data = detected_source(given)
+            data = _own_file(given, trained.get("data") or {}, task)
         elif inherits and origin:
             data = saved_data(trained, plugins) | given
             if config.get("eval_max_tokens") == "auto":
@@ -59,6 +59,16 @@ def resolve_saved_model(config: dict[str, Any], launch: Launch, task: Task) -> N
         data["val_fraction"] = 1.0
     config["data"] = data
     _inherit_system(config, trained)
+
+
+def _own_file(given: dict[str, Any], trained_on: dict[str, Any], task: Task) -> dict[str, Any]:
+    """A test file is usually saved like the training file, so its columns need no naming again."""
+    fields = trained_on.get("fields") if trained_on.get("_target_") == FILE_SOURCES["chat"] else None
+    could_inherit = task.reads_data == "chat" and fields and "fields" not in given
+    if could_inherit and has_columns(given, fields) and not has_columns(given, None):
+        console.say("Using the data.fields that the model was trained with.")
+        given = given | {"fields": fields}
+    return detected_source(given)
 
 
 def _prefer_own_text(config: dict[str, Any]) -> None:

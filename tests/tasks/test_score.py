@@ -106,6 +106,21 @@ def test_labels_get_a_confusion_table_and_the_rows_keep_their_columns(score):
     assert f"baseline: {score.model.name}" in outcome.out
 
 
+@pytest.mark.parametrize("column", ["text", "ticket"])
+def test_a_test_file_is_read_with_the_fields_of_training_unless_it_has_known_ones(column, script, chat_args):
+    for name in "train", "test":
+        write_jsonl(Path(f"{name}.jsonl"), [{column: f"{name} {n}", "team": LABELS[n % 3]} for n in range(6)])
+    write_jsonl(Path("known.jsonl"), [{"question": "Who?", "answer": "Dune"}])
+    fields = f"data.fields={{prompt: {column}, completion: team}}"
+    tuned = script("train", *chat_args, "data.path=train.jsonl", fields, "max_steps=1").folder
+    words = "evaluate", "task=score", f"model.path={tuned}", "task.max_new_tokens=1"
+    rows = predictions(script(*words, "data.path=test.jsonl"))
+    assert len(rows) == 6 and all(
+        row["reference"] == row["team"] and row[column] in row["prompt"] for row in rows
+    )
+    assert [row["reference"] for row in predictions(script(*words, "data.path=known.jsonl"))] == ["Dune"]
+
+
 def test_a_labels_quotes_are_dropped_only_under_a_schema(score):
     Path("labels.json").write_text(json.dumps({"enum": LABELS}))
     write_jsonl(Path("t.jsonl"), [{"prompt": f"c{n}.", "answer": LABELS[n % 2]} for n in range(4)])

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from lmexp.checks import listed
+from lmexp.checks import UserError, listed
 from lmexp.data.chat.preferences import SIDES
 from lmexp.data.chat.source import PARTS, ChatData
 from lmexp.data.chat.turns import is_turn
@@ -26,6 +26,15 @@ def detected_source(given: dict[str, Any]) -> dict[str, Any]:
     kind = detect_kind(str(listed(given["path"])[0]), given)
     defaults = {} if kind == "tokens" else {"splits": None}
     return {"_target_": FILE_SOURCES[kind], **defaults, **given}
+
+
+def has_columns(given: dict[str, Any], fields: dict[str, Any] | None) -> bool:
+    """Whether the path has conversations under these `data.fields`, or with None under the usual names."""
+    try:
+        chat = ChatData(given["path"], fields=fields, encoding=given.get("encoding") or "utf-8")
+        return not isinstance(next(iter(chat.records()), None), Rejected | None)
+    except UserError:
+        return False
 
 
 def detect_kind(path: str, options: dict[str, Any]) -> str:
