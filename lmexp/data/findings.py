@@ -36,9 +36,11 @@ def show_findings(source: DataSource, corpus: Corpus) -> None:
 
 def show_by_domain(title: str, column: str, values: dict[str, Any]) -> None:
     """result.json has them all."""
-    if len(values) > SHOWN_DOMAINS:
-        title += f", {SHOWN_DOMAINS} of {len(values)}; result.json has all"
-    console.table(title, ["domain", column], list(values.items())[:SHOWN_DOMAINS])
+    rows = list(values.items())
+    if len(rows) > SHOWN_DOMAINS:
+        title += f", the highest {SHOWN_DOMAINS} of {len(rows)}; result.json has all"
+        rows.sort(key=lambda row: row[1] or 0, reverse=True)
+    console.table(title, ["domain", column], rows[:SHOWN_DOMAINS])
 
 
 def _listed(names: list[str]) -> str:

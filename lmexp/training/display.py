@@ -19,6 +19,7 @@ class Display:
 
     @contextmanager
     def progress_bar(self, steps: int, done: int) -> Iterator[None]:
+        self._steps = steps
         with console.bar("step", steps, done) as self._bar:
             yield
 
@@ -40,7 +41,8 @@ class Display:
         line = "  ".join([f"step {step}", *numbers])
         console.say(f"{line}  (best)" if is_best else line, "bold")
         if step or self.starts_trained:  # random weights have nothing to show
-            is_due = time.monotonic() - self._previewed > PREVIEW_SECONDS
+            # The last ones are part of the run's summary.
+            is_due = step < self._steps and time.monotonic() - self._previewed > PREVIEW_SECONDS
             with console.quiet(not is_due):
                 self.show_previews(model, step)
             if is_due:

@@ -77,7 +77,7 @@ def show_last_previews(run: Path, is_chat: bool) -> None:
         _print([tuple(row[column] for column in COLUMNS) for row in latest], is_chat)
         return
     first_answers = {row["prompt"]: row["text"] for row in json.loads((run / FIRST).read_bytes())}
-    for row in latest:
+    for row in latest[:FEWEST]:
         answers = {"before": first_answers.get(row["prompt"], ""), "after": row["text"]}
         asked = shortened(" ".join(row["prompt"].split()), 200)
         console.facts(

@@ -24,7 +24,7 @@ def test_a_short_fine_tune_previews_once_and_a_long_one_as_it_goes(script, chat_
     short = script("train", *words)
     assert short.out.count("Hello there") == 1 and short.out.count(" left\n") == 1
     monkeypatch.setattr(display, "PREVIEW_SECONDS", 0)
-    assert script("train", *words).out.count("Hello there") == 6 + 1
+    assert script("train", *words).out.count("Hello there") == 6  # at steps 0 to 4, and in the summary
 
 
 def test_a_sweeps_job_prints_one_line_and_what_changes_the_result_is_said_once(script, chat_args):
