@@ -169,3 +169,9 @@ def test_close_choices_do_not_all_fall_the_same_way(script):
     write_jsonl(Path("rows.jsonl"), [{"prompt": f"Toss {n}"} for n in range(60)])
     script("evaluate", *SAMPLED, "task.prompts=rows.jsonl", "task.schema=digit.json", "task.temperature=1000")
     assert 15 < sum(row["completion"].strip() == "1" for row in written()) < 45
+
+
+def test_a_row_without_a_prompt_is_named(script):
+    Path("sums.csv").write_text("Question,Answer\nWhat is 1?,1\n,0\n")
+    outcome = script("evaluate", *DIGITS)
+    assert "Left out 1 row(s), first sums.csv, line 3: empty prompt." in outcome.out and len(written()) == 6

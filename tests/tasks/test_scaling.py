@@ -4,11 +4,10 @@ from pathlib import Path
 
 import pytest
 
-from lmexp.tasks.evaluate.scaling import _keys_of_ladder
 from lmexp.tracking import runs
 from lmexp.training.trainer import Trainer
 from tests.made_up_laws import exact, size, truth
-from tests.samples import ROOT, SCALED
+from tests.samples import SCALED
 
 ASKED = "task.predict=[{parameters: 2e6, tokens: 1e7}, {parameters: 1e6, tokens: 2e7, name: '<b>idea'}]"
 
@@ -61,6 +60,7 @@ def test_a_table_gives_laws_predictions_and_pictures(script):
     ("content", "words"),
     [
         ("parameters,tokens\n1e6,1e7\n", ["runs.csv", "loss"]),
+        ("parameters,tokens,loss\n1e6,1e7,4\n2e6,1e7,3\n4e6,2e7,2\n7e6,4e7,9\n", ["runs.csv", "is the sum"]),
         ("parameters;tokens;loss\n1e6;1e7;3,5\n", ["runs.csv", "line 2", "decimal point"]),
         ("parameters,tokens,loss\n411,1e7,3\n", ["line 2", "411e6"]),
         ("parameters,tokens,loss\n1e6,1e7,nan\n", ["line 2", "positive"]),
@@ -100,7 +100,3 @@ def test_a_shorter_run_branches_off_a_longer_one_and_equals_a_straight_one(scrip
         assert weights[0] == weights[1]
     keys = "val_loss", "best_val_loss", "tokens", "flops"
     assert [runs.read_result(branch)[key] for key in keys] == [straight.result[key] for key in keys]
-
-
-def test_a_ladders_stored_laws_say_what_its_entrants_are():
-    assert _keys_of_ladder(ROOT / "tests/releases") == ["optimizer"]

@@ -13,6 +13,7 @@ from lmexp.data.readers.files import open_text, suffix_of
 from lmexp.data.readers.tables import TABLE_SUFFIXES, convert_rows
 from lmexp.data.readers.tables.cells import cell_text
 from lmexp.data.records import BadRow, Turn, message_of
+from lmexp.tracking import console
 
 PROMPT_FIELDS = (*PARTS["prompt"], "text")
 ANSWER_FIELDS = ("reference", *PARTS["completion"])
@@ -28,6 +29,10 @@ class Prompt:
     where: str = "task.prompts"
     template_args: dict[str, Any] | None = None  # of this row, such as its tools
 
+    @property
+    def is_empty(self) -> bool:
+        return not (self.text.strip() or self.messages)
+
 
 def check_system(system: str | None, chat: bool) -> None:
     if system and not chat:
@@ -42,12 +47,14 @@ def read_prompts(path: str, encoding: str | None) -> list[Prompt]:
         )
     if suffix_of(file) in TABLE_SUFFIXES:
         prompts = convert_rows(file, encoding, _check_fields, _prompt_of)
+        if empty := [prompt for prompt in prompts if prompt.is_empty]:
+            console.note(f"Left out {len(empty):,} row(s), first {empty[0].where}: empty prompt.")
     else:
         with open_text(file, encoding) as lines:
             prompts = [
                 Prompt(line.rstrip("\n"), where=f"{file}, line {n}") for n, line in enumerate(lines, 1)
             ]
-    if prompts := [prompt for prompt in prompts if prompt.text.strip() or prompt.messages]:
+    if prompts := [prompt for prompt in prompts if not prompt.is_empty]:
         return prompts
     raise UserError(f"task.prompts: {path} holds no prompt.")
 

@@ -32,6 +32,10 @@ def read_run_table(file: Path) -> list[RunRow]:
             f"task.runs: {file} has {len(rows):,} rows, and the limit is {MOST_ROWS:,}. "
             "Give one for each finished run, and none for the points along its curve."
         )
+    *above, last = rows
+    sums = sum(row.parameters for row in above), sum(row.tokens for row in above)
+    if len(above) > 2 and all(map(math.isclose, sums, (last.parameters, last.tokens))):
+        raise UserError(f"task.runs: the last row of {file} is the sum of the others, and no run. Delete it.")
     return rows
 
 
