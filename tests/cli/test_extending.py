@@ -9,6 +9,7 @@ import pytest
 import torch
 
 from lmexp import load_model, load_tokenizer
+from lmexp.tracking import runs
 from tests.launching import torchrun
 from tests.pages import commands_of, write_files_of
 from tests.plugins import forget_plugins, stop_at_step
@@ -57,6 +58,16 @@ def test_the_model_and_optimizer_train_evaluate_and_generate(commands, script, t
     prompt, new = load_tokenizer(trained.folder).encode("The"), generation["token_ids"]
     logits = load_model(trained.folder)(torch.tensor([prompt + new[:-1]])).logits[0, len(prompt) - 1 :]
     assert len(new) > 7 and logits.argmax(1).tolist() == new  # past the reach, so the cache is cut
+
+
+def test_the_optimizer_enters_a_contest_at_its_own_rate(commands, script, quick):
+    contest = "-m", "search=contest", "search.tune=[]", "search.max_seeds=3", "optimizer=sign,adamw"
+    outcome = script("train", "--config-dir=my_conf", *quick, *contest)
+    verdict = json.loads((outcome.folder / "verdict.json").read_text())
+    assert verdict["finished"] and len(verdict["verdicts"]) == 1
+    configs = [runs.read_config(file.parent) for file in outcome.folder.glob("*/result.json")]
+    rates = {config["optimizer"]["_target_"]: config["lr"] for config in configs}
+    assert rates == {"my_optimizer.SignMomentum": 1e-3, "lmexp.AdamW": 3e-3}
 
 
 def test_the_search_stops_where_the_loss_rises_and_continues_without_training(commands, script, quick):
