@@ -4,7 +4,7 @@ import os
 from importlib import import_module
 from typing import Any
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
 # An idle OpenMP thread spins for milliseconds before it sleeps, and on a busy machine takes the core from the
 # thread that it waits for. The runtimes read these when torch is imported: GNU's, and Intel's and LLVM's.

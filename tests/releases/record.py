@@ -1,8 +1,8 @@
 """Record a release: python -m tests.releases.record CHECKOUT tests/releases/VERSION
 
 CHECKOUT holds the release's code, which makes everything here. stored.tar.xz gets what it writes to disk,
-expected.json what it computed from that, and interface.json its names and keys. The lists below name what the
-earlier releases' folders lack, so rewrite them for each release.
+expected.json what it computed from that, and interface.json its names and keys. The lists below make each stored
+format, with the features that the earlier releases' folders lack, so rewrite them for each release.
 """
 
 import json
@@ -21,32 +21,45 @@ import pytest
 PLACEHOLDER = "@ROOT@"  # for the folder that holds the fixtures, in the files that record paths
 PATH_FILES = (
     "config.yaml", "multirun.yaml", "run.json", "result.json", "lmexp.json", "metadata.json", "adapter_config.json",
-    "verdict.json",
+    "verdict.json", "scaling.json",
 )  # fmt: skip
 SMALL = [
     "hardware=cpu", "size.dim=16", "size.num_layers=2", "size.num_heads=2", "size.num_kv_heads=1",
-    "size.kv_latent_dim=8", "size.hub_size=8", "size.chunk_size=16", "tokenizer.vocab_size=280", "seq_len=64",
+    "hardware.threads=1", "tokenizer.vocab_size=280", "seq_len=64",
     "batch_size=4", "previews=[]", "log_interval=1", "eval_interval=4", "max_steps=8",
 ]  # fmt: skip
 TEXT = [*SMALL, "data=text", "data.path=stories.txt"]
 CHAT = [*SMALL, "data=chat", "data.path=chats.jsonl"]
 FROM_CHAT = ["model=pretrained", "model.path=models/chat"]
-LORA = [*CHAT, "task=sft", "adapter=lora", "adapter.rank=2", "model=pretrained", "lr=1e-2"]
-MIXTURE = "data.sources={sums:{path:chats.jsonl,weight:3},liked:{path:pairs.jsonl,weight:1}}"
+# The other processors' rounding must not turn a sampled token, so few are sampled, and among few choices.
+LABELS = ["data.path=labels.jsonl", "task.schema=labels.json"]
+CLEANING = ["data.dedup=near", "data.filters=[repetition]", "data.exclude=quiz.jsonl"]
 
 # Each is stopped halfway and stored. A straight run gives its curve.
 TRAININGS = {
-    "muon": [*TEXT, "model=xonelm", "optimizer=muon", "schedule=wsd", "decay_ratio=0.5"],
-    "mixture": [*SMALL, "task=sft", "model=llama", "data=mix", MIXTURE],
-    "lora": [*LORA, "model.path=models/float"],
-    "qlora": [*LORA, "model.path=models/int4"],
+    "nanochat": [*TEXT, *CLEANING, "model=nanochat", "optimizer=muon", "diagnostics=true"],
+    "experts": [*TEXT, "model=llama", "model.mlp=[relu2,my_parts.Experts]", "model.qk_norm=true",
+                "model.windows=[8,null]"],
+    "grpo": [*SMALL, "task=grpo", "adapter=lora", "adapter.rank=2", *FROM_CHAT, *LABELS, "task.rewards=[exact_match]",
+             "task.group_size=4", "task.beta=0.1", "task.temperature=4", "batch_size=2"],
+    "on_policy": [*CHAT, "task=distill", "task.on_policy=true", "task.target=models/chat", "model=llama",
+                  "task.max_new_tokens=2", "task.eval_prompts=2", "batch_size=1"],
     "dpo": [*SMALL, "task=dpo", *FROM_CHAT, "data.path=pairs.jsonl", "lr=1e-3"],
-    "objective": ["--config-dir=my_conf", *TEXT, "model=llama", "objective=focal"],
-}
+}  # fmt: skip
 PAIRS = [*SMALL, "task=prepare", *FROM_CHAT, "data=preferences", "data.path=pairs.jsonl"]
 CONTEST = [
     "-m", *TEXT, "model=llama", "size.num_layers=1", "search=contest", "search.tune=[]", "search.max_seeds=3",
     "optimizer=adamw,muon", "max_steps=4",
+]  # fmt: skip
+LADDER = [
+    "-m", "search=ladder", "search.depths=[1,2,3]", "search.tune=[]", "search.max_seeds=1", "search.predict=4",
+    "model=llama", "optimizer=muon", "model.qk_norm=false,true", "hardware=cpu", "hardware.threads=1", "data=text",
+    "data.path=words.txt", "size.aspect=8", "size.tokens_per_parameter=12", "tokenizer.vocab_size=280", "seq_len=32",
+    "eval_max_tokens=1000", "previews=[]", "log_interval=1000",
+]  # fmt: skip
+ANSWERS = [
+    "task=generate", "model.path=models/chat", "hardware=cpu", "task.chat=true", "task.prompts=labels.jsonl",
+    "task.schema=labels.json", "task.temperature=0", "task.output=NAME.jsonl",
 ]  # fmt: skip
 DATA = ["hardware=cpu", "data.path=stories.txt", "seq_len=64"]
 QUANTIZE = [
@@ -58,11 +71,11 @@ QUANTIZE = [
 ]
 OWN_TEXT = [*QUANTIZE, "calibration.own_text=true"]
 JOBS = {
-    **{f"loss {name}": ["evaluate", f"model.path=models/{name}", *DATA] for name in ("int4", "lora", "qlora")},
-    "benchmark": ["evaluate", "task=benchmark", "model.path=models/lora", "task.baseline=models/float", "hardware=cpu",
-                  "data.path=quiz.jsonl"],
-    "compare": ["evaluate", "task=compare", "task.runs=contest", "task.by=optimizer"],
-    "merge": ["quantize", "model.path=models/lora", *DATA, "quant=bf16"],
+    **{f"loss {name}": ["evaluate", f"model.path=models/{name}", *DATA] for name in ("int4", "grpo", "nanochat")},
+    "loss experts": ["evaluate", "model.path=models/experts", "plugins=[my_parts]", *DATA],
+    "score": ["evaluate", "task=score", "model.path=models/grpo", "task.baseline=models/chat", "hardware=cpu", *LABELS,
+              "scorers=[json_fields]"],
+    "cleaning": ["train", *TEXT, "task=prepare", *CLEANING],
 }  # fmt: skip
 
 
@@ -93,11 +106,23 @@ def interrupted(owner, name, argument):
 
 def write_inputs(checkout):
     from tests.pages import write_files_of
-    from tests.samples import conversations, preferences, quiz, stories, write_jsonl, write_stories
+    from tests.samples import (
+        conversations,
+        preferences,
+        quiz,
+        stories,
+        write_jsonl,
+        write_stories,
+        zipf_texts,
+    )
 
     write_stories(Path("stories.txt"), stories(60))
     for name, rows in {"chats": conversations(60), "pairs": preferences(60), "quiz": quiz(8)}.items():
         write_jsonl(Path(f"{name}.jsonl"), rows)
+    write_stories(Path("words.txt"), zipf_texts(1000))
+    labels = [{"prompt": f"Is {n} odd?", "answer": ("no", "yes")[n % 2]} for n in range(20)]
+    write_jsonl(Path("labels.jsonl"), labels)
+    Path("labels.json").write_text(json.dumps({"enum": ["no", "yes"]}))
     write_files_of(checkout / "docs/extending.md")
 
 
@@ -110,8 +135,8 @@ def write_models(scratch):
     keep("float", "train", *TEXT, "model=llama", "size.dim=32", "model.mlp_dim=64", *trained)
     keep("chat", "train", *CHAT, "task=sft", "model=pretrained", "model.path=models/float", *trained)
     keep("int4", "quantize", *QUANTIZE)
-    keep("lora", "train", *TRAININGS["lora"])
-    keep("qlora", "train", *TRAININGS["qlora"])
+    for name in "grpo", "nanochat", "experts":
+        keep(name, "train", *TRAININGS[name])
     shutil.copytree(call("train", *PAIRS, folder=scratch / "prepared")["store"], "store")
 
 
@@ -135,10 +160,16 @@ def record(checkout, destination, work):
         metrics = list(map(json.loads, (straight / "metrics.jsonl").read_text().splitlines()))
         expected["trainings"][name] = {"arguments": arguments, "result": result, "metrics": metrics}
     call("train", *CONTEST, folder="contest")
-    Path("contest/report.html").unlink()
-    shutil.rmtree("contest/paper")
+    call("train", *LADDER, folder="ladder")
+    for search in "contest", "ladder":  # what can be drawn again, or is never read, would only take up room
+        Path(search, "report.html").unlink()
+        for folder in [Path(search, "paper"), *Path(search).glob("*/final")]:
+            shutil.rmtree(folder)
+    call("evaluate", *ANSWERS, folder=scratch / "answers")
     expected["stores"] = {"pairs": PAIRS}
     expected["contests"] = {"contest": CONTEST}
+    expected["ladders"] = {"ladder": LADDER}
+    expected["answers"] = {"answers": ANSWERS}
     with patch.object(distill, "SAVE_SECONDS", 0), interrupted(Journal, "write", "tuning"):
         call("quantize", *OWN_TEXT, folder="stopped/int4")
     straight = call("quantize", *OWN_TEXT, folder=scratch / "straight/int4")

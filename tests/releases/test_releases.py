@@ -119,6 +119,29 @@ def test_a_contest_gives_its_verdict_again_without_training(release, arguments, 
     assert_holds(json.loads(verdict.read_text()), released, 1e-6)
 
 
+@pytest.mark.parametrize(("release", "arguments"), entries("expected.json", "ladders"))
+def test_a_ladder_gives_its_laws_again_without_training(release, arguments, unpack, script, monkeypatch):
+    unpack(release)
+    laws = Path("ladder/scaling.json")
+    released = json.loads(laws.read_text())
+    assert released["multipliers"] and released["predictions"]
+    refitted = script("evaluate", "task=scaling", "task.runs=ladder").result
+    assert_holds(refitted["laws"], released["laws"], 1e-2)
+    laws.unlink()
+    monkeypatch.setattr(Trainer, "step", None)
+    assert script("train", *arguments, folder="ladder").code == 0
+    assert_holds(json.loads(laws.read_text()), released, 1e-2)
+
+
+@pytest.mark.parametrize(("release", "arguments"), entries("expected.json", "answers"))
+def test_a_cut_file_of_answers_is_continued(release, arguments, unpack, script):
+    unpack(release)
+    file = Path("NAME.jsonl")
+    whole = file.read_bytes()
+    file.write_bytes(whole[: len(whole) // 2])
+    assert "Continuing" in script("evaluate", *arguments).out and file.read_bytes() == whole
+
+
 @pytest.mark.parametrize(("release", "arguments"), entries("expected.json", "stores"))
 def test_a_store_of_pairs_opens_as_what_its_files_give_now(release, arguments, unpack, script):
     unpack(release)
