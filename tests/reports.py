@@ -19,6 +19,9 @@ class Report(HTMLParser):
             svg = ElementTree.fromstring(base64.b64decode(found["src"].partition(",")[2]))
             self.tags |= {element.tag.rpartition("}")[2] for element in svg.iter()}
             self.charts[found["id"]] = {text.strip() for text in svg.itertext()}
+            assert not any("\\mathdefault" in text for text in svg.itertext()), (
+                "a label shows a formula's source"
+            )
 
     def handle_data(self, data):
         self.text += data

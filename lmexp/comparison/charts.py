@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 import numpy as np
 from matplotlib import colormaps, rcParams
 from matplotlib.figure import Figure
+from matplotlib.ticker import LogFormatter
 
 from lmexp.comparison.comparison import Comparison
 from lmexp.comparison.contest.outcome import Stage, at
@@ -177,8 +178,13 @@ def layers(groups: Sequence[Group]) -> Figure | None:
             values = np.array([[block[name] for block in row["layers"]] for row in rows], dtype=float)
             ax.set_prop_cycle(color=colormaps["viridis"](np.linspace(0, 0.85, values.shape[1])))
             ax.plot([row["step"] for row in rows], values, linewidth=1)
-            ax.set(title=name, xlabel="step", yscale="log" if (values > 0).any() else "linear")
-        axes[0].set_ylabel(label_text(label, 24))
+            ax.set(title=name, xlabel="step")
+            if (values > 0).any():
+                ax.set_yscale("log")
+                # matplotlib's own labels are formulas, which STYLE would leave as their source.
+                ax.yaxis.set(major_formatter=LogFormatter(), minor_formatter=LogFormatter())
+        for ax in _by_width(axes[:1], axes):
+            ax.set_ylabel(label_text(label, 24))
     return figure
 
 
