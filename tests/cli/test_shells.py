@@ -57,7 +57,7 @@ def test_a_run_finishes_into_a_closed_pipe_in_a_narrow_encoding_without_posix_mo
         "sys.modules.update(dict.fromkeys(['resource', 'fcntl', 'readline', 'termios']))\n"
         "from lmexp.cli import train; train()"
     )
-    command = [sys.executable, "-c", program, *chat_args, "max_steps=2", "model=llama", "hydra.run.dir=r"]
+    command = [sys.executable, "-c", program, *chat_args, "max_steps=2", "model=xonelm", "hydra.run.dir=r"]
     environment = os.environ | {"PYTHONPATH": str(ROOT), "PYTHONIOENCODING": "ascii"}
     with subprocess.Popen(command, env=environment, stdout=subprocess.PIPE, stderr=subprocess.PIPE) as job:
         while b"27e6" not in (line := job.stdout.readline()) and "⟦".encode() not in line:
