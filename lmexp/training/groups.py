@@ -30,9 +30,9 @@ class Judge:
     """Only the first process calls the rewards, so they may keep state or call a service."""
 
     rewards: Sequence[Reward]
-    under_schema: bool = False
     steps: int = 0  # of the whole run
     steps_per_epoch: int = 1
+    under_schema: bool = False
 
     def __call__(self, rollouts: Sequence[Rollout], rows: PromptRows, steps_done: int) -> Judgement:
         answers = [
