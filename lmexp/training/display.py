@@ -19,7 +19,6 @@ class Display:
 
     @contextmanager
     def progress_bar(self, steps: int, done: int) -> Iterator[None]:
-        self._steps = steps
         with console.bar("step", steps, done) as self._bar:
             yield
 
@@ -42,7 +41,7 @@ class Display:
         console.say(f"{line}  (best)" if is_best else line, "bold")
         if step or self.starts_trained:  # random weights have nothing to show
             # The last ones are part of the run's summary.
-            is_due = step < self._steps and time.monotonic() - self._previewed > PREVIEW_SECONDS
+            is_due = step < self._bar.total and time.monotonic() - self._previewed > PREVIEW_SECONDS
             with console.quiet(not is_due):
                 self.show_previews(model, step)
             if is_due:
