@@ -9,6 +9,7 @@ import pytest
 
 from lmexp.data.store.corpus import Corpus
 from lmexp.quant.journal import Journal
+from lmexp.tasks.evaluate.scaling import _keys_of_ladder
 from lmexp.tracking.keys import RUNTIME_SECTIONS
 from lmexp.tracking.older_runs import ADDED_KEYS
 from lmexp.training.trainer import Trainer
@@ -125,6 +126,7 @@ def test_a_ladder_gives_its_laws_again_without_training(release, arguments, unpa
     laws = Path("ladder/scaling.json")
     released = json.loads(laws.read_text())
     assert released["multipliers"] and released["predictions"]
+    assert _keys_of_ladder(Path("ladder")) == ["model.qk_norm"]
     refitted = script("evaluate", "task=scaling", "task.runs=ladder").result
     assert_holds(refitted["laws"], released["laws"], 1e-2)
     laws.unlink()
